@@ -1,0 +1,1 @@
+"""The batching engine: token ids in, deltas out, over any Runner."""

@@ -1,0 +1,120 @@
+"""What the engine offers (Engine), and what it needs from a backend (Runner, Tokenizer)."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+from deployments.protocol import Activity, Delta, Sampling
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+    from torch import Tensor
+
+STEP_TOKENS = {"cpu": 256, "cuda": 2048}
+"""The most tokens in one forward step, unless more sequences than that are decoding."""
+
+MARKERS = frozenset(
+    {"<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"}
+    | {"[TOOL_CALLS]", "[ARGS]"}
+)
+"""Control tokens that stay in decoded text, because reasoning and tool calls are found by them."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """A request that has been tokenised, checked against the context and given its defaults."""
+
+    prompt_ids: Sequence[int]
+    max_tokens: int  # counts `resume_ids`; 0 only reads the prompt
+    sampling: Sampling = field(default_factory=Sampling)
+    eos_ids: frozenset[int] = frozenset()
+    stop: Sequence[str] = ()
+    grammar: str | None = None  # in llguidance's Lark syntax
+    logprobs: int | None = None
+    prompt_logprobs: bool = False
+    deadline: float | None = None  # seconds since the epoch
+    resume_ids: Sequence[int] = ()  # continue after these, without repeating their text
+
+
+class Engine(Protocol):
+    def generate(self, job: Job) -> AsyncGenerator[Delta, None]:
+        """Yield the reply. Closing the generator aborts the job.
+
+        The first delta comes as soon as the job is accepted, and may be empty.
+        """
+
+    def activity(self) -> Activity: ...
+
+    def check_health(self) -> None:
+        """Raise if the engine is dead or stalled."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Tokens to write into a sequence. What it held from `start` on is discarded first."""
+
+    slot: int  # which sequence: from 0 to below the share's max_concurrency
+    start: int  # never past the sequence's end
+    tokens: Sequence[int]
+    num_logits: int  # wanted for this many of the last tokens
+
+
+class Runner(Protocol):
+    """A model and its KV cache. One thread uses it at a time.
+
+    The caller keeps the summed lengths of all sequences within the share's `kv_tokens`, counted
+    after the discards of a step, and a step within `STEP_TOKENS` plus `max_concurrency` tokens.
+    """
+
+    vocab_size: int  # the width of the logits
+    rewinds: bool  # if not, `start` is always 0 or the sequence's end, and `fork` is never called
+
+    def forward(self, chunks: Sequence[Chunk]) -> Tensor:
+        """Run one step, with at most one chunk per slot. Returns float32 [wanted rows, vocab].
+
+        The caller may overwrite the result. After an exception, it frees the chunks' slots.
+        """
+
+    def fork(self, source: int, target: int, length: int) -> None:
+        """Make the empty slot `target` a copy of the first `length` tokens of `source`."""
+
+    def free(self, slot: int) -> None:
+        """Empty a slot, which may be empty already."""
+
+
+class Tokenizer(Protocol):
+    """Text to token ids and back. Safe to call from several threads."""
+
+    eos_ids: frozenset[int]  # every token that the model ends a reply with
+    control_tokens: Mapping[str, int]  # the special tokens, by their text
+    chat_template: str | Mapping[str, str] | None  # one, or several by name
+    template_tokens: Mapping[str, str]  # `bos_token`, `eos_token` and so on, for the template
+
+    def encode(self, text: str, *, add_bos: bool = False, controls: bool = True) -> list[int]:
+        """Tokenise. `add_bos` adds what the model expects before a bare prompt, if anything.
+
+        Without `controls`, the text of a control token is spelled out like any other text.
+        """
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text, without control tokens other than MARKERS. Broken UTF-8 becomes U+FFFD."""
+
+    def piece(self, token: int) -> bytes:
+        """The bytes of one token; for a control token, its name."""
+
+    def grammar_vocabulary(self, vocab_size: int, eos_ids: Sequence[int]) -> LLTokenizer:
+        """The vocabulary for llguidance, padded to the width of the logits. Slow: keep it."""
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """What a generative backend's `load(spec, share)` returns."""
+
+    engine: Engine
+    tokenizer: Tokenizer
+    vocab_size: int
+    facts: Mapping[str, Any] = field(default_factory=dict)  # for `/info`, such as n_layer

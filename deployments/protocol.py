@@ -1,0 +1,152 @@
+"""The plain data that crosses a deployment handle. No wire type gets this far."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length"]
+ToolFormat = Literal["hermes", "llama3", "mistral"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the next token is picked. The defaults leave the model's distribution alone."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # over the prompt and the reply
+    presence_penalty: float = 0.0  # over the reply
+    frequency_penalty: float = 0.0  # over the reply
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Messages and tools, in the shape that chat templates take."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] = ()
+    required_tools: Sequence[str] = ()  # if any, the reply must call from among these
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class GameState:
+    """The text that an action model puts into its prompt template."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What the whole reply must match. `field` is the request field to blame if it is invalid."""
+
+    kind: Literal["json_schema", "regex", "choice"]
+    value: Any
+    field: str
+
+
+Prompt = str | Sequence[int] | Conversation | GameState
+
+
+@dataclass(frozen=True)
+class GenerateRequest:
+    prompt: Prompt
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # `Sampling` fields to override
+    max_tokens: int | None = None  # never more than the room left in the context
+    stop: Sequence[str] = ()
+    constraint: Constraint | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None  # report each token's, and this many alternatives
+    echo: bool = False  # report the prompt too, with its logprobs if those are asked for
+    stream: bool = True  # if not, the whole reply crosses the handle as one delta
+    deadline: float | None = None  # seconds since the epoch
+    resume_ids: Sequence[int] = ()  # the start of the reply, which the client already has
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    token_id: int
+    piece: bytes  # may be part of a character
+    logprob: float | None  # None for a prompt's first token
+    top: tuple["TokenLogprob", ...] = ()
+
+
+@dataclass(frozen=True)
+class Opening:
+    """What a replica knows about a reply once it has accepted the request."""
+
+    worker: str
+    prompt_text: str = ""  # with `echo`
+    tool_format: ToolFormat | None = None  # None: the reply holds no tool calls
+    in_reasoning: bool = False  # the prompt ends inside `<think>`
+    from_cache: bool | None = None  # None: no response cache was asked
+
+
+@dataclass(frozen=True)
+class Delta:
+    """The next part of a reply. Counts are totals so far; the last delta has a finish reason.
+
+    `text` can lag behind `token_ids`, which include an end-of-sequence token: the rest of a
+    character, or the start of a stop string, is held back.
+    """
+
+    text: str = ""
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[TokenLogprob, ...] = ()
+    prompt_logprobs: tuple[TokenLogprob, ...] = ()
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    finish_reason: FinishReason | None = None
+    queue_s: float = 0.0  # how long the engine took to start on the request
+    opening: Opening | None = None  # on a replica's first delta
+
+
+def merge(deltas: Sequence[Delta]) -> Delta:
+    """Join consecutive deltas into one."""
+    if len(deltas) == 1:
+        return deltas[0]
+    return replace(
+        deltas[-1],
+        text="".join(delta.text for delta in deltas),
+        token_ids=tuple(token for delta in deltas for token in delta.token_ids),
+        logprobs=tuple(entry for delta in deltas for entry in delta.logprobs),
+        prompt_logprobs=tuple(entry for delta in deltas for entry in delta.prompt_logprobs),
+        opening=deltas[0].opening,
+    )
+
+
+@dataclass(frozen=True)
+class ScoreRequest:
+    pairs: Sequence[tuple[str, str]]  # query, document
+    instruction: str | None = None
+    document_max_length: int | None = None  # lowers the model's setting
+    deadline: float | None = None  # seconds since the epoch
+
+
+@dataclass(frozen=True)
+class PairScore:
+    margin: float
+    tokens: int
+    query_truncated: bool = False
+    document_truncated: bool = False
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What an engine or a scorer is doing now."""
+
+    running: int = 0
+    waiting: int = 0
+    batch_size: int = 0  # sequences or pairs in the latest step; 0 when idle
+    kv_used_tokens: int = 0  # by running sequences
+    kv_cached_tokens: int = 0  # kept for prefix reuse
+    aborted: int = 0  # since start-up
+    preempted: int = 0  # since start-up

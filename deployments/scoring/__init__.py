@@ -1,0 +1,1 @@
+"""Reranking: pairs of query and document in, margins out."""

@@ -1,0 +1,212 @@
+"""What the user asks of a model (a spec), and what the plan grants each replica (a share)."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import Discriminator, Field, Tag, field_validator, model_validator
+
+from deployments.settings import AnyCase, Bytes, Settings
+
+Kind = Literal["chat", "reranker", "action", "gpt"]
+Backend = Literal["transformers", "native", "llama_cpp", "vllm", "onnx"]
+Device = Literal["cpu", "cuda"]
+Dtype = Literal["float32", "float16", "bfloat16"]
+Quantization = Literal["int8", "int4", "gptq", "awq", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
+RerankerFamily = Literal["cross_encoder", "qwen3", "kalm"]
+EncoderChunkSize = Literal[1, 2, 4, 8, 16, 32]
+
+
+class Replicas(Settings):
+    min: int = Field(1, ge=0)
+    """Replicas that always run. With 0 the model starts on its first request."""
+    max: int | None = Field(None, ge=1)
+    """The most replicas. By default, as many as the cluster can hold."""
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.max is not None and self.max < self.min:
+            raise ValueError(f"max ({self.max}) is below min ({self.min})")
+        return self
+
+
+class BaseSpec(Settings):
+    """Settings of every kind of model."""
+
+    source: str = Field(min_length=1)
+    """A hub id, a hub id with a file (`org/repo/file.gguf`), or a local path."""
+    revision: str | None = None
+    """The hub branch, tag or commit."""
+    backend: Annotated[Backend | Literal["auto"], AnyCase] = "auto"
+    """The runtime."""
+    fallback: tuple[Annotated[Backend, AnyCase], ...] = ()
+    """Backends to try, in order, when the first cannot load."""
+    device: Annotated[Device | Literal["auto"], AnyCase] = "auto"
+    """`auto` is a GPU when the cluster has one."""
+    dtype: Annotated[Dtype | Literal["auto"], AnyCase] = "auto"
+    """`auto` is float32 on a CPU and the checkpoint's type on a GPU."""
+    quantization: Annotated[Quantization | None, AnyCase] = None
+    """How the weights are compressed."""
+    max_context: int | None = Field(None, ge=8)
+    """Tokens of prompt plus reply. By default, the model's own limit."""
+    max_concurrency: int | None = Field(None, ge=1)
+    """Requests that one replica works on at once."""
+    max_queue: int = Field(512, ge=0)
+    """Requests that may wait for the model. More are refused."""
+    deadline_ms: float | None = Field(None, gt=0)
+    """The deadline of requests that carry none."""
+    replicas: Replicas = Replicas()
+    """Bounds for autoscaling."""
+    gpu_fraction: float | None = Field(None, ge=0)
+    """GPUs per replica: part of one, or a whole number. By default, sized from the model."""
+    cpus: float | None = Field(None, ge=0)
+    """CPUs per replica."""
+    memory: Bytes | None = None
+    """Memory per replica, in place of the estimate."""
+    priority: int = 0
+    """When capacity is short, higher takes replicas from lower."""
+    latency_target_ms: float | None = Field(None, gt=0)
+    """Add replicas while requests wait longer than this for their first token or score."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model."""
+    local_files_only: bool = False
+    """Never contact the hub."""
+    load_retries: int = Field(2, ge=0)
+    """Further attempts after a transient error, such as a hub timeout."""
+    load_retry_delay_s: float = Field(5, ge=0)
+    """The pause before each of them."""
+    engine_args: dict[str, Any] = Field(default_factory=dict)
+    """Passed to vLLM's engine."""
+    providers: tuple[str, ...] = ()
+    """ONNX Runtime's execution providers."""
+
+
+class SamplingDefaults(Settings):
+    """Sampling for requests that do not set their own. Unset keys keep the kind's default."""
+
+    temperature: float | None = Field(None, ge=0)
+    top_k: int | None = Field(None, ge=0)
+    top_p: float | None = Field(None, gt=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, gt=0)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+
+
+class GenerativeSpec(BaseSpec):
+    """Settings of the kinds that generate text."""
+
+    sampling: SamplingDefaults = SamplingDefaults()
+    """Sampling defaults."""
+    eos_token_ids: tuple[int, ...] = ()
+    """Tokens that end a reply, besides the model's own."""
+    max_input_tokens: int | None = Field(None, ge=1)
+    """Longer prompts are refused."""
+    max_output_tokens: int | None = Field(None, ge=1)
+    """Replies end here, with the finish reason `length`."""
+    chat_template: str | None = None
+    """A Jinja chat template, in place of the model's own."""
+
+
+class ChatSpec(GenerativeSpec):
+    kind: Annotated[Literal["chat"], AnyCase] = "chat"
+
+
+class GptSpec(GenerativeSpec):
+    kind: Annotated[Literal["gpt"], AnyCase] = "gpt"
+    cache_size: int = Field(1000, ge=0)
+    """Entries in each replica's response cache."""
+
+
+class Action(Settings):
+    name: str = Field(min_length=1)
+    """The key in the answer."""
+    timed: bool = False
+    """Whether the code is followed by seconds."""
+
+
+SUMO_PROMPT = (
+    "<|im_start|>system\nSumobot assistant.<|im_end|>\n"
+    "<|im_start|>user\n{state}<|im_end|>\n<|im_start|>assistant\naction:"
+)
+SUMO_ACTIONS = {
+    "SK": Action(name="Skill"),
+    "DS": Action(name="Dash"),
+    "FWD": Action(name="Accelerate", timed=True),
+    "TL": Action(name="TurnLeft", timed=True),
+    "TR": Action(name="TurnRight", timed=True),
+}
+
+
+class ActionSpec(GenerativeSpec):
+    kind: Annotated[Literal["action"], AnyCase] = "action"
+    prompt_template: str = SUMO_PROMPT
+    """The prompt, with `{state}` where the game state goes."""
+    actions: dict[str, Action] = Field(SUMO_ACTIONS, min_length=1)
+    """The codes that the model may write."""
+    max_actions: int = Field(3, ge=1)
+    """The most codes in one answer."""
+
+    @field_validator("prompt_template")
+    @classmethod
+    def _check_template(cls, template: str) -> str:
+        if "{state}" not in template:
+            raise ValueError("must contain {state}")
+        return template
+
+    @field_validator("actions")
+    @classmethod
+    def _check_codes(cls, actions: dict[str, Action]) -> dict[str, Action]:
+        for code in actions:
+            if not re.fullmatch(r"[A-Za-z_]+", code):
+                raise ValueError(f"code '{code}' must be made of letters and underscores")
+        if len({code.upper() for code in actions}) < len(actions):
+            raise ValueError("codes must differ by more than letter case")
+        return actions
+
+
+class RerankerSpec(BaseSpec):
+    kind: Annotated[Literal["reranker"], AnyCase] = "reranker"
+    family: Annotated[RerankerFamily | Literal["auto"], AnyCase] = "auto"
+    """How a pair is put to the model. `auto` reads it from the architecture."""
+    query_max_length: int = Field(512, ge=1)
+    """Tokens of a query that are read."""
+    document_max_length: int = Field(1024, ge=1)
+    """Tokens of a document that are read."""
+    encoder_chunk_size: EncoderChunkSize = 4
+    """KaLM: encoder states are averaged over runs of this many tokens."""
+
+
+def _kind_of(spec: Any) -> str | None:
+    kind = spec.get("kind") if isinstance(spec, dict) else getattr(spec, "kind", None)
+    return kind.strip().lower() if isinstance(kind, str) else None
+
+
+ModelSpec = Annotated[
+    Annotated[ChatSpec, Tag("chat")]
+    | Annotated[RerankerSpec, Tag("reranker")]
+    | Annotated[ActionSpec, Tag("action")]
+    | Annotated[GptSpec, Tag("gpt")],
+    Discriminator(
+        _kind_of,
+        custom_error_type="kind",
+        custom_error_message=f"needs a 'kind' that is one of {', '.join(get_args(Kind))}",
+    ),
+]
+TextSpec = ChatSpec | ActionSpec | GptSpec
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one replica runs with. Every `auto` of its spec is resolved."""
+
+    backend: Backend
+    device: Device
+    dtype: Dtype
+    max_context: int
+    max_concurrency: int
+    kv_tokens: int  # the KV budget of all sequences together; at least max_context if generative
+    kv_bytes: int = 0
+    memory_bytes: int = 0  # the estimate for the whole replica
+    num_gpus: float = 0
+    threads: int | None = None  # None: every core of the node

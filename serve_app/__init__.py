@@ -1,0 +1,1 @@
+"""The side of Fleetserve that knows HTTP and the cluster."""
