@@ -1,0 +1,87 @@
+"""The cache of files derived from a model, such as a GGUF conversion or an ONNX export.
+
+An entry is a folder under the Hugging Face assets cache, keyed by the source's content and the
+settings. It appears whole or not at all, and processes that want it at once build it once.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from huggingface_hub import cached_assets_path
+
+from deployments.errors import LoadError
+from deployments.sources import Source
+
+logger = logging.getLogger(__name__)
+
+_SIDE_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py", ".onnx_data", ".data")
+
+
+def cached_artifact(
+    source: Source,
+    kind: str,
+    version: int,
+    settings: Mapping[str, Any],
+    build: Callable[[Path], object],
+) -> Path:
+    """The folder that `build` filled, now or earlier. Fetches the source.
+
+    `kind` names the format, such as `gguf`. Raise `version` when `build` changes what it writes.
+    `settings` is whatever else the result depends on, as JSON. `build` gets an empty folder,
+    which is renamed afterwards.
+    """
+    identity = json.dumps([_revision(source), source.file, version, settings], sort_keys=True)
+    key = hashlib.sha256(identity.encode()).hexdigest()[:20]
+    label = re.sub(r"[^\w.-]+", "--", source.folder.name if source.folder else source.repo_id)
+    try:
+        entry = cached_assets_path("fleetserve", kind, label or "model") / key
+        if not entry.is_dir():
+            # The kernel releases the lock of a process that dies, so nobody waits for ever.
+            with FileLock(entry.with_suffix(".lock")):
+                if not entry.is_dir():
+                    logger.info("Writing %s as %s to %s", source, kind, entry)
+                    _publish(entry, build)
+    except OSError as error:
+        raise LoadError(
+            f"cannot write {source} as {kind}: {error}. HF_ASSETS_CACHE moves the cache"
+        ) from error
+    return entry
+
+
+def flush_to_disk(path: Path) -> None:
+    """Call before a rename: a power cut could otherwise leave an empty file under the new name."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def _revision(source: Source) -> object:
+    folder = source.fetch()
+    if source.folder is None:
+        return [source.repo_id, folder.name]  # a snapshot is named after its commit
+    # Other files, such as a training log or a conversion saved beside the model, do not count.
+    names = source.list_files()
+    read = [*source.weight_files(names), *(n for n in names if n.endswith(_SIDE_SUFFIXES))]
+    stats = {name: (folder / name).stat() for name in read}
+    return [str(folder.resolve()), {n: [s.st_size, s.st_mtime_ns] for n, s in stats.items()}]
+
+
+def _publish(entry: Path, build: Callable[[Path], object]) -> None:
+    partial = entry.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)  # left by a builder that was killed
+    partial.mkdir()
+    try:
+        build(partial)
+        for path in partial.rglob("*"):
+            if path.is_file():
+                flush_to_disk(path)
+        partial.rename(entry)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
