@@ -1,0 +1,137 @@
+"""One job's progress: the engine thread writes its deltas and an asyncio task reads them."""
+
+import asyncio
+import secrets
+import time
+from collections import deque
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from deployments.engine import sampler
+from deployments.engine.detokenizer import Detokenizer
+from deployments.engine.grammar import Grammar
+from deployments.engine.interfaces import Job, Tokenizer
+from deployments.engine.scheduler import Sequence
+from deployments.errors import FleetError
+from deployments.protocol import Delta, FinishReason, TokenLogprob, merge
+
+
+class Outbox:
+    """The writer never waits, and the reader takes all that has built up as one delta."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._ready = asyncio.Event()
+        self._items: deque[Delta | FleetError] = deque()
+
+    def put(self, item: Delta | FleetError) -> None:
+        self._items.append(item)
+        with suppress(RuntimeError):  # the reader's loop has closed
+            self._loop.call_soon_threadsafe(self._ready.set)
+
+    async def take(self) -> Delta:
+        while not self._items:
+            await self._ready.wait()
+            self._ready.clear()
+        if isinstance(self._items[0], FleetError):
+            raise self._items[0]
+        deltas = []
+        while self._items and isinstance(delta := self._items[0], Delta):
+            deltas.append(delta)
+            self._items.popleft()
+        return merge(deltas)
+
+
+class Reply:
+    def __init__(
+        self, job: Job, tokenizer: Tokenizer, grammar: Grammar | None, outbox: Outbox
+    ) -> None:
+        self.job = job
+        self.outbox = outbox
+        self.finished = False
+        tokens = [*job.prompt_ids, *job.resume_ids]
+        self.sequence = Sequence(tokens, logits_from=0 if job.prompt_logprobs else len(tokens) - 1)
+        self._tokenizer = tokenizer
+        self._grammar = grammar
+        self._detokenizer = Detokenizer(tokenizer.decode, job.prompt_ids, job.stop)
+        self._seed = secrets.randbits(63) if job.sampling.seed is None else job.sampling.seed
+        self._arrived_s = time.monotonic()
+        self._queue_s = 0.0
+        self._prompt_logprobs: list[TokenLogprob] = []
+        if job.prompt_logprobs:
+            self._prompt_logprobs.append(TokenLogprob(tokens[0], tokenizer.piece(tokens[0]), None))
+        for token in job.resume_ids:
+            self._detokenizer.push(token)
+            if grammar:
+                grammar.accept(token)
+
+    @property
+    def length(self) -> int:
+        return len(self.sequence.tokens) - len(self.job.prompt_ids)
+
+    def mark_started(self) -> None:
+        self._queue_s = self._queue_s or time.monotonic() - self._arrived_s
+
+    def read_prompt(self, logits: Tensor) -> None:
+        """Record the logprobs of the prompt's next tokens, from the rows that predict them."""
+        known = self.job.prompt_ids[len(self._prompt_logprobs) :]
+        for token, row in zip(known, logits.log_softmax(dim=-1), strict=False):
+            self._prompt_logprobs.append(self._logprob(token, row))
+
+    def prepare(self, logits: Tensor) -> float:
+        """Adjust this reply's row of logits in place, and return its random draw."""
+        sampler.penalise(logits, self.job.sampling, self.sequence.tokens, len(self.job.prompt_ids))
+        if self._grammar:
+            banned = torch.from_numpy(self._grammar.banned()).to(logits.device)
+            logits.masked_fill_(banned, -torch.inf)
+        return sampler.draw(self._seed, self.length)
+
+    def append(self, token: int, logprobs: Tensor | None) -> None:
+        """Add the sampled token and send its delta. `logprobs` are the model's own, unadjusted."""
+        if self.length == self.job.max_tokens:  # the job only reads its prompt
+            return self._send("", (), (), "length")
+        self.sequence.tokens.append(token)
+        ended = token in self.job.eos_ids
+        text = "" if ended else self._detokenizer.push(token)
+        if self._grammar and not ended:
+            self._grammar.accept(token)
+            ended = self._grammar.complete
+        reason: FinishReason | None = None
+        if ended or self._detokenizer.stopped or self.length == self.job.max_tokens:
+            text += self._detokenizer.flush()
+            reason = "stop" if ended or self._detokenizer.stopped else "length"
+        entries = () if logprobs is None else (self._logprob(token, logprobs),)
+        self._send(text, (token,), entries, reason)
+
+    def _send(
+        self,
+        text: str,
+        token_ids: tuple[int, ...],
+        logprobs: tuple[TokenLogprob, ...],
+        reason: FinishReason | None,
+    ) -> None:
+        prompt_logprobs, self._prompt_logprobs = tuple(self._prompt_logprobs), []
+        prompt_tokens = len(self.job.prompt_ids)
+        self.finished = reason is not None
+        self.outbox.put(
+            Delta(
+                text=text,
+                token_ids=token_ids,
+                logprobs=logprobs,
+                prompt_logprobs=prompt_logprobs,
+                prompt_tokens=prompt_tokens,
+                cached_tokens=min(self.sequence.reused or 0, prompt_tokens),
+                completion_tokens=self.length,
+                finish_reason=reason,
+                queue_s=self._queue_s,
+            )
+        )
+
+    def _logprob(self, token: int, logprobs: Tensor) -> TokenLogprob:
+        values, ids = logprobs.topk(min(self.job.logprobs or 0, len(logprobs)))
+        piece = self._tokenizer.piece
+        top = zip(ids.tolist(), values.tolist(), strict=True)
+        alternatives = tuple(TokenLogprob(other, piece(other), value) for other, value in top)
+        return TokenLogprob(token, piece(token), logprobs[token].item(), alternatives)
