@@ -1,0 +1,119 @@
+"""Rerankers of every family on transformers, behind the shared batcher."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+)
+
+from deployments.backends.kalm import DEFAULT_CACHE_BYTES, Kalm
+from deployments.backends.packing import pack_linears
+from deployments.errors import LoadError
+from deployments.scoring.batcher import BatchingScorer, pad
+from deployments.scoring.checkpoint import Checkpoint
+from deployments.scoring.formats import KalmFormat, Qwen3Format
+from deployments.scoring.interfaces import EncodedPair, Forward, Scorer
+from deployments.scoring.schedule import BATCH_LIMITS
+from deployments.specs import RerankerSpec, Share
+
+# Their heads read the first token only, and their layers end in `attention.output` and an MLP.
+_BERT_LAYOUTS = frozenset({"bert", "roberta", "xlm-roberta", "camembert", "electra"})
+
+
+def load(spec: RerankerSpec, share: Share) -> Scorer:
+    checkpoint = Checkpoint.fetch(spec, share)
+    layout = checkpoint.format
+    model = _load_weights(checkpoint)
+    forward: Forward
+    if isinstance(layout, KalmFormat):
+        cache_bytes = share.kv_bytes or DEFAULT_CACHE_BYTES
+        forward = Kalm(model, layout, spec.encoder_chunk_size, cache_bytes)
+    elif isinstance(layout, Qwen3Format):
+        forward = YesNoDecoder(model, layout)
+    else:
+        forward = CrossEncoder(model, layout.pad_id)
+    pack_linears(model.base_model)
+    limits = BATCH_LIMITS[share.device]
+    return BatchingScorer(layout, forward, limits, checkpoint.facts(limits.pairs))
+
+
+def _load_weights(checkpoint: Checkpoint) -> Any:
+    spec, share, family = checkpoint.spec, checkpoint.share, checkpoint.format.family
+    if family == "kalm":
+        auto_class = AutoModelForSeq2SeqLM
+    elif family == "qwen3" and not checkpoint.is_classifier:
+        auto_class = AutoModelForCausalLM
+    else:
+        auto_class = AutoModelForSequenceClassification
+    try:
+        model, report = auto_class.from_pretrained(
+            checkpoint.folder,
+            dtype=getattr(torch, share.dtype),
+            device_map="auto" if share.num_gpus > 1 else share.device,
+            trust_remote_code=spec.trust_remote_code,
+            output_loading_info=True,
+        )
+    except Exception as error:  # transformers, safetensors and torch each have their own
+        raise LoadError(f"cannot load the weights of {spec.source}: {error}") from error
+    # transformers would fill these in at random, and every score would be noise.
+    if missing := sorted(key for key in report["missing_keys"] if not _is_for_images(key)):
+        raise LoadError(f"{spec.source} lacks weights, such as {missing[0]}. Is it a reranker?")
+    return model.eval()
+
+
+def _is_for_images(key: str) -> bool:
+    return "vision_tower" in key or "multi_modal_projector" in key
+
+
+def _margins(logits: Tensor) -> list[float]:
+    """[pairs, 1] is the margin already; [pairs, 2] is no and yes."""
+    logits = logits.float()
+    return (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).tolist()
+
+
+class CrossEncoder:
+    def __init__(self, model: Any, pad_id: int) -> None:
+        self._model = model
+        self._pad_id = pad_id
+        if model.config.model_type in _BERT_LAYOUTS and not model.config.chunk_size_feed_forward:
+            # After the last attention, nothing reads the other tokens: skip three quarters of
+            # that layer's work.
+            output = model.base_model.encoder.layer[-1].attention.output
+            output.register_forward_pre_hook(_keep_first_token)
+
+    @torch.inference_mode()
+    def __call__(self, pairs: Sequence[EncodedPair]) -> list[float]:
+        inputs = {
+            name: torch.from_numpy(array).to(self._model.device)
+            for name, array in pad(pairs, self._pad_id).items()
+        }
+        return _margins(self._model(**inputs).logits)
+
+
+def _keep_first_token(_: nn.Module, states: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(state[:, :1].contiguous() for state in states)
+
+
+class YesNoDecoder:
+    """A causal model, of whose head only the rows for `no` and `yes` are kept."""
+
+    def __init__(self, model: Any, layout: Qwen3Format) -> None:
+        self._body = model.base_model
+        self._pad_id = layout.pad_id
+        if head := model.get_output_embeddings():
+            self._head = head.weight.detach()[[layout.no_id, layout.yes_id]].float()
+        else:
+            self._head = model.score.weight.detach().float()
+
+    @torch.inference_mode()
+    def __call__(self, pairs: Sequence[EncodedPair]) -> list[float]:
+        ids = torch.from_numpy(pad(pairs, self._pad_id)["input_ids"]).to(self._body.device)
+        # No mask: padding is on the right, where a causal model does not look.
+        states = self._body(input_ids=ids, use_cache=False).last_hidden_state
+        last = states[range(len(pairs)), [len(pair.ids) - 1 for pair in pairs]]  # [pairs, width]
+        return _margins(last.to(self._head) @ self._head.T)

@@ -1,0 +1,182 @@
+"""How each family of reranker wants a pair laid out. Every backend uses these.
+
+Only a query or a document is ever cut, from its end, and the pair then says so.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from deployments.errors import InvalidRequest
+from deployments.protocol import ScoreRequest
+from deployments.scoring.interfaces import EncodedPair
+from deployments.scoring.text import TextEncoder
+from deployments.specs import RerankerFamily, RerankerSpec
+
+SYSTEM = (
+    "Judge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".'
+)
+_SLICE_TOKENS = 8192  # tokenised in one go, before other requests get the thread
+_SEAM_TOKENS = 4  # texts tokenised together can come out a little longer than apart
+_MIN_ROOM_TOKENS = 16
+
+
+class PairFormat(ABC):
+    family: ClassVar[RerankerFamily]
+    markers: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, tokenizer: Any, spec: RerankerSpec, max_length: int) -> None:
+        """`tokenizer` is one from transformers. `max_length` is the model's limit in tokens."""
+        self.text = TextEncoder(tokenizer.backend_tokenizer, tokenizer.unk_token_id, self.markers)
+        self.pad_id: int = tokenizer.pad_token_id or 0
+        self.max_length = max_length
+        self.query_max_length = min(spec.query_max_length, max_length)
+        self.document_max_length = min(spec.document_max_length, max_length)
+
+    async def encode(self, request: ScoreRequest) -> list[EncodedPair]:
+        """Tokenise off the event loop, a slice at a time, so that requests take turns."""
+        pending = self.encode_lazily(request)
+        pairs: list[EncodedPair] = []
+        while len(pairs) < len(request.pairs):
+            pairs += await asyncio.to_thread(_take_slice, pending)
+        return pairs
+
+    def encode_lazily(self, request: ScoreRequest) -> Iterator[EncodedPair]:
+        limit = min(self.document_max_length, request.document_max_length or self.max_length)
+        heads: dict[str, tuple[list[int], bool]] = {}
+        for query, document in request.pairs:
+            if query not in heads:
+                heads[query] = self._head(query, request.instruction)
+            yield self._pair(*heads[query], document, limit)
+
+    @abstractmethod
+    def _head(self, query: str, instruction: str | None) -> tuple[list[int], bool]:
+        """The tokens that all of a query's pairs share, and whether the query was cut."""
+
+    @abstractmethod
+    def _pair(self, head: list[int], query_cut: bool, document: str, limit: int) -> EncodedPair:
+        """The whole pair, with at most `limit` tokens of the document."""
+
+
+def _take_slice(pending: Iterator[EncodedPair]) -> list[EncodedPair]:
+    pairs, tokens = [], 0
+    for pair in pending:
+        pairs.append(pair)
+        tokens += pair.tokens
+        if tokens >= _SLICE_TOKENS:
+            break
+    return pairs
+
+
+class CrossEncoderFormat(PairFormat):
+    """Both texts in the tokenizer's own frame, such as `[CLS] query [SEP] document [SEP]`."""
+
+    family = "cross_encoder"
+
+    def __init__(self, tokenizer: Any, spec: RerankerSpec, max_length: int) -> None:
+        super().__init__(tokenizer, spec, max_length)
+        example = self.text.example_pair()
+        query, document = (
+            [at for at, owner in enumerate(example.sequence_ids) if owner == n] for n in (0, 1)
+        )
+        self._before = example.ids[: query[0]]
+        self._between = example.ids[query[-1] + 1 : document[0]]
+        self._after = example.ids[document[-1] + 1 :]
+        self._room = max_length - len(self._before + self._between + self._after)
+        self._first_segment_extra: int | None = None  # its tokens besides the query's
+        if "token_type_ids" in tokenizer.model_input_names and 1 in example.type_ids:
+            self._first_segment_extra = example.type_ids.index(1) - len(query)
+
+    def _head(self, query: str, instruction: str | None) -> tuple[list[int], bool]:
+        return self.text.encode(query, self.query_max_length, "query")
+
+    def _pair(self, head: list[int], query_cut: bool, document: str, limit: int) -> EncodedPair:
+        body, document_cut = self.text.encode(document, limit, "document")
+        # The longer text gives way first, as when these models were trained.
+        query = head[: max(self._room - len(body), self._room // 2)]
+        kept = body[: self._room - len(query)]
+        extra = self._first_segment_extra
+        return EncodedPair(
+            self._before + query + self._between + kept + self._after,
+            second_segment=None if extra is None else extra + len(query),
+            query_truncated=query_cut or len(query) < len(head),
+            document_truncated=document_cut or len(kept) < len(body),
+        )
+
+
+class YesNoFormat(PairFormat):
+    """A chat prompt that the model would answer with `yes` or `no`."""
+
+    default_instruction: ClassVar[str]
+    # `opening` and `closing` meet `question` at control tokens, so the three tokenise as one would.
+    opening: ClassVar[str]
+    question: ClassVar[str]
+    closing: ClassVar[str]
+
+    def __init__(self, tokenizer: Any, spec: RerankerSpec, max_length: int) -> None:
+        super().__init__(tokenizer, spec, max_length)
+        self.yes_id, self.no_id = self.text.token_id("yes"), self.text.token_id("no")
+        self._opening = self.text.markup(self.opening)
+        self._closing = self.text.markup(self.closing)
+
+    def _head(self, query: str, instruction: str | None) -> tuple[list[int], bool]:
+        instruction = self.default_instruction if instruction is None else instruction
+        space = self.max_length - len(self._opening) - len(self._closing)
+        bare = self.question.format(instruction=instruction, query="")
+        room = space - len(self.text.encode(bare, max(space, 0), "instruction")[0]) - _SEAM_TOKENS
+        if room < _MIN_ROOM_TOKENS:
+            raise InvalidRequest(
+                f"the instruction leaves no room for a query and a document in the model's "
+                f"{self.max_length} tokens",
+                "instruction",
+            )
+        kept = self.text.clip(query, min(self.query_max_length, self._query_room(room)), "query")
+        filled = self.question.format(instruction=instruction, query=kept)
+        ids, overflowed = self.text.encode(filled, space, "query")
+        return self._opening + ids, overflowed or len(kept) < len(query)
+
+    def _query_room(self, room: int) -> int:
+        return room
+
+
+class Qwen3Format(YesNoFormat):
+    family = "qwen3"
+    markers = ("<|im_start|>", "<|im_end|>", "<think>", "</think>")
+    default_instruction = (
+        "Given a web search query, retrieve relevant passages that answer the query"
+    )
+    opening = f"<|im_start|>system\n{SYSTEM}<|im_end|>\n<|im_start|>"
+    question = "user\n<Instruct>: {instruction}\n<Query>: {query}\n<Document>:"
+    closing = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+
+    def _query_room(self, room: int) -> int:
+        return max(room - self.document_max_length, room // 2)
+
+    def _pair(self, head: list[int], query_cut: bool, document: str, limit: int) -> EncodedPair:
+        room = self.max_length - len(head) - len(self._closing)
+        # The space after the colon is part of the document's first token.
+        body, cut = self.text.encode(f" {document}", min(limit, room), "document")
+        ids = head + body + self._closing
+        return EncodedPair(ids, query_truncated=query_cut, document_truncated=cut)
+
+
+class KalmFormat(YesNoFormat):
+    """The document goes to the encoder, and the question about it to the decoder."""
+
+    family = "kalm"
+    markers = ("<bos>", "<start_of_turn>", "<end_of_turn>")
+    default_instruction = "Given a query, retrieve documents that answer the query."
+    opening = "<bos><start_of_turn>"
+    question = f"user\n{SYSTEM}\n\n<Instruct>: {{instruction}}\n<Query>: {{query}}"
+    closing = "<end_of_turn>\n<start_of_turn>model\n\n\n\n"
+
+    def _pair(self, head: list[int], query_cut: bool, document: str, limit: int) -> EncodedPair:
+        body, cut = self.text.encode(f"<Document>: {document}", limit, "document")
+        return EncodedPair(
+            head + self._closing,
+            encoder_ids=body,
+            query_truncated=query_cut,
+            document_truncated=cut,
+        )
