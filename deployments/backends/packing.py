@@ -1,6 +1,7 @@
 """A pass over a finished model that lays its weights out for the CPU's matrix kernels."""
 
 import platform
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ class PackedLinear(nn.Module):
         return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
 
 
-def pack_linears(model: nn.Module) -> None:
+def pack_linears(model: nn.Module, skip: Collection[nn.Module] = ()) -> None:
     """Replace each float32 nn.Linear on an x86 CPU. Anything else is left as it is.
 
     A head that is tied to the embedding becomes a second copy of it.
@@ -32,11 +33,12 @@ def pack_linears(model: nn.Module) -> None:
         return
     for name, child in list(model.named_children()):
         if type(child) is not nn.Linear:
-            pack_linears(child)
-        elif type(child.weight) is nn.Parameter and _is_cpu_float32(child.weight):
+            pack_linears(child, skip)
+        elif child not in skip and _is_cpu_float32(child.weight):
             setattr(model, name, PackedLinear(child))
             child.weight = nn.Parameter(torch.empty(0))  # freed now, not when the loop ends
 
 
 def _is_cpu_float32(weight: Tensor) -> bool:
-    return weight.device.type == "cpu" and weight.dtype == torch.float32
+    plain = type(weight) is nn.Parameter  # a quantised weight is a subclass
+    return plain and weight.device.type == "cpu" and weight.dtype == torch.float32

@@ -73,28 +73,34 @@ class _Group:
     rows: Tensor  # [sequences * queries], into the flat batch
     positions: Tensor  # [sequences, queries]
     cells: Tensor  # [sequences * length], padded with a cell that is known to hold numbers
-    _masks: dict[tuple[int | None, int, torch.device], Tensor] = field(default_factory=dict)
+    _masks: dict[tuple[int | None, torch.device], Tensor] = field(default_factory=dict)
 
     def attend(
         self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
         count, queries = self.positions.shape
         kv_heads, cells = keys.shape[1], self.cells.to(keys.device)
-        repeats = query.shape[1] // kv_heads
-        keys = keys.index_select(0, cells).unflatten(0, (count, -1)).transpose(1, 2)
-        values = values.index_select(0, cells).unflatten(0, (count, -1)).transpose(1, 2)
-        # Heads that share a key are folded into the query axis, so no key is repeated in memory.
-        query = query.reshape(count, queries, kv_heads, repeats, -1).transpose(1, 2).flatten(2, 3)
-        mask = self._mask(window, repeats, keys)
+        repeats = query.shape[1] // kv_heads  # heads that share a key, which is never copied
+        keys, values = (
+            x.index_select(0, cells).unflatten(0, (count, -1)).transpose(1, 2)
+            for x in (keys, values)
+        )  # [sequences, kv heads, length, size]
+        mask = self._mask(window, keys)
+        query = query.unflatten(1, (kv_heads, repeats))
+        if queries == 1:  # the repeats stand in as queries
+            out = scaled_dot_product_attention(query, keys, values, mask, scale=scale)
+            return out.flatten(1, 2)
+        # One sequence: its kv heads stand in as the batch.
+        keys, values = (x.transpose(0, 1).expand(-1, repeats, -1, -1) for x in (keys, values))
+        query = query.permute(1, 2, 0, 3)
         out = scaled_dot_product_attention(query, keys, values, mask, scale=scale)
-        out = out.unflatten(2, (queries, repeats)).transpose(1, 2)
-        return out.reshape(count * queries, kv_heads * repeats, -1)
+        return out.permute(2, 0, 1, 3).flatten(1, 2)
 
-    def _mask(self, window: int | None, repeats: int, keys: Tensor) -> Tensor:
-        """[sequences, 1, queries * repeats, length], to add to the scores."""
-        if (key := (window, repeats, keys.device)) not in self._masks:
-            positions = self.positions.to(keys.device).repeat_interleave(repeats, dim=1)
-            age = positions[:, None, :, None] - torch.arange(keys.shape[2], device=keys.device)
+    def _mask(self, window: int | None, keys: Tensor) -> Tensor:
+        """[sequences, 1, queries, length], to add to the scores."""
+        if (key := (window, keys.device)) not in self._masks:
+            positions = self.positions.to(keys.device)[:, None, :, None]
+            age = positions - torch.arange(keys.shape[2], device=keys.device)
             hidden = (age < 0) | (age >= window) if window else age < 0
             self._masks[key] = keys.new_zeros(age.shape).masked_fill_(hidden, -torch.inf)
         return self._masks[key]
