@@ -1,0 +1,128 @@
+"""Estimates the memory of one replica, on its device, from a model's anatomy.
+
+Weights and KV are counted from shapes. Activations and the runtime's own memory are upper bounds:
+benchmarks/memory_estimate.py compares them with what CPU replicas really take.
+"""
+
+import math
+from dataclasses import dataclass
+
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from deployments.anatomy import Anatomy
+from deployments.engine.interfaces import STEP_TOKENS
+from deployments.scoring.schedule import BATCH_LIMITS
+from deployments.specs import Device, Dtype, ModelSpec, Share
+from deployments.support import reranker_family
+
+MIB = 1 << 20
+_DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_GGUF_TYPES = {
+    "int8": "q8_0",
+    "int4": "q4_0",
+    "float32": "f32",
+    "float16": "f16",
+    "bfloat16": "bf16",
+}
+_QUANTIZED_BYTES = {"int8": 1 + 4 / 32, "int4": 0.5 + 4 / 32}  # a scale for each block of 32
+_KALM_CACHE_BYTES = 256 * MIB  # pooled document states, in place of KV
+
+# On a CPU: Python, Ray and the libraries. On a GPU: the CUDA context, kernels and graphs.
+_RUNTIME_BYTES: dict[Device, int] = {"cpu": 700 * MIB, "cuda": 600 * MIB}
+_VLLM_RUNTIME_BYTES: dict[Device, int] = {"cpu": 2500 * MIB, "cuda": 1500 * MIB}
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights_bytes: int
+    kv_bytes: int
+    working_bytes: int  # activations, or what loading takes for a moment if that is more
+    runtime_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weights_bytes + self.kv_bytes + self.working_bytes + self.runtime_bytes
+
+
+def gguf_type(spec: ModelSpec, dtype: Dtype) -> str:
+    """What safetensors are converted to for llama.cpp: q8_0, q4_0, ..., f32, f16 or bf16."""
+    wanted: str = spec.quantization or dtype
+    if spec.kind == "action" and spec.quantization is None and spec.dtype == "auto":
+        wanted = "q8_0"
+    return _GGUF_TYPES.get(wanted, wanted)
+
+
+def estimate(spec: ModelSpec, anatomy: Anatomy, share: Share) -> Footprint:
+    """The share's own `kv_bytes` and `memory_bytes` are not read."""
+    gpus = max(1, math.ceil(share.num_gpus)) if share.device == "cuda" else 1
+    runtime = _VLLM_RUNTIME_BYTES if share.backend == "vllm" else _RUNTIME_BYTES
+    is_kalm = reranker_family(spec, anatomy) == "kalm"
+    kv_bytes = _KALM_CACHE_BYTES if is_kalm else _kv_bytes(spec, anatomy, share, gpus)
+    working_bytes = _activation_bytes(spec, anatomy, share) * gpus
+    if share.device == "cpu":
+        # The checkpoint is mapped while it is converted, before any KV is written.
+        working_bytes = max(working_bytes, anatomy.stored_bytes - kv_bytes)
+    return Footprint(
+        _weights_bytes(spec, anatomy, share), kv_bytes, working_bytes, runtime[share.device] * gpus
+    )
+
+
+def _weights_bytes(spec: ModelSpec, anatomy: Anatomy, share: Share) -> int:
+    if anatomy.format in ("gguf", "onnx") or anatomy.quant_method:
+        return anatomy.stored_bytes
+    if share.backend == "llama_cpp":
+        return _converted_bytes(anatomy, gguf_type(spec, share.dtype))
+    width = _DTYPE_BYTES[share.dtype]
+    linear = anatomy.parameters - anatomy.embedding_parameters
+    if _copies_tied_head(spec, share):
+        linear += anatomy.tied_head_parameters
+    linear_width = _QUANTIZED_BYTES.get(spec.quantization or "", width)
+    return int(anatomy.embedding_parameters * width + linear * linear_width)
+
+
+def _converted_bytes(anatomy: Anatomy, kind: str) -> int:
+    def size_bytes(parameters: int, name: str) -> int:
+        block_elements, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[name.upper()]]
+        return parameters * block_bytes // block_elements
+
+    # The embedding and the head are never stored in fewer than 8 bits.
+    ends = anatomy.embedding_parameters * (1 if anatomy.tied_head_parameters else 2)
+    ends_kind = "q8_0" if kind.startswith("q") else kind
+    return size_bytes(ends, ends_kind) + size_bytes(anatomy.parameters - ends, kind)
+
+
+def _copies_tied_head(spec: ModelSpec, share: Share) -> bool:
+    """Exporting, quantising and packing for the CPU all give the head a layout of its own."""
+    is_packed = share.device == "cpu" and share.dtype == "float32"
+    return share.backend == "onnx" or spec.quantization is not None or is_packed
+
+
+def _kv_bytes(spec: ModelSpec, anatomy: Anatomy, share: Share, gpus: int) -> int:
+    if not share.kv_tokens:
+        return 0
+    width = _DTYPE_BYTES[share.dtype]
+    if share.backend == "llama_cpp":
+        width = 4 if (anatomy.quant_method or gguf_type(spec, share.dtype)) == "f32" else 2
+    # Tensor parallelism gives every GPU at least one KV head, a copy if there are too few.
+    copies = max(1, gpus // max(anatomy.kv_heads, 1)) if share.backend == "vllm" else 1
+    states = share.max_concurrency * anatomy.state_elements * 4
+    return share.kv_tokens * anatomy.kv_elements_per_token * width * copies + states
+
+
+def _activation_bytes(spec: ModelSpec, anatomy: Anatomy, share: Share) -> int:
+    """The largest step: one layer's tensors, its attention scores, and the logits."""
+    width = 4 if share.backend == "llama_cpp" else _DTYPE_BYTES[share.dtype]
+    per_token = (12 * anatomy.hidden_size + 4 * anatomy.intermediate_size) * width
+    if spec.kind == "reranker":
+        tokens = max(BATCH_LIMITS[share.device].tokens, share.max_context)
+        scores = 0 if share.backend == "vllm" else tokens * share.max_context * anatomy.heads
+        return tokens * per_token + scores * width
+    tokens = STEP_TOKENS[share.device] + share.max_concurrency
+    # The sampler holds a few float32 copies of each row; a prompt's logprobs need a row a token.
+    logits = (4 * share.max_concurrency + tokens) * anatomy.vocab_size * 4
+    if share.backend == "vllm":
+        return tokens * per_token + logits
+    # Attention reads a copy of one layer's KV, under a mask for the heads that share a key.
+    layer_kv = share.kv_tokens * anatomy.kv_elements_per_token // anatomy.layers
+    mask = tokens * share.max_context * (anatomy.heads // max(anatomy.kv_heads, 1) + 2)
+    return tokens * per_token + logits + (2 * layer_kv + mask) * width

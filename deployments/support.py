@@ -1,0 +1,107 @@
+"""Which kind of model runs on which backend, in which quantisation, on which device."""
+
+from typing import get_args
+
+from deployments.anatomy import Anatomy, WeightFormat
+from deployments.specs import Backend, Device, Kind, ModelSpec, Quantization, RerankerFamily
+
+_INTEGER: frozenset[Quantization] = frozenset({"int8", "int4"})
+_CHECKPOINT: frozenset[Quantization] = frozenset({"gptq", "awq"})
+_GGUF = frozenset(get_args(Quantization)) - _CHECKPOINT
+
+# In the order that `backend: auto` tries them.
+BACKENDS: dict[Kind, tuple[Backend, ...]] = {
+    "chat": ("transformers", "llama_cpp", "onnx", "vllm"),
+    "gpt": ("native", "transformers", "llama_cpp", "onnx", "vllm"),
+    "action": ("llama_cpp", "transformers", "onnx", "vllm"),
+    "reranker": ("vllm", "transformers", "onnx"),
+}
+QUANTIZATIONS: dict[Backend, dict[Device, frozenset[Quantization]]] = {
+    "transformers": {"cpu": _INTEGER | _CHECKPOINT, "cuda": _INTEGER | _CHECKPOINT},
+    "native": {"cpu": _INTEGER, "cuda": _INTEGER},
+    "llama_cpp": {"cpu": _GGUF, "cuda": _GGUF},
+    "onnx": {"cpu": _INTEGER, "cuda": _INTEGER},
+    "vllm": {"cpu": _CHECKPOINT, "cuda": _CHECKPOINT},
+}
+FORMATS: dict[Backend, tuple[WeightFormat, ...]] = {
+    "transformers": ("safetensors", "pickle"),
+    "native": ("safetensors", "pickle"),
+    "llama_cpp": ("gguf", "safetensors"),
+    "onnx": ("onnx", "safetensors", "pickle"),
+    "vllm": ("safetensors", "pickle"),
+}
+_RERANKER_BACKENDS: dict[RerankerFamily, tuple[Backend, ...]] = {
+    "cross_encoder": ("vllm", "transformers", "onnx"),
+    "qwen3": ("vllm", "transformers"),
+    "kalm": ("transformers",),
+}
+_CONVERTS_TO_GGUF = ("llama", "mistral", "qwen2", "qwen3")
+_GGUF_ALIASES = {"int8": "q8_0", "int4": "q4_0"}
+
+
+def reranker_family(spec: ModelSpec, anatomy: Anatomy) -> RerankerFamily | None:
+    if spec.kind != "reranker":
+        return None
+    if spec.family != "auto":
+        return spec.family
+    if anatomy.model_type == "t5gemma2":
+        return "kalm"
+    return "qwen3" if anatomy.model_type.startswith("qwen3") else "cross_encoder"
+
+
+def spans_gpus(spec: ModelSpec, anatomy: Anatomy, backend: Backend, gpus: int) -> bool:
+    """Whether one replica can be spread over this many GPUs."""
+    if backend == "vllm":
+        return anatomy.heads % gpus == 0
+    return gpus == 1 or (backend in ("transformers", "llama_cpp") and spec.kind != "reranker")
+
+
+def refusal(spec: ModelSpec, anatomy: Anatomy, backend: Backend, device: Device) -> str | None:
+    """Why this cannot work, or None if it can."""
+    family = reranker_family(spec, anatomy)
+    backends = _RERANKER_BACKENDS[family] if family else BACKENDS[spec.kind]
+    if backend not in backends:
+        what = f"{family} reranker" if family else f"{spec.kind} model"
+        return f"{backend} runs no {what}. Use {' or '.join(backends)}"
+    if anatomy.format not in FORMATS[backend]:
+        return (
+            f"{backend} cannot read {anatomy.format} weights, only {' or '.join(FORMATS[backend])}"
+        )
+    if family == "kalm" and spec.dtype == "float16":
+        return "KaLM overflows in float16. Set dtype to bfloat16 or float32"
+    return _architecture_refusal(anatomy, backend) or _quantization_refusal(
+        spec, anatomy, backend, device
+    )
+
+
+def _architecture_refusal(anatomy: Anatomy, backend: Backend) -> str | None:
+    if anatomy.is_bare_gpt and backend != "native":
+        return "OpenLLM and nanoGPT checkpoints need `kind: gpt` and `backend: native`"
+    if backend == "native" and not anatomy.is_bare_gpt and anatomy.model_type != "gpt2":
+        return f"native runs the GPT-2 layout only, not {anatomy.model_type}. Use transformers"
+    needs_conversion = backend == "llama_cpp" and anatomy.format != "gguf"
+    if needs_conversion and anatomy.model_type not in _CONVERTS_TO_GGUF:
+        return (
+            f"only {', '.join(_CONVERTS_TO_GGUF)} models are converted to GGUF, not "
+            f"{anatomy.model_type}. Give a .gguf file as the source, or use transformers"
+        )
+    if backend == "onnx" and anatomy.state_elements:
+        return "onnx runs no model with recurrent layers. Use transformers"
+    return None
+
+
+def _quantization_refusal(
+    spec: ModelSpec, anatomy: Anatomy, backend: Backend, device: Device
+) -> str | None:
+    wanted, stored = spec.quantization, anatomy.quant_method
+    if wanted and wanted not in (offered := QUANTIZATIONS[backend][device]):
+        return f"{backend} on {device} has no {wanted}, only {', '.join(sorted(offered))}"
+    if stored is None:
+        if wanted in _CHECKPOINT:
+            return f"{wanted} needs a checkpoint that is quantised that way, and this one is not"
+        return None
+    if wanted and stored not in (wanted, _GGUF_ALIASES.get(wanted)):
+        return f"the weights are {stored} already and cannot become {wanted}. Remove `quantization`"
+    if anatomy.format != "gguf" and backend not in ("transformers", "vllm"):
+        return f"{backend} cannot read {stored} checkpoints. Use transformers or vllm"
+    return None

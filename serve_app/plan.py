@@ -1,0 +1,82 @@
+"""The plan: what each deployment gets. Plain data, light enough for the ingress to import."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from deployments.specs import Backend, Kind, Share
+
+TARGET_LOAD = 0.75
+"""The part of its `max_concurrency` that a replica should be using, on average."""
+
+
+class _Data(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class _DeploymentPlan(_Data):
+    num_cpus: float
+    min_replicas: int
+    max_replicas: int
+    target_ongoing_requests: float
+
+    def actor_options(self) -> dict[str, Any]:
+        """For `ray_actor_options`."""
+        return {"num_cpus": self.num_cpus}
+
+    def autoscaling_config(self) -> dict[str, Any]:
+        """For `autoscaling_config`. The delays apply only without the fleet's policy."""
+        return {
+            "min_replicas": self.min_replicas,
+            "max_replicas": self.max_replicas,
+            "target_ongoing_requests": self.target_ongoing_requests,
+            "metrics_interval_s": 2.0,
+            "look_back_period_s": 6.0,
+            "upscale_delay_s": 6.0,
+            "downscale_delay_s": 60.0,
+            "downscale_to_zero_delay_s": 300.0,
+        }
+
+
+class IngressPlan(_DeploymentPlan):
+    target_ongoing_requests: float = 128
+
+
+class ModelPlan(_DeploymentPlan):
+    kind: Kind
+    backend: Backend
+    num_gpus: float
+    memory_bytes: int  # of one replica, on its device
+    priority: int = 0
+    latency_target_ms: float | None = None
+    share: Share
+    fallback_shares: tuple[Share, ...] = ()  # one for each of the spec's `fallback`
+    pool: str | None = None  # None: it reserves no GPU
+    label_selector: dict[str, str] = {}  # keeps it on its pool's nodes
+    ram_bytes: int = 0  # of one replica, on its node
+    reserves_ram: bool = False  # steers a CPU model to a node with room, where there is a choice
+    notes: tuple[str, ...] = ()  # where the plan gives less than the model could use
+
+    def actor_options(self) -> dict[str, Any]:
+        options: dict[str, Any] = {"num_cpus": self.num_cpus, "num_gpus": self.num_gpus}
+        if self.reserves_ram:
+            options["memory"] = self.ram_bytes
+        if self.label_selector:
+            options["label_selector"] = self.label_selector
+        return options
+
+
+class PoolPlan(_Data):
+    """GPUs of one size that a set of models share."""
+
+    gpus_per_node: tuple[int, ...]
+    gpu_memory_bytes: int  # 0: Ray counts these GPUs, but the driver shows none
+
+
+class Plan(_Data):
+    models: dict[str, ModelPlan]
+    failed: dict[str, str] = {}  # why each of these could not be read
+    ingress: IngressPlan
+    pools: dict[str, PoolPlan] = {}
+    cpus: float = 0  # of the whole cluster
+    ram_bytes: int = 0  # of the whole cluster, as far as it is handed out
