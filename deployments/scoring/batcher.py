@@ -45,7 +45,7 @@ def pad(pairs: Sequence[EncodedPair], pad_id: int) -> dict[str, np.ndarray]:
 
 
 @asynccontextmanager
-async def until(deadline: float | None) -> AsyncIterator[None]:
+async def _until(deadline: float | None) -> AsyncIterator[None]:
     """Cancel the block at `deadline`, in seconds since the epoch, and raise DeadlineExceeded."""
     try:
         async with asyncio.timeout(None if deadline is None else deadline - time.time()):
@@ -54,7 +54,7 @@ async def until(deadline: float | None) -> AsyncIterator[None]:
         raise DeadlineExceeded(_LATE) from None
 
 
-def finite_scores(pairs: Sequence[EncodedPair], margins: Sequence[float]) -> list[PairScore]:
+def _finite_scores(pairs: Sequence[EncodedPair], margins: Sequence[float]) -> list[PairScore]:
     if not all(math.isfinite(margin) for margin in margins):
         raise EngineFailure("the model gave a score that is not a number; its dtype may overflow")
     return [pair.scored(margin) for pair, margin in zip(pairs, margins, strict=True)]
@@ -75,6 +75,16 @@ class _Ticket:
                 self.done.set_exception(error)
 
 
+@dataclass(eq=False)
+class _Batch:
+    places: list[tuple[_Ticket, int]]  # each pair's request, and its index there
+    started_s: float = field(default_factory=time.monotonic)
+
+    @property
+    def tickets(self) -> set[_Ticket]:
+        return {ticket for ticket, _ in self.places}
+
+
 class BatchingScorer:
     def __init__(
         self,
@@ -82,47 +92,51 @@ class BatchingScorer:
         forward: Forward,
         limits: BatchLimits,
         facts: Mapping[str, Any],
+        lanes: int = 1,
         stall_s: float = STALL_S,
     ) -> None:
+        """`lanes` is how many batches run at once: more than 1 only if `forward` just waits."""
         self.facts = facts
         self._format = pair_format
         self._forward = forward
         self._stall_s = stall_s
         self._changed = threading.Condition()  # guards all that follows
         self._schedule = PairSchedule[_Ticket](limits)
-        self._batch: list[tuple[_Ticket, int]] = []
-        self._batch_started = 0.0
+        self._running: list[_Batch] = []
         self._aborted = 0
         self._stopped = False
-        self._thread = threading.Thread(target=self._run, name="scorer", daemon=True)
-        self._thread.start()
+        self._threads = [
+            threading.Thread(target=self._run, name="scorer", daemon=True) for _ in range(lanes)
+        ]
+        for thread in self._threads:
+            thread.start()
 
     async def score(self, request: ScoreRequest) -> list[PairScore]:
         if not request.pairs:
             return []
-        async with until(request.deadline):
+        async with _until(request.deadline):
             pairs = await self._format.encode(request)
             ticket = _Ticket(pairs, math.inf if request.deadline is None else request.deadline)
             with self._changed:
                 if self._stopped:
                     raise EngineFailure(_STOPPED)
                 self._schedule.add(ticket, [pair.tokens for pair in pairs])
-                self._changed.notify()
+                self._changed.notify_all()
             try:
                 await asyncio.wrap_future(ticket.done)
             except asyncio.CancelledError:
                 with self._changed:
                     self._aborted += self._schedule.drop(ticket)
                 raise
-        return finite_scores(pairs, [ticket.margins[index] for index in range(len(pairs))])
+        return _finite_scores(pairs, [ticket.margins[index] for index in range(len(pairs))])
 
     def activity(self) -> Activity:
         with self._changed:
-            running = {ticket for ticket, _ in self._batch}
+            running = self._running_tickets()
             return Activity(
                 running=len(running),
                 waiting=len(set(self._schedule.requests()) - running),
-                batch_size=len(self._batch),
+                batch_size=len(self._running[-1].places) if self._running else 0,
                 aborted=self._aborted,
             )
 
@@ -130,19 +144,23 @@ class BatchingScorer:
         with self._changed:
             if self._stopped:
                 raise EngineFailure(_STOPPED)
-            if self._batch and time.monotonic() - self._batch_started > self._stall_s:
+            if self._running and time.monotonic() - self._running[0].started_s > self._stall_s:
                 raise EngineFailure(f"the reranker has spent over {self._stall_s:g} s on one batch")
 
     def close(self) -> None:
         self._stop()
-        self._thread.join(timeout=10)  # a stalled batch must not hold up the shutdown
+        for thread in self._threads:
+            thread.join(timeout=10)  # a stalled batch must not hold up the shutdown
 
     def _stop(self) -> None:
         with self._changed:
             self._stopped = True
-            for ticket in [*self._schedule.requests(), *(ticket for ticket, _ in self._batch)]:
+            for ticket in [*self._schedule.requests(), *self._running_tickets()]:
                 self._fail(ticket, EngineFailure(_STOPPED))
-            self._changed.notify()
+            self._changed.notify_all()
+
+    def _running_tickets(self) -> set[_Ticket]:
+        return {ticket for batch in self._running for ticket in batch.tickets}
 
     def _fail(self, ticket: _Ticket, error: Exception) -> None:
         self._schedule.drop(ticket)
@@ -150,13 +168,13 @@ class BatchingScorer:
 
     def _run(self) -> None:
         try:
-            while self._take_batch():
-                self._run_batch()
+            while batch := self._take_batch():
+                self._run_batch(batch)
         finally:
             self._stop()
 
-    def _take_batch(self) -> bool:
-        """Wait until there is a batch to run. Returns False once stopped."""
+    def _take_batch(self) -> _Batch | None:
+        """Wait until there is a batch to run. Returns None once stopped."""
         with self._changed:
             while not self._stopped:
                 # The caller has a timer too, but a busy event loop may be late to act on it.
@@ -164,24 +182,23 @@ class BatchingScorer:
                     if ticket.deadline <= time.time():
                         self._fail(ticket, DeadlineExceeded(_LATE))
                 if self._schedule:
-                    self._batch = self._schedule.next_batch()
-                    self._batch_started = time.monotonic()
-                    return True
+                    self._running.append(_Batch(self._schedule.next_batch()))
+                    return self._running[-1]
                 self._changed.wait()
-            return False
+            return None
 
-    def _run_batch(self) -> None:
-        batch, failure = self._batch, None
+    def _run_batch(self, batch: _Batch) -> None:
+        failure = None
         try:
-            margins = self._forward([ticket.pairs[index] for ticket, index in batch])
-            for (ticket, index), margin in zip(batch, margins, strict=True):
+            margins = self._forward([ticket.pairs[index] for ticket, index in batch.places])
+            for (ticket, index), margin in zip(batch.places, margins, strict=True):
                 ticket.margins[index] = float(margin)
         except Exception as error:
-            logger.exception("A batch of %d pairs failed", len(batch))
+            logger.exception("A batch of %d pairs failed", len(batch.places))
             failure = f"the reranker failed on a batch ({type(error).__name__})"
         with self._changed:
-            self._batch = []
-            for ticket in {ticket for ticket, _ in batch}:
+            self._running.remove(batch)
+            for ticket in batch.tickets:
                 if failure:
                     self._fail(ticket, EngineFailure(failure))
                 elif len(ticket.margins) == len(ticket.pairs):

@@ -118,6 +118,9 @@ class YesNoFormat(PairFormat):
     def __init__(self, tokenizer: Any, spec: RerankerSpec, max_length: int) -> None:
         super().__init__(tokenizer, spec, max_length)
         self.yes_id, self.no_id = self.text.token_id("yes"), self.text.token_id("no")
+        for marker in self.markers:
+            if marker in self.opening:
+                self.text.token_id(marker)  # a model without it never learnt this template
         self._opening = self.text.markup(self.opening)
         self._closing = self.text.markup(self.closing)
 

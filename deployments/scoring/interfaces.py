@@ -43,4 +43,4 @@ class EncodedPair:
 
 
 Forward = Callable[[Sequence[EncodedPair]], Sequence[float]]
-"""Runs one batch and returns a margin per pair. It blocks, and one thread calls it."""
+"""Runs one batch and returns a margin per pair. It blocks the thread that calls it."""
