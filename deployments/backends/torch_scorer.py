@@ -11,9 +11,9 @@ from transformers import (
     AutoModelForSequenceClassification,
 )
 
+from deployments.backends.hf_model import load_pretrained
 from deployments.backends.kalm import DEFAULT_CACHE_BYTES, Kalm
 from deployments.backends.packing import pack_linears
-from deployments.errors import LoadError
 from deployments.scoring.batcher import BatchingScorer, pad
 from deployments.scoring.checkpoint import Checkpoint
 from deployments.scoring.formats import KalmFormat, Qwen3Format
@@ -28,7 +28,7 @@ _BERT_LAYOUTS = frozenset({"bert", "roberta", "xlm-roberta", "camembert", "elect
 def load(spec: RerankerSpec, share: Share) -> Scorer:
     checkpoint = Checkpoint.fetch(spec, share)
     layout = checkpoint.format
-    model = _load_weights(checkpoint)
+    model = load_pretrained(_auto_class(checkpoint), checkpoint.folder, spec, share)
     forward: Forward
     if isinstance(layout, KalmFormat):
         cache_bytes = share.kv_bytes or DEFAULT_CACHE_BYTES
@@ -42,32 +42,12 @@ def load(spec: RerankerSpec, share: Share) -> Scorer:
     return BatchingScorer(layout, forward, limits, checkpoint.facts(limits.pairs))
 
 
-def _load_weights(checkpoint: Checkpoint) -> Any:
-    spec, share, family = checkpoint.spec, checkpoint.share, checkpoint.format.family
-    if family == "kalm":
-        auto_class = AutoModelForSeq2SeqLM
-    elif family == "qwen3" and not checkpoint.is_classifier:
-        auto_class = AutoModelForCausalLM
-    else:
-        auto_class = AutoModelForSequenceClassification
-    try:
-        model, report = auto_class.from_pretrained(
-            checkpoint.folder,
-            dtype=getattr(torch, share.dtype),
-            device_map="auto" if share.num_gpus > 1 else share.device,
-            trust_remote_code=spec.trust_remote_code,
-            output_loading_info=True,
-        )
-    except Exception as error:  # transformers, safetensors and torch each have their own
-        raise LoadError(f"cannot load the weights of {spec.source}: {error}") from error
-    # transformers would fill these in at random, and every score would be noise.
-    if missing := sorted(key for key in report["missing_keys"] if not _is_for_images(key)):
-        raise LoadError(f"{spec.source} lacks weights, such as {missing[0]}. Is it a reranker?")
-    return model.eval()
-
-
-def _is_for_images(key: str) -> bool:
-    return "vision_tower" in key or "multi_modal_projector" in key
+def _auto_class(checkpoint: Checkpoint) -> Any:
+    if checkpoint.format.family == "kalm":
+        return AutoModelForSeq2SeqLM
+    if checkpoint.format.family == "qwen3" and not checkpoint.is_classifier:
+        return AutoModelForCausalLM
+    return AutoModelForSequenceClassification
 
 
 def _margins(logits: Tensor) -> list[float]:

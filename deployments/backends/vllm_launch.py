@@ -87,7 +87,7 @@ def start(
         from vllm.platforms import current_platform
         from vllm.v1.engine.async_llm import AsyncLLM
     except ImportError as error:
-        remedy = "Install it with: pip install '.[vllm]'"
+        remedy = "Install Fleetserve with its `vllm` extra"
         raise LoadError(f"cannot import vLLM ({error}). {remedy}") from error
     if current_platform.device_type != share.device:
         raise LoadError(f"this build of vLLM cannot run on the {share.device} here")

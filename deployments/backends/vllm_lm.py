@@ -16,7 +16,7 @@ from deployments.backends import vllm_launch
 from deployments.backends.hf_tokenizer import HfTokenizer
 from deployments.backends.vllm_reply import VllmReply, sampling_arguments
 from deployments.engine.grammar import Grammar
-from deployments.engine.interfaces import Job, LoadedModel, Tokenizer
+from deployments.engine.interfaces import STEP_TOKENS, Job, LoadedModel, Tokenizer
 from deployments.engine.loop import STALL_S
 from deployments.errors import DeadlineExceeded, EngineFailure, FleetError, InvalidRequest
 from deployments.protocol import Activity, Delta
@@ -33,6 +33,7 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
     generating = {
         "runner": "generate",
         "max_num_seqs": share.max_concurrency,
+        "max_num_batched_tokens": STEP_TOKENS[share.device] + share.max_concurrency,
         "structured_outputs_config": {"backend": "guidance"},  # Job.grammar is in its syntax
         "generation_config": "vllm",  # a job has all its settings; take none from the checkpoint
     }

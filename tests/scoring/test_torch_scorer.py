@@ -75,6 +75,24 @@ async def test_minilm_equals_transformers_for_concurrent_callers_and_cut_pairs(l
     assert found == [close_to(expected), close_to(expected[3:])]
 
 
+@pytest.mark.parametrize(("quantization", "tolerance"), [("int8", 0.05), ("int4", 0.3)])
+async def test_quantised_minilm_stays_near_the_reference(load, quantization, tolerance):
+    pairs = [(BERLIN, document) for document in BERLIN_MARGINS]
+    found = await margins(load(MINILM, quantization=quantization), pairs)
+    assert found == pytest.approx(list(BERLIN_MARGINS.values()), abs=tolerance)
+    assert found != close_to(list(BERLIN_MARGINS.values()))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "kalm"])
+async def test_int8_margins_are_near_the_floats_alone_and_batched(load, one_batch, request, family):
+    folder = request.getfixturevalue(family)
+    scorer = load(folder, quantization="int8")
+    together, floats = await margins(scorer), await margins(load(folder))
+    assert together == pytest.approx(floats, abs=0.1)
+    assert together != close_to(floats)
+    assert await margins(scorer, PAIRS[2:3]) == pytest.approx(together[2:3], abs=0.01)
+
+
 @pytest.mark.parametrize(
     ("model_type", "labels"),
     [("xlm-roberta", 1), ("xlm-roberta", 2), ("electra", 1), ("deberta-v2", 1), ("modernbert", 1)],
@@ -161,7 +179,7 @@ def test_the_state_cache_stays_within_its_bytes_and_drops_the_least_recent():
 
 def test_a_checkpoint_without_a_trained_head_is_refused(load, tmp_path):
     tiny.save_cross_encoder(tmp_path, auto_class=AutoModel)
-    with pytest.raises(LoadError, match=r"lacks weights, such as classifier"):
+    with pytest.raises(LoadError, match=r"lacks 4 weights, such as classifier"):
         load(tmp_path, family="cross_encoder")
 
 
@@ -179,5 +197,5 @@ def test_what_cannot_work_is_refused_with_the_cause(load, kalm, xlm_roberta, tmp
         load(bare)
     AutoTokenizer.from_pretrained(xlm_roberta).save_pretrained(bare)
     (bare / "model.safetensors").write_bytes(b"cut short")
-    with pytest.raises(LoadError, match="cannot load the weights"):
+    with pytest.raises(LoadError, match="transformers cannot load"):
         load(bare)
