@@ -2,7 +2,10 @@
 
 import ctypes
 import json
+import re
 import unicodedata
+from collections.abc import Iterator
+from itertools import pairwise
 
 import llama_cpp
 
@@ -19,6 +22,11 @@ _NAMED_TOKENS = {
     "unk_token": "tokenizer.ggml.unknown_token_id",
     "pad_token": "tokenizer.ggml.padding_token_id",
 }
+# llama.cpp splits words by hand for these. For the rest it uses std::regex, which recurses once
+# for each character of a word, so that one long word in a prompt would kill the process.
+_HAND_WRITTEN_SPLITTERS = ("gpt-2", "smollm", "qwen2", "qwen35", "llama-bpe", "smaug-bpe", "lfm2")
+_RUN_CHARS = 2048
+_LONG_RUN = re.compile(rf"(?<!\S)\S{{{_RUN_CHARS},}}|(?<!\s)\s{{{_RUN_CHARS},}}")
 
 
 class LlamaTokenizer(PieceTokenizer):
@@ -26,6 +34,10 @@ class LlamaTokenizer(PieceTokenizer):
         self._model = model  # keeps the vocabulary alive
         vocab, metadata, ids = model.vocab, model.metadata, range(model.vocab_size)
         self._composes = metadata.get(NFC_KEY) == "true"
+        self._recurses = (
+            llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
+            and metadata.get("tokenizer.ggml.pre") not in _HAND_WRITTEN_SPLITTERS
+        )
         bos = llama_cpp.llama_vocab_bos(vocab)
         self._bos = [bos] if llama_cpp.llama_vocab_get_add_bos(vocab) and bos in ids else []
 
@@ -51,13 +63,28 @@ class LlamaTokenizer(PieceTokenizer):
         self.chat_template = templates if set(templates) - {"default"} else templates.get("default")
 
     def encode(self, text: str, *, add_bos: bool = False, controls: bool = True) -> list[int]:
-        data = (unicodedata.normalize("NFC", text) if self._composes else text).encode()
-        count = -(len(data) + 8)
+        text = unicodedata.normalize("NFC", text) if self._composes else text
+        ids = list(self._bos) if add_bos else []
+        for start, end in pairwise([0, *self._cuts(text), len(text)]):
+            ids += self._tokenize(text[start:end].encode(), controls)
+        return ids
+
+    def _cuts(self, text: str) -> Iterator[int]:
+        """Where to break up words that are long enough to overflow llama.cpp's stack."""
+        for run in _LONG_RUN.finditer(text) if self._recurses else ():
+            for at in range(run.start() + _RUN_CHARS, run.end(), _RUN_CHARS):
+                across = (
+                    text.find(name, at - len(name) + 1, at + len(name) - 1)
+                    for name in self.control_tokens
+                )
+                yield next((start for start in across if start >= 0), at)
+
+    def _tokenize(self, data: bytes, controls: bool) -> list[int]:
+        vocab, count = self._model.vocab, -(len(data) + 8)
         while count < 0:  # a negative count is the room that is needed
             ids = (llama_cpp.llama_token * -count)()
-            vocab = self._model.vocab
             count = llama_cpp.llama_tokenize(vocab, data, len(data), ids, len(ids), False, controls)
-        return (self._bos if add_bos else []) + ids[:count]
+        return ids[:count]
 
 
 def _read_pieces(model: LlamaModel) -> list[bytes]:

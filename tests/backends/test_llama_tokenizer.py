@@ -1,5 +1,7 @@
 import json
+import struct
 
+import gguf
 import pytest
 from llguidance import LLMatcher
 from tokenizers import Tokenizer
@@ -91,6 +93,11 @@ def test_templates_markers_and_every_eos_id_survive(tmp_path):
     assert ours.decode(ours.encode("<|im_start|><|python_tag|><tool_call>")) == (
         "<|python_tag|><tool_call>"
     )
+    ids = ours.encode("<|python_tag|><tool_call>")
+    grammar = f'start: <[{ids[0]}]> <[{ids[1]}]> "a"'
+    matcher = LLMatcher(ours.grammar_vocabulary(VOCAB_SIZE, [2, 0]), grammar)
+    for token in [*ids, *ours.encode("a"), 0]:
+        assert matcher.compute_logit_bias()[token] and matcher.consume_token(token)
     assert ours.decode([VOCAB_SIZE - 1, VOCAB_SIZE + 5]) == ""
     assert ours.decode(ours.encode("🙂")[:2]) == "\ufffd"
 
@@ -106,3 +113,19 @@ def test_a_file_from_another_converter(tmp_path):
     assert ours.eos_ids == {2}
     assert ours.chat_template is None
     assert ours.encode("é", add_bos=True)[0] == 1
+
+
+@pytest.mark.parametrize("splitter", [b"qwen2", b"bloom"])
+def test_a_very_long_word_does_not_overflow_the_stack(tmp_path, splitter):
+    save_model(tmp_path)
+    path = converted(tmp_path)
+    key = b"tokenizer.ggml.pre" + struct.pack("<IQ", gguf.GGUFValueType.STRING, 5)
+    path.write_bytes(path.read_bytes().replace(key + b"qwen2", key + splitter))
+    model = LlamaModel(path, "cpu")
+    assert model.metadata["tokenizer.ggml.pre"] == splitter.decode()
+    ours = LlamaTokenizer(model)
+    for unit in ("a", " ", "你"):
+        assert ours.decode(ours.encode(unit * 100_000)) == unit * 100_000
+    ids = ours.encode("abc<|im_end|>" * 1000)
+    assert ids.count(ours.control_tokens["<|im_end|>"]) == 1000
+    assert ours.decode(ids) == "abc" * 1000
