@@ -71,8 +71,8 @@ def read_checkpoint(paths: list[Path]) -> Checkpoint:
     return Checkpoint(path, family, config, tensors)
 
 
-def build_model(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Gpt:
-    """The model, on copies of the tensors. None of its weights is ever random."""
+def build_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Gpt:
+    """The model on the CPU, with copies of the tensors. None of its weights is ever random."""
     tensors = checkpoint.tensors
     with torch.device("meta"):
         model = Gpt(checkpoint.config)
@@ -96,7 +96,7 @@ def build_model(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Gpt:
             raise LoadError(f"{name} in {checkpoint.path} has the shape {found}, not {wanted}")
 
     copies = {
-        name: torch.empty(tensor.shape, device=device, dtype=dtype).copy_(tensor.detach())
+        name: torch.empty(tensor.shape, dtype=dtype).copy_(tensor.detach())
         for name, tensor in tensors.items()
     }
     model.load_state_dict(copies, strict=False, assign=True)

@@ -6,6 +6,7 @@ from deployments.backends.gpt_checkpoints import Checkpoint, build_model, read_c
 from deployments.backends.hf_tokenizer import HfTokenizer
 from deployments.backends.packing import pack_linears
 from deployments.backends.paged_kv import PagedRunner
+from deployments.backends.quantization import quantize
 from deployments.backends.sentencepiece_tokenizer import SentencePieceTokenizer
 from deployments.engine.interfaces import LoadedModel, Tokenizer
 from deployments.engine.loop import BatchingEngine
@@ -36,7 +37,7 @@ def load_parts(spec: TextSpec, share: Share) -> tuple[PagedRunner, Tokenizer, di
             f"{config.block_size} positions"
         )
     tokenizer = _load_tokenizer(checkpoint, spec.local_files_only)
-    model = build_model(checkpoint, share.device, getattr(torch, share.dtype))
+    model = build_model(checkpoint, getattr(torch, share.dtype))
     del checkpoint  # unmaps the file before packing makes copies
     facts = {
         "n_layer": config.n_layer,
@@ -45,7 +46,9 @@ def load_parts(spec: TextSpec, share: Share) -> tuple[PagedRunner, Tokenizer, di
         "block_size": config.block_size,
         "parameters": sum(weight.numel() for weight in model.parameters()),
     }
-    pack_linears(model)
+    # Still on the CPU, since a GPU's share may have room only for the quantised weights.
+    quantize(model, spec.quantization, share.device)
+    pack_linears(model.to(share.device))
     return PagedRunner(model, config.vocab_size, share.kv_tokens, share.device), tokenizer, facts
 
 

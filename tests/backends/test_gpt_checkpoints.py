@@ -161,6 +161,19 @@ def test_the_head_alone_stands_for_a_tied_pair(tmp_path):
     torch.testing.assert_close(logits, naive_logits(state, [5, 6, 7]), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(("quantization", "most_error"), [("int8", 0.04), ("int4", 0.4)])
+def test_quantisation_is_applied(tmp_path, quantization, most_error):
+    state, ids = random_state(), list(range(5, 25))
+    save_openllm(tmp_path, state)
+    runner, _, facts = native.load_parts(
+        GptSpec(source=str(tmp_path), quantization=quantization), SHARE
+    )
+    expected = naive_logits(state, ids)
+    error = (runner.forward([Chunk(0, 0, ids, len(ids))]) - expected).norm() / expected.norm()
+    assert most_error / 10 < error < most_error
+    assert facts["parameters"] == read_anatomy(GptSpec(source=str(tmp_path))).parameters
+
+
 def refusal(folder):
     with pytest.raises(LoadError) as caught:
         native.load_parts(GptSpec(source=str(folder)), SHARE)

@@ -41,7 +41,7 @@ def save_gpt2(folder, **settings):
 
 
 def open_runner(folder, dtype=torch.float32):
-    model = build_model(read_checkpoint(sorted(folder.glob("*.safetensors"))), "cpu", dtype)
+    model = build_model(read_checkpoint(sorted(folder.glob("*.safetensors"))), dtype)
     return PagedRunner(model, model.config.vocab_size, KV_TOKENS, "cpu")
 
 
