@@ -75,17 +75,19 @@ class VllmReply:
             reason = "stop" if ended or self._detokenizer.stopped else "length"
         elif output.finished:
             raise EngineFailure(f"vLLM ended the reply early ({completion.finish_reason})")
+        written = [token for token in tokens if token not in self._ending_ids]
         times = output.metrics
         return Delta(
             text=text,
             token_ids=tuple(tokens),
-            logprobs=tuple(map(self._logprob, tokens, completion.logprobs or ())),
+            logprobs=tuple(map(self._logprob, written, completion.logprobs or ())),
             prompt_logprobs=tuple(map(self._logprob, job.prompt_ids, output.prompt_logprobs or ())),
             prompt_tokens=len(job.prompt_ids),
             cached_tokens=min(output.num_cached_tokens or 0, len(job.prompt_ids)),
             completion_tokens=self._length,
             finish_reason=reason,
-            queue_s=max(0.0, times.scheduled_ts - times.queued_ts) if times else 0.0,
+            compute_s=times.last_token_ts - times.scheduled_ts,
+            decode_s=times.last_token_ts - times.first_token_ts,
         )
 
     def _logprob(self, token: int, entries: Mapping[int, Any] | None) -> TokenLogprob:

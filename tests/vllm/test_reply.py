@@ -24,7 +24,8 @@ def tokenizer():
 
 def output(ids, logprobs=None, finish_reason=None, **fields):
     completion = SimpleNamespace(token_ids=ids, logprobs=logprobs, finish_reason=finish_reason)
-    defaults = {"prompt_logprobs": None, "num_cached_tokens": 0, "metrics": None}
+    times = SimpleNamespace(scheduled_ts=10.0, first_token_ts=11.0, last_token_ts=14.0)
+    defaults = {"prompt_logprobs": None, "num_cached_tokens": 0, "metrics": times}
     return SimpleNamespace(outputs=[completion], finished=bool(finish_reason), **defaults | fields)
 
 
@@ -95,6 +96,14 @@ def test_logprobs_list_the_likeliest_first_and_a_job_can_just_read_its_prompt(to
     assert (first.piece, first.logprob) == (b"The", None)
     assert (second.logprob, [other.token_id for other in second.top]) == (-9.0, [8, 7])
     assert (delta.token_ids, delta.logprobs, delta.finish_reason) == ((), (), "length")
+
+
+def test_the_end_token_is_counted_but_has_no_logprob(tokenizer):
+    entries = [{token: SimpleNamespace(logprob=-1.0)} for token in (504, EOS)]
+    reply = reply_to(tokenizer, logprobs=0, eos_ids=frozenset({EOS}))
+    delta = reply.read(output([504, EOS], entries, "stop"))
+    assert (delta.token_ids, [entry.token_id for entry in delta.logprobs]) == ((504, EOS), [504])
+    assert (delta.compute_s, delta.decode_s) == (4, 3)
 
 
 def test_a_reply_that_vllm_gives_up_on_is_a_failure(tokenizer):
