@@ -49,7 +49,7 @@ def _auto_class(checkpoint: Checkpoint) -> Any:
     return AutoModelForSequenceClassification
 
 
-def _margins(logits: Tensor) -> list[float]:
+def read_margins(logits: Tensor) -> list[float]:
     """[pairs, 1] is the margin already; [pairs, 2] is no and yes."""
     logits = logits.float()
     return (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).tolist()
@@ -59,11 +59,7 @@ class CrossEncoder:
     def __init__(self, model: Any, pad_id: int) -> None:
         self._model = model
         self._pad_id = pad_id
-        if model.config.model_type in _BERT_LAYOUTS and not model.config.chunk_size_feed_forward:
-            # After the last attention, nothing reads the other tokens: skip three quarters of
-            # that layer's work.
-            output = model.base_model.encoder.layer[-1].attention.output
-            output.register_forward_pre_hook(_keep_first_token)
+        skip_unread_tokens(model)
 
     @torch.inference_mode()
     def __call__(self, pairs: Sequence[EncodedPair]) -> list[float]:
@@ -71,7 +67,14 @@ class CrossEncoder:
             name: torch.from_numpy(array).to(self._model.device)
             for name, array in pad(pairs, self._pad_id).items()
         }
-        return _margins(self._model(**inputs).logits)
+        return read_margins(self._model(**inputs).logits)
+
+
+def skip_unread_tokens(model: Any) -> None:
+    """After the last attention only the first token matters, which saves most of that layer."""
+    if model.config.model_type in _BERT_LAYOUTS and not model.config.chunk_size_feed_forward:
+        output = model.base_model.encoder.layer[-1].attention.output
+        output.register_forward_pre_hook(_keep_first_token)
 
 
 def _keep_first_token(_: nn.Module, states: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -95,4 +98,4 @@ class YesNoDecoder:
         # No mask: padding is on the right, where a causal model does not look.
         states = self._body(input_ids=ids, use_cache=False).last_hidden_state
         last = states[range(len(pairs)), [len(pair.ids) - 1 for pair in pairs]]  # [pairs, width]
-        return _margins(last.to(self._head) @ self._head.T)
+        return read_margins(last.to(self._head) @ self._head.T)
