@@ -1,11 +1,12 @@
 """The plain data that crosses a deployment handle. No wire type gets this far."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
-ToolFormat = Literal["hermes", "llama3", "mistral"]
+ToolFormat = Literal["hermes", "llama3", "mistral", "mistral_args"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Conversation:
 
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] = ()
-    required_tools: Sequence[str] = ()  # if any, the reply must call from among these
+    tool_required: bool = False  # the reply must be calls
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -47,7 +48,7 @@ class GameState:
 class Constraint:
     """What the whole reply must match. `field` is the request field to blame if it is invalid."""
 
-    kind: Literal["json_schema", "regex", "choice"]
+    kind: Literal["json_schema", "regex", "choice", "lark"]
     value: Any
     field: str
 
@@ -68,6 +69,12 @@ class GenerateRequest:
     stream: bool = True  # if not, the whole reply crosses the handle as one delta
     deadline: float | None = None  # seconds since the epoch
     resume_ids: Sequence[int] = ()  # the start of the reply, which the client already has
+
+    def samples(self, count: int) -> list["GenerateRequest"]:
+        """Requests for independent replies. With a seed, each gets the next one."""
+        if (seed := self.sampling.get("seed")) is None:
+            return [self] * count
+        return [replace(self, sampling={**self.sampling, "seed": seed + i}) for i in range(count)]
 
 
 @dataclass(frozen=True)
@@ -105,7 +112,8 @@ class Delta:
     cached_tokens: int = 0
     completion_tokens: int = 0
     finish_reason: FinishReason | None = None
-    queue_s: float = 0.0  # how long the engine took to start on the request
+    compute_s: float = 0.0  # since the engine started on the request
+    decode_s: float = 0.0  # since its first token
     opening: Opening | None = None  # on a replica's first delta
 
 
@@ -138,6 +146,25 @@ class PairScore:
     query_truncated: bool = False
     document_truncated: bool = False
 
+    @property
+    def score(self) -> float:
+        """The sigmoid of the margin, in a form that cannot overflow."""
+        odds = math.exp(-abs(self.margin))
+        return (1 if self.margin >= 0 else odds) / (1 + odds)
+
+    def truncation(self) -> dict[str, bool]:
+        """Which of the two texts were cut, if any."""
+        cuts = {
+            "query_truncated": self.query_truncated,
+            "document_truncated": self.document_truncated,
+        }
+        return {name: True for name, cut in cuts.items() if cut}
+
+
+def best_first(scores: Sequence[PairScore], top_n: int | None = None) -> list[int]:
+    """Indexes, with ties in input order. Sorted by margin, since scores saturate."""
+    return sorted(range(len(scores)), key=lambda index: -scores[index].margin)[:top_n]
+
 
 @dataclass(frozen=True)
 class Activity:
@@ -150,3 +177,19 @@ class Activity:
     kv_cached_tokens: int = 0  # kept for prefix reuse
     aborted: int = 0  # since start-up
     preempted: int = 0  # since start-up
+
+
+@dataclass(frozen=True)
+class ReplicaReport:
+    """What a replica tells the rest of the fleet about itself."""
+
+    model: str
+    worker: str
+    activity: Activity
+    facts: Mapping[str, Any]  # its backend, and the fields of its kind's /health and /info
+    memory_percent: float  # of its node
+
+
+def p90(values: Sequence[float]) -> float:
+    """The 90th percentile by nearest rank, or 0 of nothing."""
+    return sorted(values)[math.ceil(0.9 * len(values)) - 1] if values else 0.0

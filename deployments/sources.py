@@ -42,6 +42,14 @@ def pick_weights(names: Collection[str]) -> list[str]:
     return []
 
 
+def _gguf_parts(name: str) -> list[str]:
+    """All the files of a GGUF model that may be split, given the first."""
+    split = re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", name)
+    if split is None:
+        return [name]
+    return [f"{split[1]}-{part + 1:05}-of-{split[2]}.gguf" for part in range(int(split[2]))]
+
+
 @dataclass(frozen=True)
 class Source:
     """A local folder or a hub repository, and perhaps one weight file within it."""
@@ -113,7 +121,9 @@ class Source:
             return folder
         names = self.list_files()
         wanted = self.weight_files(names)
-        if not wanted[0].endswith(".gguf"):
+        if wanted[0].endswith(".gguf"):
+            wanted = _gguf_parts(wanted[0])
+        else:
             wanted += [n for n in names if n.startswith(f"{wanted[0]}_data")]  # ONNX's large form
             wanted += [n for n in names if "/" not in n and any(fnmatch(n, p) for p in _SIDE_FILES)]
         with self.explaining_errors():
@@ -159,7 +169,7 @@ class Source:
     def _is_complete(self, folder: Path) -> bool:
         """Whether a cached snapshot can be loaded: a download may have been cut short."""
         if self.file and self.file.endswith(".gguf"):
-            return True
+            return all((folder / part).exists() for part in _gguf_parts(self.file))
         names = {path.name for path in folder.iterdir() if path.exists()}
         weights = [self.file] if self.file else pick_weights(names)
         if not weights or names.isdisjoint(_TOKENIZER_FILES):

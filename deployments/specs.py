@@ -1,11 +1,12 @@
 """What the user asks of a model (a spec), and what the plan grants each replica (a share)."""
 
 import re
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self, get_args
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
+from deployments.protocol import Sampling
 from deployments.settings import AnyCase, Bytes, Settings
 
 Kind = Literal["chat", "reranker", "action", "gpt"]
@@ -107,13 +108,20 @@ class GenerativeSpec(BaseSpec):
     chat_template: str | None = None
     """A Jinja chat template, in place of the model's own."""
 
+    kind_sampling: ClassVar[Sampling]
+
+    def default_sampling(self) -> Sampling:
+        return replace(self.kind_sampling, **self.sampling.model_dump(exclude_none=True))
+
 
 class ChatSpec(GenerativeSpec):
     kind: Annotated[Literal["chat"], AnyCase] = "chat"
+    kind_sampling = Sampling(temperature=0.6, top_p=0.95)
 
 
 class GptSpec(GenerativeSpec):
     kind: Annotated[Literal["gpt"], AnyCase] = "gpt"
+    kind_sampling = Sampling(temperature=0.7, top_k=40, top_p=0.9)
     cache_size: int = Field(1000, ge=0)
     """Entries in each replica's response cache."""
 
@@ -140,6 +148,7 @@ SUMO_ACTIONS = {
 
 class ActionSpec(GenerativeSpec):
     kind: Annotated[Literal["action"], AnyCase] = "action"
+    kind_sampling = Sampling(temperature=0.1, top_p=0.95)
     prompt_template: str = SUMO_PROMPT
     """The prompt, with `{state}` where the game state goes."""
     actions: dict[str, Action] = Field(SUMO_ACTIONS, min_length=1)

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,9 @@ class HfTokenizer:
         self._encoding = threading.Lock()  # `controls` is a switch on the shared tokenizer
         added = tokenizer.added_tokens_decoder
         special = {i for i, token in added.items() if token.special} | {*tokenizer.all_special_ids}
-        self.control_tokens = {tokenizer.convert_ids_to_tokens(i): i for i in special}
+        self.control_tokens: Mapping[str, int] = {
+            tokenizer.convert_ids_to_tokens(i): i for i in special
+        }
         self._hidden = {i for text, i in self.control_tokens.items() if text not in MARKERS}
         self.eos_ids = frozenset({*eos_ids, tokenizer.eos_token_id} - {None})
         self.chat_template = tokenizer.chat_template

@@ -33,7 +33,7 @@ class OwnCacheRunner:
         self.continues_in_chunks = True
         self._model = model
         self._arguments = inspect.signature(model.forward).parameters
-        self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), None)
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), "")
         self._switch_at = _longrope_threshold(model.config.get_text_config())
         self._states: dict[int, _State] = {}
 

@@ -122,7 +122,7 @@ class Batch:
         self.logit_rows = self._tensor(wanted)  # the tokens whose logits are wanted
         self._new_cells = self._tensor([t[c.start :] for c, t in zip(chunks, tables, strict=True)])
         self._groups = []
-        for members in _group_by_length(chunks):
+        for members in group_by_length(chunks):
             length = max(len(tables[i]) for i in members)
             padded = np.empty((len(members), length), np.int64)
             for row, i in zip(padded, members, strict=True):
@@ -157,7 +157,7 @@ class Batch:
         return torch.from_numpy(np.concatenate(parts)).to(self._device)
 
 
-def _group_by_length(chunks: Sequence[Chunk]) -> list[list[int]]:
+def group_by_length(chunks: Sequence[Chunk]) -> list[list[int]]:
     """Indexes of the chunks that attend together, so that one long sequence pads no short ones."""
     groups = [[i] for i, chunk in enumerate(chunks) if len(chunk.tokens) > 1]
     decodes = [(chunk.start + 1, i) for i, chunk in enumerate(chunks) if len(chunk.tokens) == 1]

@@ -26,7 +26,7 @@ from deployments.specs import Share, TextSpec
 
 logger = logging.getLogger(__name__)
 
-_SHARED_ATTENTION = "fleetserve"
+SHARED_ATTENTION = "fleetserve"
 _TRIAL_TOKENS = 8
 
 
@@ -39,7 +39,7 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
         "n_layer": getattr(config, "num_hidden_layers", None),
         "n_head": getattr(config, "num_attention_heads", None),
         "n_embd": getattr(config, "hidden_size", None),
-        "parameters": model.num_parameters(),
+        "parameters": model.parameter_count,
     }
     runner = build_runner(model, share)
     return LoadedModel(
@@ -49,13 +49,13 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
 
 def build_runner(model: Any, share: Share) -> Runner:
     """The fastest runner that computes this model exactly. It takes the model over."""
-    trial = _Trial(model)
-    obstacle = _config_obstacle(model, share.max_context)
+    trial = Trial(model)
+    obstacle = config_obstacle(model, share.max_context)
     if obstacle is None:
         own_attention = model.config._attn_implementation
-        model.set_attn_implementation(_SHARED_ATTENTION)
+        model.set_attn_implementation(SHARED_ATTENTION)
         runner = partial(
-            PagedRunner, partial(_forward, model), trial.vocab_size, device=model.device
+            PagedRunner, partial(forward_batch, model), trial.vocab_size, device=model.device
         )
         with _uncalled_linears(model) as uncalled:
             obstacle = trial.run(runner(2 * _TRIAL_TOKENS))
@@ -67,7 +67,7 @@ def build_runner(model: Any, share: Share) -> Runner:
     logger.warning("This model runs one sequence at a time, on its own cache: %s", obstacle)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # the default, sdpa, leaves the cap out
-        trial = _Trial(model)
+        trial = Trial(model)
     own = OwnCacheRunner(model, trial.vocab_size)
     own.continues_in_chunks = trial.run(own) is None
     own.free(0)
@@ -75,7 +75,7 @@ def build_runner(model: Any, share: Share) -> Runner:
     return own
 
 
-def _forward(model: Any, batch: Batch) -> Tensor:
+def forward_batch(model: Any, batch: Batch) -> Tensor:
     return model(
         input_ids=batch.token_ids[None],
         position_ids=batch.positions[None],
@@ -106,10 +106,10 @@ def _attend(
     return kv_batch.attend(module.layer_idx, query, key, value, scaling, window)[None], None
 
 
-AttentionInterface.register(_SHARED_ATTENTION, _attend)
+AttentionInterface.register(SHARED_ATTENTION, _attend)
 
 
-def _config_obstacle(model: Any, max_context: int) -> str | None:
+def config_obstacle(model: Any, max_context: int) -> str | None:
     """What rules the shared attention out, of the things that a short trial would not show."""
     config = model.config.get_text_config()
     if not model.is_backend_compatible():
@@ -128,7 +128,7 @@ def _config_obstacle(model: Any, max_context: int) -> str | None:
     return None
 
 
-class _Trial:
+class Trial:
     """Two short sequences, in interleaved chunks, against the model's plain forward pass."""
 
     @torch.inference_mode()
@@ -139,7 +139,8 @@ class _Trial:
         self._tokens = tokens.tolist()
         logits = [model(input_ids=row[None].to(model.device)).logits[0] for row in tokens]
         self._expected = torch.stack(logits).float().cpu()
-        self._tolerance = 1e-4 if model.dtype == torch.float32 else 5e-2
+        exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
+        self._tolerance = 1e-4 if exact else 5e-2
         self.vocab_size = self._expected.shape[-1]
 
     def run(self, runner: Runner) -> str | None:

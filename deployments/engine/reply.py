@@ -57,8 +57,7 @@ class Reply:
         self._grammar = grammar
         self._detokenizer = Detokenizer(tokenizer.decode, job.prompt_ids, job.stop)
         self._seed = secrets.randbits(63) if job.sampling.seed is None else job.sampling.seed
-        self._arrived_s = time.monotonic()
-        self._queue_s = 0.0
+        self._started_s = self._first_token_s = 0.0
         self._prompt_logprobs: list[TokenLogprob] = []
         if job.prompt_logprobs:
             self._prompt_logprobs.append(TokenLogprob(tokens[0], tokenizer.piece(tokens[0]), None))
@@ -72,7 +71,7 @@ class Reply:
         return len(self.sequence.tokens) - len(self.job.prompt_ids)
 
     def mark_started(self) -> None:
-        self._queue_s = self._queue_s or time.monotonic() - self._arrived_s
+        self._started_s = self._started_s or time.monotonic()
 
     def read_prompt(self, logits: Tensor) -> None:
         """Record the logprobs of the prompt's next tokens, from the rows that predict them."""
@@ -95,6 +94,7 @@ class Reply:
         self.sequence.tokens.append(token)
         ended = token in self.job.eos_ids
         text = "" if ended else self._detokenizer.push(token)
+        entries = () if ended or logprobs is None else (self._logprob(token, logprobs),)
         if self._grammar and not ended:
             self._grammar.accept(token)
             ended = self._grammar.complete
@@ -102,7 +102,6 @@ class Reply:
         if ended or self._detokenizer.stopped or self.length == self.job.max_tokens:
             text += self._detokenizer.flush()
             reason = "stop" if ended or self._detokenizer.stopped else "length"
-        entries = () if logprobs is None else (self._logprob(token, logprobs),)
         self._send(text, (token,), entries, reason)
 
     def _send(
@@ -115,6 +114,8 @@ class Reply:
         prompt_logprobs, self._prompt_logprobs = tuple(self._prompt_logprobs), []
         prompt_tokens = len(self.job.prompt_ids)
         self.finished = reason is not None
+        now_s = time.monotonic()
+        self._first_token_s = self._first_token_s or now_s
         self.outbox.put(
             Delta(
                 text=text,
@@ -125,7 +126,8 @@ class Reply:
                 cached_tokens=min(self.sequence.reused or 0, prompt_tokens),
                 completion_tokens=self.length,
                 finish_reason=reason,
-                queue_s=self._queue_s,
+                compute_s=now_s - self._started_s,
+                decode_s=now_s - self._first_token_s,
             )
         )
 

@@ -1,0 +1,20 @@
+"""The chat deployment: a causal language model with its chat template."""
+
+import logging
+from typing import Any
+
+from deployments.engine.interfaces import Engine
+from deployments.replica import TextReplica
+
+logger = logging.getLogger(__name__)
+
+
+class Chat(TextReplica):
+    async def start(self, model: Any, spec: Any) -> Engine:
+        engine = await super().start(model, spec)
+        if self.model.template is None:
+            logger.warning(
+                "%s has no chat template, so it serves completions only. Set `chat_template`",
+                spec.source,
+            )
+        return engine

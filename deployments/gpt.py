@@ -1,0 +1,56 @@
+"""The native GPT deployment: plain text completion, behind a cache of repeatable replies."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+from deployments.engine.interfaces import Engine
+from deployments.protocol import Delta, GenerateRequest, merge
+from deployments.replica import TextReplica
+from deployments.specs import GptSpec
+
+
+class Gpt(TextReplica):
+    async def start(self, model: Any, spec: GptSpec) -> Engine:
+        self._spec = spec
+        self._cache: OrderedDict[bytes, Delta] = OrderedDict()  # least recently used first
+        return await super().start(model, spec)
+
+    async def reply(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
+        key = self._key(request)
+        if key is not None and key in self._cache:
+            self._cache.move_to_end(key)
+            yield _flagged(replace(self._cache[key], compute_s=0, decode_s=0), from_cache=True)
+            return
+        seen = []
+        async with aclosing(self.model.generate(request)) as deltas:
+            async for delta in deltas:
+                seen.append(delta)
+                if key is not None and delta.finish_reason:
+                    self._store(key, merge(seen))
+                yield _flagged(delta, from_cache=False)
+
+    def _key(self, request: GenerateRequest) -> bytes | None:
+        """A digest of all that shapes the reply, if the same request would get it again."""
+        sampling = replace(self._spec.default_sampling(), **request.sampling)
+        repeatable = sampling.temperature == 0 or sampling.seed is not None
+        # Logprobs would make an entry thousands of times larger.
+        if not repeatable or request.resume_ids or request.logprobs is not None:
+            return None
+        essence = replace(request, sampling={}, stream=True, deadline=None), sampling
+        return hashlib.sha256(repr(essence).encode()).digest()
+
+    def _store(self, key: bytes, reply: Delta) -> None:
+        self._cache[key] = reply
+        if len(self._cache) > self._spec.cache_size:
+            self._cache.popitem(last=False)
+        self.facts["cache_size"] = len(self._cache)
+
+
+def _flagged(delta: Delta, from_cache: bool) -> Delta:
+    if delta.opening is None:
+        return delta
+    return replace(delta, opening=replace(delta.opening, from_cache=from_cache))

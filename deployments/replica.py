@@ -1,0 +1,125 @@
+"""What every model deployment does besides its work: load, warm up, report, and stay healthy."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any
+
+import psutil
+from ray import serve
+from ray.serve import metrics
+
+from deployments.engine.interfaces import Engine
+from deployments.loading import load_model
+from deployments.protocol import Delta, GenerateRequest, Prompt, ReplicaReport, merge, p90
+from deployments.scoring.interfaces import Scorer
+from deployments.specs import ModelSpec, Share
+from deployments.text.model import TextModel
+
+Publish = Callable[[ReplicaReport], Awaitable[None]]
+
+_REPORT_PERIOD_S = 0.25  # while something changes
+_HEARTBEAT_S = 2.0
+_LATENCY_WINDOW_S = 10.0
+
+
+class Replica(ABC):
+    """Ray Serve sends no request until the constructor has returned."""
+
+    async def __init__(  # type: ignore[misc]
+        self, name: str, spec: ModelSpec, shares: Sequence[Share], publish: Publish
+    ) -> None:
+        self.name = name
+        self.worker = serve.get_replica_context().replica_id.unique_id
+        loaded = await asyncio.to_thread(load_model, spec, shares)
+        self.share = loaded.share
+        self.facts: dict[str, Any] = {
+            "backend": loaded.share.backend,
+            "fallback_reason": loaded.fallback_reason,
+            **loaded.model.facts,
+        }
+        self._latencies: deque[tuple[float, float]] = deque(maxlen=1000)  # when, and how long
+        self._runtime = await self.start(loaded.model, spec)
+        await publish(self._report())
+        self._reporting = asyncio.create_task(self._keep_reporting(publish))
+
+    @abstractmethod
+    async def start(self, model: Any, spec: Any) -> Engine | Scorer:
+        """Take what the backend loaded, and warm it up."""
+
+    async def describe(self) -> Mapping[str, Any]:
+        return dict(self.facts)
+
+    async def check_health(self) -> None:
+        self._runtime.check_health()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        since_s = time.monotonic() - _LATENCY_WINDOW_S
+        recent = [seconds for at_s, seconds in self._latencies if at_s > since_s]
+        return {"latency_ms": 1000 * p90(recent)}
+
+    def record_latency(self, started_s: float) -> None:
+        now_s = time.monotonic()
+        self._latencies.append((now_s, now_s - started_s))
+
+    def __del__(self) -> None:
+        if hasattr(self, "_runtime"):
+            self._runtime.close()
+
+    def _report(self) -> ReplicaReport:
+        activity, memory_percent = self._runtime.activity(), round(psutil.virtual_memory().percent)
+        return ReplicaReport(self.name, self.worker, activity, dict(self.facts), memory_percent)
+
+    async def _keep_reporting(self, publish: Publish) -> None:
+        tags = {"model": self.name}
+        batch_size = metrics.Gauge("fleetserve_batch_size", "Size of the latest step", ("model",))
+        kv_use = metrics.Gauge("fleetserve_kv_used_ratio", "KV budget in use", ("model",))
+        last, last_s = None, 0.0
+        while True:
+            report = self._report()
+            if report != last or time.monotonic() - last_s > _HEARTBEAT_S:
+                last, last_s = report, time.monotonic()
+                batch_size.set(report.activity.batch_size, tags)
+                kv_use.set(report.activity.kv_used_tokens / max(1, self.share.kv_tokens), tags)
+                await publish(report)
+            await asyncio.sleep(_REPORT_PERIOD_S)
+
+
+class TextReplica(Replica):
+    """The base of the three kinds that generate text."""
+
+    async def start(self, model: Any, spec: Any) -> Engine:
+        self.model = TextModel(model, spec, self.share, self.worker)
+        self.facts |= {
+            "vocab_size": model.vocab_size,
+            "test_generation": await self.model.warm_up(),
+        }
+        return self.model.engine
+
+    def reply(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
+        """The kind's own way to answer."""
+        return self.model.generate(request)
+
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
+        started_s: float | None = time.monotonic()
+        whole = []
+        async with aclosing(self.reply(request)) as deltas:
+            async for delta in deltas:
+                if started_s is not None and delta.token_ids:
+                    self.record_latency(started_s)
+                    started_s = None
+                if request.stream:
+                    yield delta
+                else:
+                    whole.append(delta)
+        if whole:
+            yield merge(whole)
+
+    async def tokenize(self, prompt: Prompt, add_bos: bool) -> list[int]:
+        return await asyncio.to_thread(self.model.tokenize, prompt, add_bos)
+
+    async def detokenize(self, ids: Sequence[int]) -> str:
+        return await asyncio.to_thread(self.model.detokenize, ids)

@@ -1,0 +1,21 @@
+"""The reranker deployment: pairs of query and document in, margins out."""
+
+import time
+
+from deployments.protocol import PairScore, ScoreRequest
+from deployments.replica import Replica
+from deployments.scoring.interfaces import Scorer
+from deployments.specs import RerankerSpec
+
+
+class Reranker(Replica):
+    async def start(self, model: Scorer, spec: RerankerSpec) -> Scorer:
+        self._scorer = model
+        await model.score(ScoreRequest([("Hello", "Hello")]))
+        return model
+
+    async def score(self, request: ScoreRequest) -> list[PairScore]:
+        started_s = time.monotonic()
+        scores = await self._scorer.score(request)
+        self.record_latency(started_s)
+        return scores

@@ -1,0 +1,65 @@
+"""`/query` and `/stats`, for a game whose bots stop for good on any HTTP error status."""
+
+import time
+
+from fastapi import Request
+
+from deployments.action_table import ActionTable
+from deployments.protocol import GameState, GenerateRequest
+from deployments.specs import ActionSpec
+from serve_app.fleet import public_source
+from serve_app.wire.limits import Body
+from serve_app.wire.problems import Json, Problem, detail_error
+from serve_app.wire.routing import dialect, fleet_of, model_for
+
+
+def _word_error(problem: Problem) -> Json:
+    if problem.status < 429:  # asking again would not help
+        return detail_error(problem)
+    return Json({"error": problem.message, "message": "Failed to process request", "action": {}})
+
+
+routes = dialect("Action")
+_query = dialect("Action", _word_error)
+
+
+class QueryBody(Body):
+    state: str
+
+
+@_query.post("/query")
+async def query(body: QueryBody, request: Request) -> Json:
+    """Overload, a missed deadline and a failed model are 200, with `error` and no actions."""
+    started_s = time.monotonic()
+    model = model_for(request, "action")
+    assert isinstance(model.spec, ActionSpec)
+    (reply,) = await model.complete([GenerateRequest(GameState(body.state))], body.deadline_ms)
+    assert reply.opening
+    return Json(
+        {
+            "raw_output": reply.text,
+            "action": ActionTable(model.spec).parse(reply.text),
+            "inference_time_ms": 1000 * (time.monotonic() - started_s),
+            "worker": reply.opening.worker,
+        }
+    )
+
+
+routes.routes += _query.routes
+
+
+@routes.get("/stats")
+async def stats(request: Request) -> Json:
+    """`num_workers` is how many queries the running replicas work on at once."""
+    model, fleet = model_for(request, "action"), fleet_of(request)
+    replicas = (await fleet.standings())[model.name].replicas
+    (view,) = await fleet.views([model.name])
+    return Json(
+        {
+            "num_workers": replicas * model.plan.share.max_concurrency,
+            "model_path": public_source(model.spec),
+            "replicas": replicas,
+            "total_requests": view.totals["requests"],
+            "errors": view.totals["errors"],
+        }
+    )

@@ -1,0 +1,68 @@
+"""`/chat`: named server-sent events, or one whole reply."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from fastapi import Request, Response
+from pydantic import Field
+
+from deployments.protocol import Delta, GenerateRequest
+from serve_app.wire.limits import Seed
+from serve_app.wire.messages import ConversationBody
+from serve_app.wire.problems import Json
+from serve_app.wire.replies import ReplyParser
+from serve_app.wire.routing import dialect, model_for
+from serve_app.wire.streams import EventStream, data_frame
+
+routes = dialect("Chat")
+
+DEFAULT_MAX_TOKENS = 8192
+
+
+class ChatBody(ConversationBody):
+    stream: bool = True
+    max_tokens: int | None = Field(None, ge=1)
+    """By default 8192. Never more than the room left in the context."""
+    max_completion_tokens: int | None = Field(None, ge=1)
+    """Another name for `max_tokens`."""
+    temperature: float | None = Field(None, ge=0, le=100)
+    """Null is the model's default, and 0 is greedy."""
+    seed: Seed | None = None
+
+
+@routes.post("/chat")
+async def chat(body: ChatBody, request: Request) -> Response:
+    model = model_for(request, "chat")
+    conversation = body.conversation()
+    call = GenerateRequest(
+        conversation,
+        body.model_dump(include={"temperature", "seed"}, exclude_none=True),
+        max_tokens=body.max_tokens or body.max_completion_tokens or DEFAULT_MAX_TOKENS,
+    )
+    parser = ReplyParser(conversation, verbatim=True)  # these clients fold `<think>` themselves
+
+    def text_of(delta: Delta) -> str:
+        parts = parser.feed(delta)
+        return parts.reasoning + parts.content
+
+    def ending(delta: Delta) -> dict[str, Any]:
+        usage = {"prompt_tokens": delta.prompt_tokens, "completion_tokens": delta.completion_tokens}
+        calls = {"tool_calls": parser.calls} if parser.calls else {}
+        return {"usage": usage, "finish_reason": parser.finish_reason(delta), **calls}
+
+    async def frames() -> AsyncGenerator[str, None]:
+        async with aclosing(model.generate([call], body.deadline_ms)) as deltas:
+            async for _, delta in deltas:
+                yield _event("token", text) if (text := text_of(delta)) else ""
+                if delta.finish_reason:
+                    yield _event("done", "", **ending(delta))
+
+    if body.stream:
+        return await EventStream(frames(), lambda error: _event("error", error.message)).opened()
+    (reply,) = await model.complete([call], body.deadline_ms)
+    return Json({"content": text_of(reply).strip(), **ending(reply)})
+
+
+def _event(kind: str, content: str, **extra: Any) -> str:
+    return f"event: {kind}\n" + data_frame({"type": kind, "content": content, **extra})

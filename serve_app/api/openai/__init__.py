@@ -1,0 +1,57 @@
+"""OpenAI's models, chat completions and completions."""
+
+from typing import Any
+
+from fastapi import Request, Response
+
+from deployments.errors import InvalidRequest
+from serve_app.api.openai.requests import ChatCompletionBody, CompletionBody
+from serve_app.api.openai.responses import ChatChoice, TextChoice, respond
+from serve_app.fleet import GENERATIVE, KINDS, Fleet, public_source
+from serve_app.wire.limits import MAX_REPLIES
+from serve_app.wire.problems import Json, openai_error
+from serve_app.wire.routing import dialect, fleet_of, model_for
+
+routes = dialect("OpenAI", openai_error)
+
+
+@routes.get("/v1/models")
+async def list_models(request: Request) -> Json:
+    fleet = fleet_of(request)
+    return Json({"object": "list", "data": [_model_card(fleet, name) for name in fleet.models]})
+
+
+@routes.get("/v1/models/{model:path}")
+async def retrieve_model(model: str, request: Request) -> Json:
+    return Json(_model_card(fleet_of(request), model_for(request, *KINDS, name=model).name))
+
+
+@routes.post("/v1/chat/completions")
+async def chat_completions(body: ChatCompletionBody, request: Request) -> Response:
+    model = model_for(request, *GENERATIVE, name=body.model)
+    conversation = body.conversation()
+    calls = body.calls(conversation)
+    return await respond(model, body, calls, [ChatChoice(conversation, call) for call in calls])
+
+
+@routes.post("/v1/completions")
+async def completions(body: CompletionBody, request: Request) -> Response:
+    model = model_for(request, "gpt", *GENERATIVE, name=body.model)
+    prompts = body.prompts()
+    if (replies := len(prompts) * (body.n or 1)) > MAX_REPLIES:
+        raise InvalidRequest(f"asks for {replies} replies, over the limit of {MAX_REPLIES}", "n")
+    calls = [call for prompt in prompts for call in body.calls(prompt)]
+    return await respond(model, body, calls, [TextChoice(call) for call in calls])
+
+
+def _model_card(fleet: Fleet, name: str) -> dict[str, Any]:
+    model = fleet.models[name]
+    return {
+        "id": name,
+        "object": "model",
+        "created": int(fleet.started_at),
+        "owned_by": "fleetserve",
+        "root": public_source(model.spec),
+        "kind": model.spec.kind,
+        "max_model_len": model.plan.share.max_context,
+    }

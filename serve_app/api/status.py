@@ -1,0 +1,150 @@
+"""How the fleet and each model are doing. Nothing here wakes a model."""
+
+import time
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import Request
+
+from deployments.errors import Unavailable
+from serve_app.board import ModelView
+from serve_app.config import INGRESS
+from serve_app.fleet import KINDS, Fleet, Standing, hide_paths, public_source
+from serve_app.router import Model
+from serve_app.wire.problems import Json
+from serve_app.wire.routing import dialect, fleet_of, model_for
+
+routes = dialect("Fleet")
+probes = dialect("Fleet", public=True)
+
+VERSION = version("fleetserve")
+_RERANKER_FACTS = (
+    "query_max_length",
+    "document_max_length",
+    "encoder_chunk_size",
+    "max_model_len",
+    "batch_size",
+    "dtype",
+    "gpu_memory_utilization",
+    "tensor_parallel_size",
+    "supported_encoder_chunk_sizes",
+)
+
+
+@probes.get("/live")
+async def live() -> Json:
+    """200 whenever the ingress is up."""
+    return Json({"status": "alive"})
+
+
+@probes.get("/health")
+async def health(request: Request) -> Json:
+    """200 once every model has its minimum of warmed-up replicas, and 503 until then."""
+    fleet = fleet_of(request)
+    standings, views = await fleet.standings(), await _views_if_any(fleet, list(fleet.models))
+    models = {}
+    for name, standing in standings.items():
+        facts = views[name].facts if name in views else {}
+        planned = fleet.models[name].plan.backend if name in fleet.models else None
+        notes = {"error": standing.error, "fallback_reason": facts.get("fallback_reason")}
+        models[name] = {
+            "status": standing.status,
+            "backend": facts.get("backend", planned),
+            "replicas": standing.replicas,
+            **{key: hide_paths(text) for key, text in notes.items() if text},
+        }
+    ready = all(standing.ready for standing in standings.values())
+    failed = any(standing.status == "failed" for standing in standings.values())
+    status = "healthy" if ready else "degraded" if failed else "starting"
+    return Json({"status": status, "model_loaded": ready, "models": models}, 200 if ready else 503)
+
+
+@routes.get("/")
+async def describe(request: Request) -> Json:
+    fleet = fleet_of(request)
+    models = {n: {"kind": s.kind, "model": public_source(s)} for n, s in fleet.specs.items()}
+    return Json({"name": "Fleetserve", "version": VERSION, "status": "running", "models": models})
+
+
+@routes.get("/plan")
+async def plan(request: Request) -> Json:
+    """The plan, with each model's current replicas, load, latency and last scaling decision."""
+    fleet = fleet_of(request)
+    standings, views = await fleet.standings(), await _views_if_any(fleet, [*fleet.models, INGRESS])
+    document = fleet.plan.model_dump(mode="json")
+    document["failed"] = {name: each.error for name, each in standings.items() if each.error}
+    for name, entry in document["models"].items():
+        entry |= {"status": standings[name].status, "replicas": standings[name].replicas}
+        if view := views.get(name):
+            entry |= {"backend": view.facts.get("backend", entry["backend"]), "load": _load(view)}
+    for name, view in views.items():
+        entry = document["ingress"] if name == INGRESS else document["models"][name]
+        entry["last_scaling"] = view.last_scaling and asdict(view.last_scaling)
+    return Json(document)
+
+
+@routes.get("/models/{name}/")
+async def describe_model(name: str, request: Request) -> Json:
+    model = model_for(request, *KINDS)
+    standing = (await fleet_of(request).standings())[model.name]
+    return Json(
+        {
+            "name": model.name,
+            "version": VERSION,
+            "kind": model.spec.kind,
+            "model": public_source(model.spec),
+            "status": "running",
+            **_capacity(model, standing),
+        }
+    )
+
+
+@probes.get("/models/{name}/health")
+async def model_health(name: str, request: Request) -> Json:
+    """In the shape that clients of the model's kind expect."""
+    model, fleet = model_for(request, *KINDS), fleet_of(request)
+    standing = (await fleet.standings())[model.name]
+    view = (await _views_if_any(fleet, [model.name])).get(model.name)
+    facts, running = (view.facts, view.activity.running) if view else ({}, 0)
+    body = {
+        "status": "healthy" if standing.ready else standing.status,
+        "model_loaded": standing.ready,
+        "active_workers": running,
+        "queue_size": max(0, view.in_flight - running) if view else 0,
+        **_capacity(model, standing),
+    }
+    if model.spec.kind == "gpt":
+        body["test_generation"] = facts.get("test_generation")
+    if model.spec.kind == "reranker":
+        body |= {key: facts.get(key) for key in _RERANKER_FACTS} | {
+            "status": "ok" if standing.ready else standing.status,
+            "uptime_seconds": time.time() - fleet.started_at,
+            "model": public_source(model.spec),
+        }
+    return Json(body, 200 if standing.ready else 503)
+
+
+async def _views_if_any(fleet: Fleet, names: list[str]) -> dict[str, ModelView]:
+    """A probe must not fail because the figures are missing."""
+    try:
+        return dict(zip(names, await fleet.views(names), strict=True))
+    except Unavailable:
+        return {}
+
+
+def _capacity(model: Model, standing: Standing) -> dict[str, Any]:
+    share = model.plan.share
+    return {"device": share.device, "max_workers": share.max_concurrency * standing.replicas}
+
+
+def _load(view: ModelView) -> dict[str, Any]:
+    return {
+        "in_flight": view.in_flight,
+        **asdict(view.activity),
+        **{key: view.totals[key] for key in ("requests", "errors", "resumes")},
+        "requests_per_s": view.requests_per_s,
+        "tokens_per_s": view.tokens_per_s,
+        "latency_p50_ms": view.latency_p50_ms,
+        "latency_p90_ms": view.latency_p90_ms,
+    }

@@ -1,0 +1,130 @@
+"""Reads `config.yaml`: a plain Ray Serve config whose application `args` describe the fleet."""
+
+import copy
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import Field, ValidationError, field_validator
+
+from deployments.errors import FleetError
+from deployments.settings import Settings
+from deployments.specs import ModelSpec
+from serve_app.cluster import ClusterSpec
+
+IMPORT_PATH = "serve_app.graph:build"
+INGRESS = "ingress"
+DEFAULT_KEYS_ENV = "FLEETSERVE_API_KEYS"
+FAST_PATH = {
+    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",  # a direct port would move on every restart
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(256 * 2**20),
+}
+POLICY = {"policy_function": "serve_app.policy:FleetPolicy"}
+
+
+class ConfigError(FleetError):
+    """The config cannot be used. The message names the key and the cause."""
+
+
+class FleetConfig(Settings):
+    """The `args` of the application."""
+
+    models: dict[str, ModelSpec]
+    """The models, by name. The first of a kind is that kind's default."""
+    cluster: ClusterSpec | None = None
+    """Nodes to plan for, in place of those that run now."""
+    cors_origins: tuple[str, ...] = ()
+    """Origins whose pages may call the API, or `*`."""
+    api_keys_env: str | None = None
+    """A variable that must hold API keys. By default, FLEETSERVE_API_KEYS if it is set."""
+    api_keys_file: str | None = None
+    """A file that must hold API keys, one per line."""
+    drain_timeout_s: float = Field(600, ge=0)
+    """How long a replica that is being stopped may finish its requests."""
+
+    @field_validator("models")
+    @classmethod
+    def _check_names(cls, models: dict[str, ModelSpec]) -> dict[str, ModelSpec]:
+        for name in models:
+            if name == INGRESS:
+                raise ValueError(f"the name '{INGRESS}' is taken by the fleet's own deployment")
+            if not re.fullmatch(r"[A-Za-z0-9][\w.:-]*", name, re.ASCII):
+                raise ValueError(f"the name '{name}' may hold only letters, digits and . _ : -")
+        return models
+
+
+def parse_args(args: Any) -> FleetConfig:
+    try:
+        return FleetConfig.model_validate(args)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            keys = [str(key) for key in problem["loc"]]
+            if keys[:1] == ["models"]:
+                del keys[2:3]  # pydantic adds the kind, which is not a key in the file
+            cause = problem["msg"].removeprefix("Value error, ")
+            problems.append(f"{'.'.join(['args', *keys])}: {cause}")
+        raise ConfigError("\n".join(problems)) from None
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Refuses a repeated key, which would silently drop the first model of that name."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    line = key.start_mark.line + 1
+                    raise yaml.YAMLError(f"the key '{key.value}' is repeated on line {line}")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    """The whole Serve config, with the fleet's local paths made absolute."""
+    try:
+        with path.expanduser().open("rb") as file:  # as bytes, so that YAML reads a BOM or UTF-16
+            document = yaml.load(file, _Loader)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{path} is not valid YAML: {error}") from None
+    args = fleet_application(document).get("args")
+    parse_args(args)
+    folder = path.expanduser().absolute().parent
+    for model in args["models"].values():
+        model["source"] = _locate(model["source"], folder)
+    if args.get("api_keys_file"):
+        args["api_keys_file"] = _locate(args["api_keys_file"], folder)
+    return document
+
+
+def fleet_application(document: Any) -> Any:
+    applications = document.get("applications") if isinstance(document, dict) else None
+    for application in applications if isinstance(applications, list) else ():
+        if isinstance(application, dict) and application.get("import_path") == IMPORT_PATH:
+            return application
+    raise ConfigError(f"`applications` needs an entry with `import_path: {IMPORT_PATH}`")
+
+
+def with_defaults(document: dict[str, Any], port: int | None = None) -> dict[str, Any]:
+    """Fill in `http_options`, `runtime_env` and `autoscaling_policy` where they are left out."""
+    document = copy.deepcopy(document)
+    http = {"host": "127.0.0.1", "port": 8000} | (document.get("http_options") or {})
+    document["http_options"] = http | ({} if port is None else {"port": port})
+    application = fleet_application(document)
+    runtime_env = application["runtime_env"] = application.get("runtime_env") or {}
+    runtime_env["env_vars"] = FAST_PATH | (runtime_env.get("env_vars") or {})
+    application.setdefault("autoscaling_policy", POLICY)
+    return document
+
+
+def _locate(text: str, folder: Path) -> str:
+    """Ray's workers have another home and may have another working directory."""
+    path = Path(text).expanduser()
+    for candidate in (folder / path, path.absolute()):
+        if candidate.exists() or path.is_absolute():
+            return str(candidate)
+    return text

@@ -1,0 +1,76 @@
+"""Builds the Ray Serve application: the ingress, and one autoscaling deployment per model."""
+
+import math
+import time
+from typing import Any
+
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from deployments.action import Action
+from deployments.chat import Chat
+from deployments.gpt import Gpt
+from deployments.reranker import Reranker
+from deployments.specs import Kind
+from serve_app.board import BoardClient
+from serve_app.cluster import live_cluster
+from serve_app.config import INGRESS, FleetConfig, parse_args
+from serve_app.ingress import Ingress
+from serve_app.plan import ModelPlan
+from serve_app.planner import make_plan
+
+_DEPLOYMENTS: dict[Kind, type] = {"chat": Chat, "reranker": Reranker, "action": Action, "gpt": Gpt}
+# A few requests wait inside the replica, so that a freed slot is refilled on the very next step.
+_OVERBOOKING = 1.25
+_SPARE_INGRESS_REQUESTS = 1024  # for probes and refusals while every queue is full
+_HASH_ROUTER = "ray.serve.experimental.consistent_hash_router:ConsistentHashRouter"
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    """The `import_path` of a fleet's config."""
+    config = parse_args(args)
+    plan = make_plan(config.models, live_cluster(config.cluster))
+    models = {name: _bind_model(name, config, model) for name, model in plan.models.items()}
+    # The ingress bounds each model's queue itself. Ray's one limit would let a flood fill them all.
+    most_admitted = sum(
+        model.share.max_concurrency * model.max_replicas + config.models[name].max_queue
+        for name, model in plan.models.items()
+    )
+    ingress = serve.deployment(
+        Ingress,
+        name=INGRESS,
+        ray_actor_options=plan.ingress.actor_options(),
+        autoscaling_config=plan.ingress.autoscaling_config(),
+        max_ongoing_requests=most_admitted + _SPARE_INGRESS_REQUESTS,
+        **_lifecycle(config),
+    )
+    return ingress.bind(config, plan, time.time(), models)
+
+
+def _bind_model(name: str, config: FleetConfig, plan: ModelPlan) -> serve.Application:
+    options = _lifecycle(config)
+    if plan.kind == "chat" and plan.max_replicas > 1:
+        options["request_router_config"] = RequestRouterConfig(
+            request_router_class=_HASH_ROUTER,  # type: ignore[arg-type]
+            request_router_kwargs={"num_fallback_replicas": plan.max_replicas - 1},
+        )
+    deployment = serve.deployment(
+        _DEPLOYMENTS[plan.kind],
+        name=name,
+        ray_actor_options=plan.actor_options(),
+        autoscaling_config=plan.autoscaling_config(),
+        max_ongoing_requests=math.ceil(plan.share.max_concurrency * _OVERBOOKING),
+        logging_config={"enable_access_log": False},  # the ingress logs each request
+        **options,
+    )
+    shares = (plan.share, *plan.fallback_shares)
+    return deployment.bind(name, config.models[name], shares, BoardClient().post_report)
+
+
+def _lifecycle(config: FleetConfig) -> dict[str, Any]:
+    return {
+        "graceful_shutdown_timeout_s": config.drain_timeout_s,
+        "graceful_shutdown_wait_loop_s": 0.5,
+        "health_check_period_s": 5,
+        "max_constructor_retry_count": 2,  # a replica retries transient errors itself
+    }

@@ -1,0 +1,44 @@
+"""`fleetserve status`: a running fleet's `/plan` as a table."""
+
+import time
+from typing import Any
+
+import httpx
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from deployments.errors import FleetError
+
+
+def fetch_plan(url: str, api_key: str | None) -> dict[str, Any]:
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    try:
+        response = httpx.get(f"{url.rstrip('/')}/plan", headers=headers, timeout=30)
+        if response.status_code == 401:
+            raise FleetError(f"{url} needs a valid API key: pass --api-key")
+        return response.raise_for_status().json()
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        raise FleetError(f"no fleet answers at {url}: {str(error).splitlines()[0]}") from None
+
+
+def render_status(plan: dict[str, Any]) -> RenderableType:
+    figures = ("Replicas", "Running", "Queued", "Tokens/s", "p50 ms", "p90 ms", "Errors")
+    table = Table(
+        "Model", "Status", *figures, box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1)
+    )
+    notes = [Text(f"{name} cannot load: {why}", "red") for name, why in plan["failed"].items()]
+    for name, model in plan["models"].items():
+        load = model.get("load", {})
+        queued = max(0, load.get("in_flight", 0) - load.get("running", 0))
+        values = [load.get("running"), queued]
+        values += map(load.get, ("tokens_per_s", "latency_p50_ms", "latency_p90_ms", "errors"))
+        replicas = f"{model['replicas']} ({model['min_replicas']}-{model['max_replicas']})"
+        cells = ("-" if value is None else f"{value:.0f}" for value in values)
+        table.add_row(name, model["status"], replicas, *cells)
+    for name, each in {**plan["models"], "ingress": plan["ingress"]}.items():
+        if change := each.get("last_scaling"):
+            when = time.strftime("%H:%M:%S", time.localtime(change["at"]))
+            notes.append(Text(f"{when} {name} to {change['replicas']}: {change['reason']}"))
+    return Group(table, *notes)

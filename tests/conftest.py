@@ -1,0 +1,17 @@
+import pytest
+
+
+@pytest.fixture(scope="session")
+def fleet():
+    """One real fleet with a model of each kind, shared by the tests that do it no harm."""
+    from tests.support.fleet import running_fleet
+    from tests.support.models import GPT2, MINILM, SMOL
+
+    models = {
+        "chat": {"kind": "chat", "source": SMOL, "max_context": 2048},
+        "reranker": {"kind": "reranker", "source": MINILM},
+        "action": {"kind": "action", "source": SMOL},
+        "gpt": {"kind": "gpt", "source": GPT2},
+    }
+    with running_fleet(models) as running:
+        yield running
