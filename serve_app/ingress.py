@@ -9,7 +9,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
 
-from serve_app.api import action, chat, gpt, openai, rerank, status, tokens
+from serve_app.api import action, chat, cohere, gpt, openai, rerank, status, tei, tokens, vllm_score
 from serve_app.config import FleetConfig
 from serve_app.fleet import Fleet
 from serve_app.plan import Plan
@@ -17,8 +17,8 @@ from serve_app.wire.access import ApiKeys
 from serve_app.wire.problems import Json, detail_error, openai_error, to_problem
 from serve_app.wire.routing import dialect
 
-_NAMED_IN_PATH = (chat, rerank, action, gpt)
-_NAMED_IN_BODY = (openai, tokens)
+_NAMED_IN_PATH = (chat, rerank, tei, action, gpt)
+_NAMED_IN_BODY = (openai, tokens, cohere, vllm_score)
 
 
 @serve.ingress()
