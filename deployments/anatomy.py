@@ -19,6 +19,7 @@ _FORMATS: dict[str, WeightFormat] = {"safetensors": "safetensors", "gguf": "gguf
 _DTYPES: dict[str, Dtype] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _NOT_WEIGHTS = re.compile(r"\.(attn\.bias|masked_bias|position_ids|inv_freq)$")
 _EMBEDDING = re.compile(r"embed|wte|wpe|token_embd")
+_TOKEN_EMBEDDING = re.compile(r"embed|wte|shared")
 _RECURRENT_LAYER = re.compile(r"conv|mamba|linear|recurrent|^M$")
 _PADDED_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")  # they count from pad + 1
 _NO_CONTEXT_LIMIT = 32768  # for recurrent and ALiBi models, which state none
@@ -49,6 +50,8 @@ class Anatomy:
     parameters: int  # a tied head counts once
     embedding_parameters: int  # in look-up tables, which torch and ONNX do not quantise
     tied_head_parameters: int  # 0 unless the head is the embedding
+    own_head_parameters: int  # 0 if it is, or if the model is a classifier
+    expert_parameters: int  # in mixture-of-experts layers
     stored_bytes: int
     context_limit: int
     vocab_size: int
@@ -87,7 +90,9 @@ def read_anatomy(spec: BaseSpec) -> Anatomy:
         raise LoadError(f"{described_in} in {source} describes no model: {error}") from error
     if tensors:
         return _with_tensors(anatomy, tensors)
-    file_bytes = sum(size for name, size in sizes.items() if name.startswith(tuple(names)))
+    if weight_format != "onnx":
+        return anatomy
+    file_bytes = sum(size for name, size in sizes.items() if name.startswith(names[0]))
     return replace(anatomy, stored_bytes=file_bytes or anatomy.stored_bytes)
 
 
@@ -125,15 +130,17 @@ def from_config(whole: Config, weight_format: WeightFormat = "safetensors") -> A
     experts = _number(config, "num_local_experts", "num_experts", "n_routed_experts", default=1)
     expert_inner = _number(config, "moe_intermediate_size", default=inner) if experts > 1 else inner
     mixer = hidden * (heads + kv_heads) * (key_dim + value_dim)
-    layer = mixer + (3 if is_gated else 2) * hidden * expert_inner * experts
+    feed_forward = (3 if is_gated else 2) * hidden * expert_inner * experts
     embedding = (vocab + (0 if is_gated else context_limit)) * hidden
-    parameters = embedding + layers * layer * (2 if whole.get("is_encoder_decoder") else 1)
-    parameters += 0 if is_tied or is_classifier else vocab * hidden
+    own_head = 0 if is_tied or is_classifier else vocab * hidden
+    stacks = 2 if whole.get("is_encoder_decoder") else 1
+    parameters = embedding + stacks * layers * (mixer + feed_forward) + own_head
 
     named_dtype = config.get("dtype") or config.get("torch_dtype")
     dtype: Dtype = next((d for d in _DTYPES.values() if d == named_dtype), "float32")
     quantization = config.get("quantization_config") or {}
     width = 4 if dtype == "float32" else 2
+    floats = embedding + own_head
     layer_width = (quantization.get("bits", 8) + 0.25) / 8 if quantization else width
     return Anatomy(
         format=weight_format,
@@ -145,7 +152,9 @@ def from_config(whole: Config, weight_format: WeightFormat = "safetensors") -> A
         parameters=parameters,
         embedding_parameters=embedding,
         tied_head_parameters=vocab * hidden if is_tied else 0,
-        stored_bytes=int(embedding * width + (parameters - embedding) * layer_width),
+        own_head_parameters=own_head,
+        expert_parameters=layers * feed_forward if experts > 1 else 0,
+        stored_bytes=int(floats * width + (parameters - floats) * layer_width),
         context_limit=context_limit,
         vocab_size=vocab,
         hidden_size=hidden,
@@ -232,11 +241,11 @@ def _gguf_config(header: Header) -> Config:
 
 def _with_tensors(anatomy: Anatomy, tensors: Mapping[str, TensorInfo]) -> Anatomy:
     """Replace the config's estimates by what the files hold."""
+    repeats_head = anatomy.tied_head_parameters and any(map(_TOKEN_EMBEDDING.search, tensors))
     weights = {
         name: tensor
         for name, tensor in tensors.items()
-        if not _NOT_WEIGHTS.search(name)
-        and not (anatomy.tied_head_parameters and name.endswith("lm_head.weight"))
+        if not _NOT_WEIGHTS.search(name) and not (repeats_head and name.endswith("lm_head.weight"))
     }
     elements: Counter[str] = Counter()
     for tensor in weights.values():
@@ -249,9 +258,10 @@ def _with_tensors(anatomy: Anatomy, tensors: Mapping[str, TensorInfo]) -> Anatom
     )
     if anatomy.quant_method:
         return anatomy  # several weights are packed into each element
+    embedding = sum(tensor.elements for name, tensor in weights.items() if _EMBEDDING.search(name))
     return replace(
         anatomy,
         quant_method=dtypes[0].lower() if anatomy.format == "gguf" else None,
         parameters=sum(tensor.elements for tensor in weights.values()),
-        embedding_parameters=sum(t.elements for n, t in weights.items() if _EMBEDDING.search(n)),
+        embedding_parameters=max(embedding, anatomy.tied_head_parameters),
     )

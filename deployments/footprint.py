@@ -24,7 +24,9 @@ _GGUF_TYPES = {
     "float16": "f16",
     "bfloat16": "bf16",
 }
-_QUANTIZED_BYTES = {"int8": 1 + 4 / 32, "int4": 0.5 + 4 / 32}  # a scale for each block of 32
+_TORCH_QUANTIZED_BYTES = {"int8": 1.005, "int4": 0.625}  # for each weight, scales included
+_ONNX_QUANTIZED_BYTES = {"int8": 1.125, "int4": 0.66}
+_EXPORT_COPIES = 3  # of the float32 weights, at the peak of an export to ONNX
 _KALM_CACHE_BYTES = 256 * MIB  # pooled document states, in place of KV
 
 # On a CPU: Python, Ray and the libraries. On a GPU: the CUDA context, kernels and graphs.
@@ -60,8 +62,8 @@ def estimate(spec: ModelSpec, anatomy: Anatomy, share: Share) -> Footprint:
     kv_bytes = _KALM_CACHE_BYTES if is_kalm else _kv_bytes(spec, anatomy, share, gpus)
     working_bytes = _activation_bytes(spec, anatomy, share) * gpus
     if share.device == "cpu":
-        # The checkpoint is mapped while it is converted, before any KV is written.
-        working_bytes = max(working_bytes, anatomy.stored_bytes - kv_bytes)
+        # Loading is over before any KV is written.
+        working_bytes = max(working_bytes, _loading_bytes(spec, anatomy, share) - kv_bytes)
     return Footprint(
         _weights_bytes(spec, anatomy, share), kv_bytes, working_bytes, runtime[share.device] * gpus
     )
@@ -73,11 +75,26 @@ def _weights_bytes(spec: ModelSpec, anatomy: Anatomy, share: Share) -> int:
     if share.backend == "llama_cpp":
         return _converted_bytes(anatomy, gguf_type(spec, share.dtype))
     width = _DTYPE_BYTES[share.dtype]
-    linear = anatomy.parameters - anatomy.embedding_parameters
-    if _copies_tied_head(spec, share):
-        linear += anatomy.tied_head_parameters
-    linear_width = _QUANTIZED_BYTES.get(spec.quantization or "", width)
-    return int(anatomy.embedding_parameters * width + linear * linear_width)
+    head = anatomy.tied_head_parameters if _copies_tied_head(spec, share) else 0
+    if spec.quantization is None:
+        return (anatomy.parameters + head) * width
+    # Embeddings and experts stay as they are, and a language model's head is always int8.
+    widths = _ONNX_QUANTIZED_BYTES if share.backend == "onnx" else _TORCH_QUANTIZED_BYTES
+    floats = anatomy.embedding_parameters + anatomy.expert_parameters
+    linear = anatomy.parameters - floats - anatomy.own_head_parameters
+    head += anatomy.own_head_parameters
+    return int(floats * width + linear * widths[spec.quantization] + head * widths["int8"])
+
+
+def _loading_bytes(spec: ModelSpec, anatomy: Anatomy, share: Share) -> int:
+    """The RAM that loading takes for a moment, beside the finished weights."""
+    if anatomy.format in ("gguf", "onnx"):
+        return 0
+    if share.backend == "onnx":
+        return _EXPORT_COPIES * 4 * anatomy.parameters
+    if spec.quantization and share.backend in ("transformers", "native"):
+        return anatomy.stored_bytes + anatomy.parameters * _DTYPE_BYTES[share.dtype]
+    return anatomy.stored_bytes  # the checkpoint is mapped while it is converted
 
 
 def _converted_bytes(anatomy: Anatomy, kind: str) -> int:
@@ -86,7 +103,7 @@ def _converted_bytes(anatomy: Anatomy, kind: str) -> int:
         return parameters * block_bytes // block_elements
 
     # The embedding and the head are never stored in fewer than 8 bits.
-    ends = anatomy.embedding_parameters * (1 if anatomy.tied_head_parameters else 2)
+    ends = anatomy.embedding_parameters + anatomy.own_head_parameters
     ends_kind = "q8_0" if kind.startswith("q") else kind
     return size_bytes(ends, ends_kind) + size_bytes(anatomy.parameters - ends, kind)
 

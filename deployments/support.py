@@ -69,6 +69,8 @@ def refusal(spec: ModelSpec, anatomy: Anatomy, backend: Backend, device: Device)
         )
     if family == "kalm" and spec.dtype == "float16":
         return "KaLM overflows in float16. Set dtype to bfloat16 or float32"
+    if backend == "onnx" and spec.dtype == "bfloat16":
+        return "onnx has no bfloat16. Set dtype to float32 or float16"
     return _architecture_refusal(anatomy, backend) or _quantization_refusal(
         spec, anatomy, backend, device
     )
@@ -96,6 +98,8 @@ def _quantization_refusal(
     wanted, stored = spec.quantization, anatomy.quant_method
     if wanted and wanted not in (offered := QUANTIZATIONS[backend][device]):
         return f"{backend} on {device} has no {wanted}, only {', '.join(sorted(offered))}"
+    if wanted and anatomy.format == "onnx":
+        return "a ready ONNX file is not quantised again. Choose one of its quantised files"
     if stored is None:
         if wanted in _CHECKPOINT:
             return f"{wanted} needs a checkpoint that is quantised that way, and this one is not"

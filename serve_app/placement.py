@@ -84,10 +84,14 @@ def _blocked_by_cpu(hosts: Sequence[Resources], cpu: int, others: Counter[Resour
 def may_strand_on_gpus(gpus_per_node: Sequence[int], size: int, others: Counter[int]) -> bool:
     """Whether replicas of the sizes in `others` may leave no GPU for one of `size`."""
     whole = -(-size // UNIT)
-    # A node is blocked once all but `whole - 1` of its GPUs are too full.
-    to_fill = sum(gpus - whole + 1 for gpus in gpus_per_node if gpus >= whole)
     parts = Counter({other: n for other, n in others.items() if other < UNIT})
-    to_fill -= sum(other // UNIT * n for other, n in others.items() if other >= UNIT)
+    rivals = [other // UNIT for other in others.elements() if other >= UNIT]
+    # The GPUs that the parts must fill, counted in two ways. A node is blocked once all but
+    # `whole - 1` of its GPUs are taken; and no rival spoils more places than it spans.
+    to_fill = max(
+        sum(max(0, gpus - whole + 1) for gpus in gpus_per_node) - sum(rivals),
+        sum(gpus // whole for gpus in gpus_per_node) - sum(-(-rival // whole) for rival in rivals),
+    )
     if to_fill <= 0:
         return True
     if _most_blocked([max(UNIT - size, 0)] * to_fill, parts) < to_fill:

@@ -1,0 +1,197 @@
+"""Shares a cluster among deployments. `decide` is a pure function; `policy` connects it to Serve.
+
+Each deployment gets the replicas that its demand calls for while there is room. When there is
+none, replicas are taken from others, in this order:
+
+1. those that their owner has not needed lately, whatever its priority;
+2. those of a lower priority;
+3. those of the same priority, for a model that is far busier than their owner.
+
+Nobody goes below its minimum, or loses its last replica while it has requests. A model with
+requests and no replica may take from anyone; if only last replicas are left, they take turns.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from serve_app.demand import Reading, Terms, Timing, Track, needed, observe, wanted
+
+# Moving a replica costs a start, and evening out an overload makes every model miss its target.
+_FAR_BUSIER = 8
+_ROUNDING = 1e-6
+
+
+@dataclass(frozen=True)
+class Decision:
+    replicas: int
+    reason: str  # for a change from the reading's target
+
+
+def decide(
+    terms: Mapping[str, Terms],
+    capacity: Mapping[str, float],
+    readings: Mapping[str, Reading],
+    tracks: Mapping[str, Track],
+    now: float,
+    timing: Timing,
+) -> tuple[dict[str, Decision], dict[str, Track]]:
+    """A decision for every deployment, and the tracks to pass to the next call."""
+    tracks = {n: observe(tracks.get(n), terms[n], readings[n], now, timing) for n in readings}
+    wants = {name: wanted(track, terms[name], timing) for name, track in tracks.items()}
+    ledger = _Ledger(terms, capacity, tracks, timing)
+    for name, reading in readings.items():
+        kept = max(min(wants[name], reading.target), ledger.floor(name))
+        ledger.book(name, kept, _reason(tracks[name], terms[name], kept))
+
+    for name in sorted(readings, key=ledger.urgency, reverse=True):
+        if ledger.is_starving(name):
+            ledger.make_room(name)
+        track = tracks[name]
+        if track.lasted(track.unplaced_since, timing.settle_s) and ledger.squeeze(name):
+            tracks[name] = replace(track, unplaced_since=now, squeezed_at=now)
+
+    growing = [name for name in readings if wants[name] > ledger.counts[name]]
+    while growing := [n for n in growing if ledger.counts[n] < wants[n] and n not in ledger.donors]:
+        name = max(growing, key=ledger.urgency)
+        if not ledger.grow(name):
+            growing.remove(name)
+    return {name: Decision(ledger.counts[name], ledger.reasons[name]) for name in readings}, tracks
+
+
+class _Ledger:
+    """The replicas of one decision, and what they leave free."""
+
+    def __init__(
+        self,
+        terms: Mapping[str, Terms],
+        capacity: Mapping[str, float],
+        tracks: Mapping[str, Track],
+        timing: Timing,
+    ) -> None:
+        self._terms, self._tracks, self._timing = terms, tracks, timing
+        self._free = dict(capacity)
+        self.counts = dict.fromkeys(tracks, 0)
+        self.reasons: dict[str, str] = {}
+        self.donors: set[str] = set()
+
+    def book(self, name: str, count: int, reason: str) -> None:
+        for resource, amount in self._terms[name].takes.items():
+            self._free[resource] -= amount * (count - self.counts[name])
+        self.counts[name], self.reasons[name] = count, reason
+
+    def floor(self, name: str) -> int:
+        return max(self._terms[name].min_replicas, int(self._tracks[name].reading.has_requests))
+
+    def is_starving(self, name: str) -> bool:
+        reading = self._tracks[name].reading
+        return reading.running == 0 and self.floor(name) > 0
+
+    def urgency(self, name: str) -> tuple[int, float]:
+        return self._terms[name].priority, self._tracks[name].demand / max(self.counts[name], 1)
+
+    def make_room(self, name: str) -> bool:
+        """Take replicas until nothing that `name` uses is overbooked, or none can be taken."""
+        while short := {r for r in self._terms[name].takes if self._free[r] < -_ROUNDING}:
+            if not self._take(name, short, self.counts[name] - 1):
+                return False
+        return True
+
+    def grow(self, name: str) -> bool:
+        """Add one replica. If there is no room to be had, nothing changes."""
+        if self._must_leave_gaps(name):
+            return False
+        before = dict(self._free), dict(self.counts), dict(self.reasons), set(self.donors)
+        count = self.counts[name] + 1
+        self.book(name, count, _reason(self._tracks[name], self._terms[name], count))
+        if self.make_room(name):
+            return True
+        self._free, self.counts, self.reasons, self.donors = before
+        return False
+
+    def squeeze(self, name: str) -> bool:
+        """Free a replica's worth for one that fits on paper only: in gaps, or on a lost node."""
+        takes, reading = self._terms[name].takes, self._tracks[name].reading
+        placed = reading.target - reading.unplaced
+        if not takes or self.counts[name] <= placed:
+            return False
+        resource = next(iter(takes))  # the scarcest comes first
+        if self._on_its_way(resource) >= takes[resource] - _ROUNDING:
+            return False
+        before = self._free[resource]
+        while self._free[resource] - before < takes[resource] - _ROUNDING:
+            if not self._take(name, {resource}, placed):
+                break
+        return self._free[resource] > before
+
+    def _on_its_way(self, resource: str) -> float:
+        """What stopped replicas hold while they finish long requests."""
+        return sum(
+            track.reading.draining * self._terms[name].takes.get(resource, 0)
+            for name, track in self._tracks.items()
+            if track.lasted(track.draining_since, self._timing.settle_s / 2)
+        )
+
+    def _must_leave_gaps(self, name: str) -> bool:
+        """Room that was freed for a waiting replica is not for others to fill."""
+        return any(
+            track.reading.unplaced
+            and not track.lasted(track.squeezed_at, 2 * self._timing.settle_s)
+            and next(iter(self._terms[other].takes)) in self._terms[name].takes
+            for other, track in self._tracks.items()
+        )
+
+    def _take(self, taker: str, resources: set[str], taker_has: int) -> bool:
+        offers = [
+            (rank, donor)
+            for donor, count in self.counts.items()
+            if donor != taker
+            and count > self._terms[donor].min_replicas
+            and not resources.isdisjoint(self._terms[donor].takes)
+            and (rank := self._rank(donor, taker, taker_has)) is not None
+        ]
+        if not offers:
+            return False
+        (tier, *_), donor = min(offers)
+        why = (
+            "it was spare",
+            "that has priority",
+            "that is far busier",
+            "that had none",
+            "its turn",
+        )
+        self.book(donor, self.counts[donor] - 1, f"gave a replica to {taker}: {why[tier]}")
+        self.donors.add(donor)
+        return True
+
+    def _rank(self, donor: str, taker: str, taker_has: int) -> tuple[int, int, float] | None:
+        """How readily `donor` gives `taker` a replica, lowest first; None if it does not."""
+        track, timing = self._tracks[donor], self._timing
+        priority, left = self._terms[donor].priority, self.counts[donor] - 1
+        pressure = track.peak(timing.settle_s) / left if left else math.inf
+        if left >= needed(track, timing.settle_s, timing.settle_s):
+            return 0, priority, pressure if left else track.active_at - track.seen_at
+        if left >= self.floor(donor):
+            if priority < self._terms[taker].priority:
+                return 1, priority, pressure
+            taker_pressure = self._tracks[taker].demand / max(taker_has, 1)
+            if priority == self._terms[taker].priority and pressure * _FAR_BUSIER < taker_pressure:
+                return 2, priority, pressure
+            return (3, priority, pressure) if self.is_starving(taker) else None
+        waited = self._tracks[taker].lasted(self._tracks[taker].unplaced_since, timing.turn_s)
+        had_turn = track.reading.running and track.lasted(track.running_since, timing.turn_s)
+        if self.is_starving(taker) and waited and had_turn:
+            return 4, priority, track.running_since
+        return None
+
+
+def _reason(track: Track, terms: Terms, count: int) -> str:
+    reading = track.reading
+    if not reading.has_requests:
+        return "its minimum" if count > reading.target else "idle"
+    if reading.running == 0:
+        return "a request is waiting"
+    load = f"{reading.ongoing:.1f} requests in flight, at {track.load:.3g} per replica"
+    if terms.latency_target_ms and reading.latency_ms > terms.latency_target_ms:
+        return f"latency {reading.latency_ms:.0f} ms is over {terms.latency_target_ms:g} ms; {load}"
+    return load

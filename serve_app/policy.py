@@ -1,0 +1,158 @@
+"""The application-level autoscaling policy: `autoscaler.decide`, run inside Serve's controller.
+
+    autoscaling_policy: {policy_function: serve_app.policy:FleetPolicy}
+
+Its `policy_kwargs` are the keys of `demand.Timing`. The plan comes in, and the reasons go out,
+through the board, on a thread: the controller's loop must never wait.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray._private.state import actors
+from ray.serve.config import AutoscalingContext
+
+from serve_app.autoscaler import decide
+from serve_app.board import find_board
+from serve_app.demand import Reading, Terms, Timing, Track
+from serve_app.plan import Plan
+
+logger = logging.getLogger("ray.serve")
+
+_DECIDE_EVERY_S = 1.0  # Serve calls ten times as often
+_BOARD_TIMEOUT_S = 10.0
+_NO_DELAYS = {"upscale_delay_s": 0, "downscale_delay_s": 0, "downscale_to_zero_delay_s": 0}
+
+Change = tuple[str, int, str]  # deployment, replicas, reason
+
+
+@dataclass(frozen=True)
+class ClusterNews:
+    plan: Plan | None = None  # until it is known, deployments scale without regard to each other
+    unplaced: Mapping[str, int] = field(default_factory=dict)
+    placed: Mapping[str, int] = field(default_factory=dict)  # counted only while any is unplaced
+
+
+class FleetPolicy:
+    def __init__(self, **timing: float) -> None:
+        self._timing = Timing(**timing)
+        self._tracks: dict[str, Track] = {}
+        self._targets: dict[str, int] = {}
+        self._decided_at = 0.0
+        self._news = ClusterNews()
+        self._unsent: list[Change] = []
+        self._thread = ThreadPoolExecutor(1, "fleet-policy")
+        self._exchange: Future[ClusterNews] | None = None
+
+    def __call__(
+        self, contexts: Mapping[Any, AutoscalingContext]
+    ) -> tuple[dict[Any, int], dict[Any, dict[str, Any]]]:
+        by_name = {context.deployment_name: context for context in contexts.values()}
+        for context in by_name.values():
+            # Serve applies this config's delays to what is returned. They are meant for its own
+            # policy, and would keep a GPU for a minute from the model that it was given to.
+            assert context.config is not None
+            context.config = context.config.model_copy(update=_NO_DELAYS)
+        if first := next(iter(by_name.values()), None):
+            now = first.current_time or 0.0
+            if abs(now - self._decided_at) >= _DECIDE_EVERY_S:
+                self._decided_at = now
+                changes = self._decide(by_name, now)
+                self._news = self.trade_news(first.app_name or "", changes)
+        targets = {
+            key: self._targets.get(context.deployment_name, context.target_num_replicas)
+            for key, context in contexts.items()
+        }
+        return targets, {}
+
+    def trade_news(self, app_name: str, changes: list[Change]) -> ClusterNews:
+        """Send `changes` on their way, and return the latest news that has arrived."""
+        self._unsent += changes
+        news = self._news
+        if self._exchange is not None:
+            if not self._exchange.done():
+                return news
+            if error := self._exchange.exception():
+                logger.warning("The fleet's policy cannot reach its board: %r", error)
+            else:
+                news = self._exchange.result()
+        self._exchange = self._thread.submit(_exchange, app_name, self._unsent)
+        self._unsent = []
+        return news
+
+    def _decide(self, contexts: Mapping[str, AutoscalingContext], now: float) -> list[Change]:
+        plan = self._news.plan
+        terms = {name: _terms(context, plan) for name, context in contexts.items()}
+        readings = {name: _reading(context, self._news) for name, context in contexts.items()}
+        decisions, self._tracks = decide(
+            terms, _capacity(plan), readings, self._tracks, now, self._timing
+        )
+        # Compared with its own last word, because Serve wakes a model without asking.
+        changes = [
+            (name, decision.replicas, decision.reason)
+            for name, decision in decisions.items()
+            if decision.replicas != self._targets.get(name, readings[name].target)
+        ]
+        self._targets = {name: decision.replicas for name, decision in decisions.items()}
+        return changes
+
+
+def _exchange(app_name: str, changes: list[Change]) -> ClusterNews:
+    board = find_board(app_name)
+    calls = [board.record_scaling.remote(*change) for change in changes]
+    plan = ray.get([board.get_plan.remote(), *calls], timeout=_BOARD_TIMEOUT_S)[0]
+    # A policy's context does not tell a replica that is loading from one that has no place.
+    unplaced = _count_replicas(app_name, "PENDING_CREATION")
+    return ClusterNews(plan, unplaced, _count_replicas(app_name, "ALIVE") if unplaced else {})
+
+
+def _count_replicas(app_name: str, state: str) -> Counter[str]:
+    prefix = f"ServeReplica:{app_name}:"
+    classes = [actor["ActorClassName"] for actor in actors(actor_state_name=state).values()]
+    return Counter(name.removeprefix(prefix) for name in classes if name.startswith(prefix))
+
+
+def _capacity(plan: Plan | None) -> dict[str, float]:
+    if plan is None:
+        return {}
+    gpus = {name: float(sum(pool.gpus_per_node)) for name, pool in plan.pools.items()}
+    return gpus | {"cpus": plan.cpus, "ram_gib": plan.ram_bytes / (1 << 30)}
+
+
+def _terms(context: AutoscalingContext, plan: Plan | None) -> Terms:
+    model = plan.models.get(context.deployment_name) if plan else None
+    takes = {}
+    if model:
+        takes = {model.pool or "": model.num_gpus, "cpus": model.num_cpus}
+        takes["ram_gib"] = model.ram_bytes / (1 << 30)
+    elif plan:
+        takes = {"cpus": plan.ingress.num_cpus}
+    assert context.config is not None
+    return Terms(
+        min_replicas=context.capacity_adjusted_min_replicas,
+        max_replicas=context.capacity_adjusted_max_replicas,
+        target_load=context.config.target_ongoing_requests,
+        # Every model needs the ingress, so it outranks them all.
+        priority=model.priority if model else 1 << 62,
+        latency_target_ms=model.latency_target_ms if model else None,
+        takes={resource: amount for resource, amount in takes.items() if amount},
+    )
+
+
+def _reading(context: AutoscalingContext, news: ClusterNews) -> Reading:
+    by_replica = (context.aggregated_metrics or {}).get("latency_ms", {})
+    latencies = [latency for latency in by_replica.values() if latency]
+    starting = max(0, context.target_num_replicas - context.current_num_replicas)
+    return Reading(
+        target=context.target_num_replicas,
+        running=context.current_num_replicas,
+        ongoing=context.total_num_requests,
+        latency_ms=sum(latencies) / len(latencies) if latencies else 0.0,
+        unplaced=min(news.unplaced.get(context.deployment_name, 0), starting),
+        draining=max(0, news.placed.get(context.deployment_name, 0) - context.target_num_replicas),
+    )
