@@ -17,6 +17,7 @@ from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
 from deployments.errors import LoadError
 from deployments.specs import BaseSpec
 
+_BUILTIN, _BUNDLED = "builtin:", Path(__file__).with_name("bundled")
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:[/:](.+))?")
 _WEIGHT_SUFFIXES = (".gguf", ".onnx", ".safetensors", ".bin", ".pt")
 _SIDE_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
@@ -63,6 +64,11 @@ class Source:
     @classmethod
     def of(cls, spec: BaseSpec) -> "Source":
         path = Path(spec.source).expanduser()
+        if spec.source.startswith(_BUILTIN):
+            path = _BUNDLED / f"{spec.source.removeprefix(_BUILTIN)}.gguf"
+            if not path.is_file():
+                known = ", ".join(_BUILTIN + each.stem for each in _BUNDLED.glob("*.gguf"))
+                raise LoadError(f"there is no {spec.source}; the built-in models are: {known}")
         if path.is_dir():
             return cls(folder=path.absolute())
         if path.is_file():

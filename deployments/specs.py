@@ -107,6 +107,10 @@ class GenerativeSpec(BaseSpec):
     """Replies end here, with the finish reason `length`."""
     chat_template: str | None = None
     """A Jinja chat template, in place of the model's own."""
+    prefix_reuse: bool = True
+    """Skip the part of a prompt that an earlier request has computed."""
+    speculation: bool = True
+    """Check guessed tokens several at a time, where that is faster. The reply is the same."""
 
     kind_sampling: ClassVar[Sampling]
 

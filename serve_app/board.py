@@ -76,6 +76,7 @@ class Board:
         self._totals: dict[str, Counter[str]] = defaultdict(Counter)
         self._recent: dict[str, deque[tuple[float, str, Counts]]] = defaultdict(deque)
         self._scalings: dict[str, Scaling] = {}
+        self._latest_scalings: deque[Scaling] = deque(maxlen=20)  # newest first
         self._watch = asyncio.get_event_loop().create_task(self._exit_when_abandoned())
 
     async def get_plan(self) -> Plan | None:
@@ -103,6 +104,10 @@ class Board:
 
     async def record_scaling(self, deployment: str, replicas: int, reason: str) -> None:
         self._scalings[deployment] = Scaling(deployment, replicas, reason, time.time())
+        self._latest_scalings.appendleft(self._scalings[deployment])
+
+    async def latest_scalings(self) -> list[Scaling]:
+        return list(self._latest_scalings)
 
     async def view(self, model: str) -> ModelView:
         now_s = time.monotonic()
@@ -133,9 +138,10 @@ class Board:
         )
 
     async def _exit_when_abandoned(self) -> None:
-        while (left_s := self._posted_s + _ABANDONED_S - time.monotonic()) > 0:
-            await asyncio.sleep(left_s)
-        ray.kill(ray.get_runtime_context().current_actor)
+        while True:
+            await asyncio.sleep(_ABANDONED_S)
+            if time.monotonic() - self._posted_s > _ABANDONED_S:
+                ray.kill(ray.get_runtime_context().current_actor)
 
 
 def find_board(app_name: str) -> Any:

@@ -41,6 +41,8 @@ class FleetConfig(Settings):
     """A variable that must hold API keys. By default, FLEETSERVE_API_KEYS if it is set."""
     api_keys_file: str | None = None
     """A file that must hold API keys, one per line."""
+    dashboard_url: str | None = Field(None, pattern="^https?://")
+    """Where browsers reach the Ray dashboard, for the console's link. `fleetserve up` sets it."""
     drain_timeout_s: float = Field(600, ge=0)
     """How long a replica that is being stopped may finish its requests."""
 

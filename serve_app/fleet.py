@@ -15,7 +15,7 @@ from ray.serve.handle import DeploymentHandle
 
 from deployments.errors import InvalidRequest, Unavailable, UnknownModel
 from deployments.specs import Kind, ModelSpec
-from serve_app.board import BoardClient, ModelView
+from serve_app.board import BoardClient, ModelView, Scaling
 from serve_app.config import FleetConfig
 from serve_app.plan import Plan
 from serve_app.router import Model
@@ -57,6 +57,7 @@ class Fleet:
     ) -> None:
         self.specs = config.models
         self.plan = plan
+        self.dashboard_url = config.dashboard_url
         self.started_at = time.time()
         self.models = {
             name: Model(name, self.specs[name], plan.models[name], handle)
@@ -101,6 +102,11 @@ class Fleet:
     async def views(self, names: Sequence[str]) -> list[ModelView]:
         await self._post_counts()  # so that a client sees its own requests
         return await asyncio.gather(*(self._board.call("view", name) for name in names))
+
+    async def latest_scalings(self) -> list[Scaling]:
+        with suppress(Unavailable):
+            return await self._board.call("latest_scalings")
+        return []
 
     def _read_standings(self) -> dict[str, Standing]:
         application = serve.status().applications.get(self._context.app_name)

@@ -73,6 +73,7 @@ class _Launch:
         taken = port_problem(HOST, _USUAL_DASHBOARD_PORT)
         self._console.print("Starting Ray")
         with LocalRay(dashboard_port=0 if taken else _USUAL_DASHBOARD_PORT) as ray:
+            fleet_application(self._document)["args"].setdefault("dashboard_url", ray.dashboard_url)
             ray.deploy(self._document)
             with self._console.status("") as spinner:
                 while loading := self._look(ray):

@@ -27,6 +27,10 @@ class Grammar:
         self._check()
         return allowed[: self._vocab_size] == 0
 
+    def forced(self) -> list[int]:
+        """The usual tokens for the text that must come next."""
+        return self._matcher.compute_ff_tokens()
+
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()

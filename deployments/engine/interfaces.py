@@ -36,6 +36,8 @@ class Job:
     prompt_logprobs: bool = False
     deadline: float | None = None  # seconds since the epoch
     resume_ids: Sequence[int] = ()  # continue after these, without repeating their text
+    prefix_reuse: bool = True
+    speculation: bool = True
 
 
 class Engine(Protocol):

@@ -24,6 +24,9 @@ from deployments.specs import Share
 logger = logging.getLogger(__name__)
 
 STALL_S = 300  # far above the slowest honest step: a large model's prefill chunk on a CPU
+# A step of this many tokens is bound by reading the weights, so it takes little longer than a step
+# of one. Guesses fill the spare rows, and stop when real sequences need them.
+_CHEAP_ROWS = {"cpu": 12, "llama_cpp": 4, "cuda": 64}
 
 
 class BatchingEngine:
@@ -38,6 +41,8 @@ class BatchingEngine:
             step_tokens or STEP_TOKENS[share.device],
             runner.rewinds,
         )
+        slow_kernels = share.backend == "llama_cpp" and share.device == "cpu"
+        self._cheap_rows = _CHEAP_ROWS["llama_cpp" if slow_kernels else share.device]
         self._replies: dict[Sequence, Reply] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._activity = Activity()
@@ -136,7 +141,16 @@ class BatchingEngine:
             if reply.job.deadline is not None and now > reply.job.deadline:
                 self._remove(reply, DeadlineExceeded("the deadline passed before the reply ended"))
 
+    def _draft(self) -> None:
+        running = self._scheduler.running
+        busy = len(running) + len(self._scheduler.waiting)
+        spare_rows = max(0, self._cheap_rows - busy) // max(1, len(running))
+        for sequence in running:
+            sequence.draft = self._replies[sequence].draft(spare_rows)
+
     def _step(self) -> None:
+        if self._runner.rewinds:  # else a wrong draft could not be taken back
+            self._draft()
         step = self._scheduler.schedule()
         self._publish_activity(len(step.chunks))
         for move in step.moves:
@@ -151,50 +165,54 @@ class BatchingEngine:
         try:
             logits = self._runner.forward(list(step.chunks.values()))
             self._scheduler.advance(step)
-            self._sample(*self._last_rows(step, logits))
+            due = self._read_prompts(step, logits)
+            while due:
+                due = self._sample(due, logits)
         except Exception as error:  # out of memory, say: sequences outside this step are unharmed
             logger.exception("A step of %d sequences failed", len(step.chunks))
             failure = f"the model failed on this request ({type(error).__name__})"
             for sequence in step.chunks.keys() & self._replies.keys():
                 self._remove(self._replies[sequence], EngineFailure(failure))
 
-    def _last_rows(self, step: Step, logits: Tensor) -> tuple[list[Reply], Tensor]:
-        """The replies that are due a token, and their logits. Other rows are about prompts."""
-        replies, rows, end = [], [], 0
+    def _read_prompts(self, step: Step, logits: Tensor) -> dict[Reply, int]:
+        """Hand out the rows that predict prompt tokens. Returns the row for each token now due."""
+        due, end = {}, 0
         for sequence, chunk in step.chunks.items():
             reply = self._replies[sequence]
             start, end = end, end + chunk.num_logits
-            due = sequence.pending == 0
-            if end - due > start:
-                reply.read_prompt(logits[start : end - due])
-            if due:
-                replies.append(reply)
-                rows.append(end - 1)
-        return replies, logits if len(rows) == len(logits) else logits[rows]
+            prompt_end = end
+            if sequence.pending == 0:
+                due[reply] = prompt_end = end - 1 - len(sequence.unconfirmed)
+            if prompt_end > start:
+                reply.read_prompt(logits[start:prompt_end])
+        return due
 
-    def _sample(self, replies: list[Reply], logits: Tensor) -> None:
-        if not replies:
-            return
+    def _sample(self, due: dict[Reply, int], logits: Tensor) -> dict[Reply, int]:
+        """Give each reply a token. Returns the next row of those whose draft it confirmed."""
+        rows = logits if len(due) == len(logits) else logits[list(due.values())]
         logprobs, draws = [], []
-        for reply, row in zip(replies, logits, strict=True):
+        for reply, row in zip(due, rows, strict=True):
             logprobs.append(None if reply.job.logprobs is None else row.log_softmax(dim=-1))
             try:
                 draws.append(reply.prepare(row))
             except FleetError as error:  # its grammar has hit a limit
                 draws.append(0.0)
                 self._remove(reply, error)
-        tokens = sampler.sample(logits, [reply.job.sampling for reply in replies], draws)
-        for reply, token, row_logprobs in zip(replies, tokens, logprobs, strict=True):
+        tokens = sampler.sample(rows, [reply.job.sampling for reply in due], draws)
+        confirmed = {}
+        for reply, token, row_logprobs in zip(due, tokens, logprobs, strict=True):
             if reply.sequence not in self._replies:
                 continue
             try:
                 if token < 0:
                     raise EngineFailure("the model's logits are not finite; try a wider dtype")
-                reply.append(token, row_logprobs)
+                if reply.append(token, row_logprobs):
+                    confirmed[reply] = due[reply] + 1
             except FleetError as error:
                 self._remove(reply, error)
             if reply.finished:
                 self._remove(reply)
+        return confirmed
 
     def _publish_activity(self, batch_size: int) -> None:
         scheduler = self._scheduler

@@ -11,11 +11,14 @@ from torch import Tensor
 
 from deployments.engine import sampler
 from deployments.engine.detokenizer import Detokenizer
+from deployments.engine.drafts import NgramLookup
 from deployments.engine.grammar import Grammar
 from deployments.engine.interfaces import Job, Tokenizer
 from deployments.engine.scheduler import Sequence
 from deployments.errors import FleetError
 from deployments.protocol import Delta, FinishReason, TokenLogprob, merge
+
+_MAX_FORCED = 16
 
 
 class Outbox:
@@ -52,7 +55,10 @@ class Reply:
         self.outbox = outbox
         self.finished = False
         tokens = [*job.prompt_ids, *job.resume_ids]
-        self.sequence = Sequence(tokens, logits_from=0 if job.prompt_logprobs else len(tokens) - 1)
+        logits_from = 0 if job.prompt_logprobs else len(tokens) - 1
+        self.sequence = Sequence(tokens, logits_from, job.prefix_reuse)
+        self._lookup = NgramLookup(tokens)
+        self._guessed_at: int | None = None  # the length when the lookup last drafted
         self._tokenizer = tokenizer
         self._grammar = grammar
         self._detokenizer = Detokenizer(tokenizer.decode, job.prompt_ids, job.stop)
@@ -73,6 +79,21 @@ class Reply:
     def mark_started(self) -> None:
         self._started_s = self._started_s or time.monotonic()
 
+    def draft(self, spare_rows: int) -> list[int]:
+        """Tokens that the grammar forces, which always pay; else a guess of up to `spare_rows`."""
+        if self._guessed_at is not None:
+            self._lookup.record(accepted=max(0, self.length - self._guessed_at - 1))
+            self._guessed_at = None
+        room = self.job.max_tokens - self.length - 1
+        if not self.job.speculation or not self.length or self.sequence.pending != 1:
+            return []
+        if self._grammar and (forced := self._grammar.forced()):
+            return forced[: min(room, _MAX_FORCED)]
+        guess = self._lookup.propose()[: min(room, spare_rows)] if spare_rows else []
+        if guess:
+            self._guessed_at = self.length
+        return guess
+
     def read_prompt(self, logits: Tensor) -> None:
         """Record the logprobs of the prompt's next tokens, from the rows that predict them."""
         known = self.job.prompt_ids[len(self._prompt_logprobs) :]
@@ -87,11 +108,15 @@ class Reply:
             logits.masked_fill_(banned, -torch.inf)
         return sampler.draw(self._seed, self.length)
 
-    def append(self, token: int, logprobs: Tensor | None) -> None:
-        """Add the sampled token and send its delta. `logprobs` are the model's own, unadjusted."""
+    def append(self, token: int, logprobs: Tensor | None) -> bool:
+        """Add the sampled token and send its delta. `logprobs` are the model's own, unadjusted.
+
+        Returns whether the token was drafted, so that the step's next row of logits is valid too.
+        """
         if self.length == self.job.max_tokens:  # the job only reads its prompt
-            return self._send("", (), (), "length")
-        self.sequence.tokens.append(token)
+            self._send("", (), (), "length")
+            return False
+        drafted = self.sequence.append(token)
         ended = token in self.job.eos_ids
         text = "" if ended else self._detokenizer.push(token)
         entries = () if ended or logprobs is None else (self._logprob(token, logprobs),)
@@ -103,6 +128,7 @@ class Reply:
             text += self._detokenizer.flush()
             reason = "stop" if ended or self._detokenizer.stopped else "length"
         self._send(text, (token,), entries, reason)
+        return drafted and not self.finished
 
     def _send(
         self,

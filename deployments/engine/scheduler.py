@@ -15,13 +15,25 @@ from deployments.engine.interfaces import Chunk
 class Sequence:
     tokens: list[int]  # the prompt, then the reply so far
     logits_from: int  # the first position whose logits are still wanted
+    prefix_reuse: bool = True
     slot: int = -1
     computed: int = 0  # how many of the tokens the slot holds
     reused: int | None = None  # how many a cached prefix saved at the first admission
+    draft: list[int] = field(default_factory=list)  # guesses at what follows, for the next step
+    unconfirmed: list[int] = field(default_factory=list)  # the slot holds these after `computed`
 
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    def append(self, token: int) -> bool:
+        """Add a sampled token. Returns whether it was drafted, so that its logits are at hand."""
+        self.tokens.append(token)
+        if self.unconfirmed[:1] != [token]:
+            return False
+        del self.unconfirmed[0]
+        self.computed = self.logits_from = len(self.tokens)
+        return True
 
 
 @dataclass(frozen=True)
@@ -60,7 +72,7 @@ class Scheduler:
     @property
     def running_tokens(self) -> int:
         """Counts whole prompts, so an admitted sequence always has room to finish its prefill."""
-        return sum(len(sequence.tokens) for sequence in self.running)
+        return sum(len(sequence.tokens) + len(sequence.draft) for sequence in self.running)
 
     @property
     def cached_tokens(self) -> int:
@@ -75,14 +87,18 @@ class Scheduler:
             self.waiting.remove(sequence)
             return
         self.running.remove(sequence)
-        if keep_prefix and sequence.computed:
-            self.cached[sequence.slot] = sequence.tokens[: sequence.computed]
+        if keep_prefix and sequence.prefix_reuse and sequence.computed:
+            self.cached[sequence.slot] = sequence.tokens[: sequence.computed] + sequence.unconfirmed
         else:
             self._free(sequence.slot)
         sequence.slot = -1
 
     def schedule(self) -> Step:
         """Give each decoding sequence its token, then spend a token budget on prefill."""
+        drafted = sum(len(sequence.draft) for sequence in self.running)
+        if self.running_tokens > self.kv_tokens or drafted > self.step_tokens // 2:
+            for sequence in self.running:
+                sequence.draft = []
         while self.running_tokens > self.kv_tokens:
             self._preempt(self.running[-1])
         self._evict(room_tokens=0)
@@ -101,15 +117,16 @@ class Scheduler:
     def advance(self, step: Step) -> None:
         """Record that the runner has computed the step."""
         for sequence, chunk in step.chunks.items():
-            sequence.computed = chunk.start + len(chunk.tokens)
+            sequence.computed = chunk.start + len(chunk.tokens) - len(sequence.draft)
+            sequence.unconfirmed, sequence.draft = sequence.draft, []
             sequence.logits_from = max(sequence.logits_from, sequence.computed)
 
     @staticmethod
     def _chunk(sequence: Sequence, most_tokens: int) -> Chunk:
         start = sequence.computed
         end = start + min(sequence.pending, most_tokens)
-        num_logits = max(0, end - max(start, sequence.logits_from))
-        return Chunk(sequence.slot, start, sequence.tokens[start:end], num_logits)
+        num_logits = max(0, end - max(start, sequence.logits_from)) + len(sequence.draft)
+        return Chunk(sequence.slot, start, sequence.tokens[start:end] + sequence.draft, num_logits)
 
     def _admit(self) -> Sequence | None:
         if not self.waiting or len(self.running) == self.slots:
@@ -119,7 +136,7 @@ class Scheduler:
         if room < len(self.running):  # no token to spare: it would be preempted straight away
             return None
 
-        donor, shared = self._longest_prefix(sequence)
+        donor, shared = self._longest_prefix(sequence) if sequence.prefix_reuse else (-1, 0)
         held = self.cached.pop(donor, None)
         last_slot = len(self.running) + 1 == self.slots
         if held and (2 * shared >= len(held) or last_slot or len(held) > room):
@@ -161,7 +178,7 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence, keep_prefix=False)
-        sequence.computed = 0
+        sequence.computed, sequence.unconfirmed = 0, []
         self.waiting.appendleft(sequence)
         self.preempted += 1
 

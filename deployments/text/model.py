@@ -103,6 +103,8 @@ class TextModel:
             and not request.resume_ids,
             deadline=request.deadline,
             resume_ids=request.resume_ids,
+            prefix_reuse=self._spec.prefix_reuse,
+            speculation=self._spec.speculation,
         )
         echo = (unmark(rendered.text) or self.detokenize(ids)) if request.echo else ""
         return job, Opening(self._worker, echo, rendered.tool_format, in_reasoning)

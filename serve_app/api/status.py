@@ -74,6 +74,8 @@ async def plan(request: Request) -> Json:
     standings, views = await fleet.standings(), await _views_if_any(fleet, [*fleet.models, INGRESS])
     document = fleet.plan.model_dump(mode="json")
     document["failed"] = {name: each.error for name, each in standings.items() if each.error}
+    document["dashboard_url"] = fleet.dashboard_url
+    document["scalings"] = [asdict(scaling) for scaling in await fleet.latest_scalings()]
     for name, entry in document["models"].items():
         entry |= {"status": standings[name].status, "replicas": standings[name].replicas}
         if view := views.get(name):
