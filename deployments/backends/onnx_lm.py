@@ -11,7 +11,7 @@ from deployments.backends.onnx_graph import export_decoder
 from deployments.backends.onnx_ready import ReadyOnnxRunner
 from deployments.backends.onnx_runner import OnnxRunner
 from deployments.backends.onnx_session import choose_providers, open_session
-from deployments.backends.transformers_lm import config_obstacle, Trial
+from deployments.backends.transformers_lm import Trial, config_obstacle
 from deployments.engine.interfaces import LoadedModel, Runner
 from deployments.engine.loop import BatchingEngine
 from deployments.errors import LoadError

@@ -1,8 +1,10 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 from deployments.backends import hf_model
@@ -19,7 +21,15 @@ from deployments.engine.interfaces import Chunk
 from deployments.errors import LoadError
 from deployments.specs import ChatSpec
 from tests.runner_suite import random_tokens
-from tests.support.models import cpu_share, plain_logits, tiny_model
+from tests.support.models import (
+    SMOL,
+    cpu_share,
+    fetch,
+    hub_tokenizer,
+    plain_logits,
+    plain_model,
+    tiny_model,
+)
 
 LAYERS = {Int8Linear: (0.01, 1.05), Int4Linear: (0.1, 0.625), CpuInt4Linear: (0.1, 0.625)}
 
@@ -88,6 +98,24 @@ def test_a_quantised_model_still_batches(tmp_path, model_type, scheme, error):
     ]
     assert torch.equal(*beside)
     assert 0 < relative_error(beside[0], plain_logits(plain, text)) < error
+
+
+@pytest.mark.slow
+def test_int8_costs_smollm2_at_most_3_percent_in_perplexity_and_batches():
+    text = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
+    ids = hub_tokenizer(SMOL)(text).input_ids[:384]
+    spec, share = ChatSpec(source=SMOL, quantization="int8"), cpu_share()
+    runner = build_runner(load_pretrained(AutoModelForCausalLM, fetch(SMOL), spec, share), share)
+    assert runner.rewinds
+
+    def perplexity(logits):
+        return cross_entropy(logits[:-1], torch.tensor(ids[1:])).exp().item()
+
+    expected = perplexity(plain_logits(plain_model(SMOL), ids))
+    for step in (8, 128):  # few rows take the integer kernel; many take expanded weights
+        chunks = [Chunk(0, at, ids[at : at + step], step) for at in range(0, len(ids), step)]
+        found = perplexity(torch.cat([runner.forward([chunk]) for chunk in chunks]))
+        assert found == pytest.approx(expected, rel=0.03)
 
 
 def test_a_model_that_reads_its_layers_weights_itself(tmp_path):
