@@ -9,7 +9,19 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
 
-from serve_app.api import action, chat, cohere, gpt, openai, rerank, status, tei, tokens, vllm_score
+from serve_app.api import (
+    action,
+    chat,
+    cohere,
+    console,
+    gpt,
+    openai,
+    rerank,
+    status,
+    tei,
+    tokens,
+    vllm_score,
+)
 from serve_app.config import FleetConfig
 from serve_app.fleet import Fleet
 from serve_app.plan import Plan
@@ -42,7 +54,7 @@ def build_api(config: FleetConfig) -> FastAPI:
         title="Fleetserve", version=status.VERSION, openapi_url=None, strict_content_type=False
     )
     api.state.keys = ApiKeys(config)
-    for routes in (status.probes, status.routes, _docs):
+    for routes in (status.probes, status.routes, console.routes, _docs):
         api.include_router(routes)
     for module in (*_NAMED_IN_BODY, *_NAMED_IN_PATH):
         api.include_router(module.routes)

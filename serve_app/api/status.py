@@ -5,7 +5,8 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import Request
+from fastapi import Request, Response
+from fastapi.responses import RedirectResponse
 
 from deployments.errors import Unavailable
 from serve_app.board import ModelView
@@ -60,8 +61,12 @@ async def health(request: Request) -> Json:
     return Json({"status": status, "model_loaded": ready, "models": models}, 200 if ready else 503)
 
 
-@routes.get("/")
-async def describe(request: Request) -> Json:
+@probes.get("/")
+async def describe(request: Request) -> Response:
+    """A browser is sent on to the console, which asks for the API key itself."""
+    if "text/html" in request.headers.get("accept", ""):
+        return RedirectResponse("index")  # relative, to stay under a route prefix
+    request.app.state.keys.check(request)
     fleet = fleet_of(request)
     models = {n: {"kind": s.kind, "model": public_source(s)} for n, s in fleet.specs.items()}
     return Json({"name": "Fleetserve", "version": VERSION, "status": "running", "models": models})

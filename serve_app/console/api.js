@@ -1,0 +1,66 @@
+// Talks to the fleet. A call is `{path, body}`, which can be sent, streamed or written as curl.
+
+const ROOT = new URL("..", import.meta.url); // wherever the route prefix puts it
+const KEY = `fleetserve key ${ROOT.pathname}`;
+
+export const apiKey = () => sessionStorage.getItem(KEY) ?? "";
+export const setApiKey = (key) => sessionStorage.setItem(KEY, key);
+export const modelPath = (model, route) => `models/${encodeURIComponent(model)}/${route}`;
+
+export async function send(call, signal) {
+  return (await open(call, signal)).json();
+}
+
+/** Yields the JSON of each `data:` line. Throws on an error frame, and if the stream is cut. */
+export async function* stream(call, signal) {
+  const reader = (await open(call, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = (rest + read.value).split("\n");
+    rest = lines.pop();
+    for (const line of lines.filter((each) => each.startsWith("data: "))) {
+      if (line === "data: [DONE]") return;
+      const frame = JSON.parse(line.slice("data: ".length));
+      if (frame.error) throw new Error(causeOf(frame));
+      if (frame.done) return;
+      yield frame;
+    }
+  }
+  throw new Error("The connection closed before the reply ended.");
+}
+
+/** The key itself stays out of it, since commands get pasted into chats and tickets. */
+export function asCurl({ path, body }) {
+  const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+  const lines = [`curl -sSN ${quote(new URL(path, ROOT).href)}`];
+  if (apiKey()) lines.push('-H "Authorization: Bearer $API_KEY"');
+  if (body) lines.push("-H 'Content-Type: application/json'", `-d ${quote(JSON.stringify(body))}`);
+  return lines.join(" \\\n  ");
+}
+
+async function open({ path, body }, signal) {
+  if (/[^ -~]/.test(apiKey())) throw new Error("An API key is made of ASCII characters.");
+  const response = await fetch(new URL(path, ROOT), {
+    method: body ? "POST" : "GET",
+    headers: {
+      ...(body && { "Content-Type": "application/json" }),
+      ...(apiKey() && { Authorization: `Bearer ${apiKey()}` }),
+    },
+    body: JSON.stringify(body),
+    signal,
+  }).catch(() => {
+    throw new Error("The fleet does not answer.");
+  });
+  if (response.ok) return response;
+  if (response.status === 401) {
+    const cause = apiKey() ? "The fleet refuses this API key." : "This fleet needs an API key.";
+    throw new Error(`${cause} Enter one at the top of the page.`);
+  }
+  const cause = causeOf(await response.json().catch(() => ({})));
+  throw new Error(`${response.status}: ${cause ?? response.statusText}`);
+}
+
+function causeOf({ error, detail }) {
+  if (!Array.isArray(detail)) return error?.message ?? error ?? detail;
+  return detail.map(({ loc, msg }) => `${loc.slice(1).join(".")}: ${msg}`).join("; ");
+}

@@ -1,0 +1,142 @@
+// The Fleet tab: draws each answer of /plan.
+
+import { duration, element, figures } from "./dom.js";
+
+export const PLAN = { path: "plan" };
+
+const COLOURS = ["blue", "teal", "orange", "violet", "pink", "green"];
+const TREND_POINTS = 40;
+const SCALINGS_SHOWN = 8;
+const SVG = "http://www.w3.org/2000/svg";
+
+const gib = (bytes) => `${(bytes / 2 ** 30).toFixed(1)} GiB`;
+const short = (number) => String(Number(number.toFixed(2)));
+const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
+const sum = (shares) => shares.reduce((total, share) => total + share.size, 0);
+
+export function mount(panel) {
+  const part = (name) => panel.querySelector(`.${name}`);
+  const trends = new Map(); // of requests per second, by model
+
+  function onPlan(plan) {
+    const models = Object.entries(plan.models).map(([name, model], index) => {
+      const past = trends.get(name) ?? Array(TREND_POINTS).fill(0);
+      trends.set(name, [...past.slice(1), model.load?.requests_per_s ?? 0]);
+      return { ...model, name, colour: COLOURS[index % COLOURS.length], trend: trends.get(name) };
+    });
+    const unread = Object.keys(plan.failed).filter((name) => !(name in plan.models));
+    const replicas = models.reduce((total, model) => total + model.replicas, 0);
+    part("summary").textContent = `${count(models.length, "model")}, ${count(replicas, "replica")}`;
+    part("dashboard").hidden = !/^https?:/.test(plan.dashboard_url);
+    part("dashboard").href = plan.dashboard_url ?? "";
+    part("arrangement").hidden = Object.keys(plan.pools).length === 0;
+    part("devices").replaceChildren(...gpuBars(plan, models), ...hostBars(plan, models));
+    part("models").replaceChildren(
+      ...models.map((model) => modelCard(model, plan.failed[model.name])),
+      ...unread.map((name) => failedCard(name, plan.failed[name])),
+    );
+    part("scalings").replaceChildren(...plan.scalings.slice(0, SCALINGS_SHOWN).map(scalingRow));
+  }
+
+  return { call: () => PLAN, onPlan };
+}
+
+function gpuBars(plan, models) {
+  const gpus = Object.entries(plan.pools).flatMap(([name, pool]) =>
+    arrange(pool, models.filter((model) => model.pool === name)).map((shares) => [pool, shares]),
+  );
+  return gpus.map(([pool, shares], index) => {
+    const memory = pool.gpu_memory_bytes ? ` of ${gib(pool.gpu_memory_bytes)}` : "";
+    const percent = (size) => `${Math.round(100 * size)}%`;
+    return bar(`GPU ${index}`, shares, 1, percent, percent(sum(shares)) + memory);
+  });
+}
+
+/** As `fleetserve plan` does: largest first, each on the fullest GPU of the first node with room. */
+function arrange(pool, models) {
+  const nodes = pool.gpus_per_node.map((gpus) => Array.from({ length: gpus }, () => []));
+  for (const model of models.toSorted((a, b) => b.num_gpus - a.num_gpus)) {
+    const [size, needed] = [Math.min(model.num_gpus, 1), Math.max(1, Math.floor(model.num_gpus))];
+    for (let replica = 0; replica < model.replicas; replica++) {
+      const roomy = nodes
+        .map((node) => node.filter((gpu) => sum(gpu) + size <= 1 + 1e-9))
+        .find((gpus) => gpus.length >= needed);
+      for (const gpu of roomy?.sort((a, b) => sum(b) - sum(a)).slice(0, needed) ?? []) {
+        gpu.push({ model, size });
+      }
+    }
+  }
+  return nodes.flat();
+}
+
+function hostBars(plan, models) {
+  const sharesOf = (key) =>
+    models.flatMap((model) => Array(model[key] ? model.replicas : 0).fill({ model, size: model[key] }));
+  const [cpus, ram] = [sharesOf("num_cpus"), sharesOf("ram_bytes")];
+  return [
+    bar("CPU", cpus, plan.cpus, short, `${short(sum(cpus))} of ${count(plan.cpus, "core")}`),
+    bar("RAM", ram, plan.ram_bytes, gib, `${gib(sum(ram))} of ${gib(plan.ram_bytes)}`),
+  ];
+}
+
+function bar(label, shares, capacity, format, usage) {
+  const segments = shares.map(({ model, size }) => {
+    const segment = element("span", `share ${model.colour}`, element("span", "", model.name));
+    segment.title = `${model.name}: ${format(size)}`;
+    segment.style.width = `${(100 * size) / Math.max(capacity, sum(shares))}%`;
+    return segment;
+  });
+  const parts = [element("b", "", label), element("div", "bar", ...segments)];
+  return element("div", "device", ...parts, element("span", "muted", usage));
+}
+
+function modelCard(model, failure) {
+  const load = model.load;
+  const bounds = element("small", "muted", ` of ${model.min_replicas}–${model.max_replicas}`);
+  const values = {
+    Replicas: element("span", "", model.replicas, bounds),
+    Queue: load ? Math.max(0, load.in_flight - load.running) : "–",
+    "Tokens/s": load && model.kind !== "reranker" ? Math.round(load.tokens_per_s) : "–",
+    "Requests/s": load ? load.requests_per_s.toFixed(1) : "–",
+    "Latency p50": duration(load?.latency_p50_ms),
+    "Latency p90": duration(load?.latency_p90_ms),
+  };
+  return element(
+    "article",
+    `card ${model.colour}`,
+    heading(model.name, model.status),
+    element("p", "muted", `${model.kind} · ${model.backend} · ${model.share.device}`),
+    trendLine(model.trend),
+    element("dl", "figures", ...figures(values)),
+    element("p", "error", failure ?? ""),
+  );
+}
+
+function failedCard(name, failure) {
+  return element("article", "card pink", heading(name, "failed"), element("p", "error", failure));
+}
+
+function heading(name, status) {
+  const pill = element("span", `status ${status}`, status);
+  return element("div", "heading", element("h3", "dot", name), pill);
+}
+
+function trendLine(values) {
+  const [svg, area] = ["svg", "polygon"].map((tag) => document.createElementNS(SVG, tag));
+  const [top, last] = [Math.max(...values) || 1, values.length - 1];
+  const points = values.map((value, index) => `${index},${9.5 - (9 * value) / top}`);
+  // The outline closes outside the view, so only its top edge shows.
+  area.setAttribute("points", `${points.join(" ")} ${last + 9},20 -9,20`);
+  svg.setAttribute("viewBox", `0 0 ${last} 10`);
+  svg.setAttribute("preserveAspectRatio", "none");
+  svg.setAttribute("role", "img");
+  svg.ariaLabel = "Requests per second over the last minute";
+  svg.append(area);
+  return svg;
+}
+
+function scalingRow({ deployment, replicas, reason, at }) {
+  const time = element("time", "muted", new Date(1000 * at).toLocaleTimeString());
+  const change = element("b", "", `${deployment} → ${count(replicas, "replica")}`);
+  return element("li", "", time, change, element("span", "", reason));
+}

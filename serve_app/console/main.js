@@ -1,0 +1,119 @@
+// The frame around the tabs: which one shows, the API key, copy as curl, and polling /plan.
+// A tab is `mount(panel)`, which returns `{call}` and, if it needs them, `onPlan` and `onHide`.
+
+import { apiKey, asCurl, send, setApiKey } from "./api.js";
+import * as arena from "./arena.js";
+import * as chat from "./chat.js";
+import { onSubmit } from "./dom.js";
+import * as fleet from "./fleet.js";
+import * as generate from "./generate.js";
+import * as rerank from "./rerank.js";
+
+const POLL_MS = 1500;
+const POLL_TIMEOUT_MS = 15000;
+const COPIED_MS = 1500;
+
+const byId = (id) => document.getElementById(id);
+const tabs = Object.entries({ fleet, chat, rerank, generate, arena }).map(([id, module]) => ({
+  id,
+  button: byId(`tab-${id}`),
+  panel: byId(id),
+  kind: byId(id).dataset.kind,
+  ...module.mount(byId(id)),
+}));
+const ownModel = document.body.dataset.model; // of /models/{name}/index
+let current = null;
+let plan = null;
+let polls = 0;
+
+function namesOf(kind) {
+  return Object.keys(plan.models).filter((name) => plan.models[name].kind === kind);
+}
+
+function tabInUrl() {
+  const ownKind = plan?.models[ownModel]?.kind;
+  const named = tabs.find((tab) => `#${tab.id}` === location.hash);
+  return named ?? tabs.find((tab) => ownKind && tab.kind === ownKind) ?? tabs[0];
+}
+
+function show() {
+  const shown = tabInUrl();
+  if (shown !== current) current?.onHide?.();
+  current = shown;
+  const usable = plan !== null && (!shown.kind || namesOf(shown.kind).length > 0);
+  for (const tab of tabs) {
+    tab.button.ariaSelected = String(tab === shown);
+    tab.button.tabIndex = tab === shown ? 0 : -1;
+    tab.panel.hidden = tab !== shown || !usable;
+  }
+  byId("absent").hidden = usable || plan === null;
+  byId("absent").textContent = `This fleet has no model of the kind “${shown.kind}”.`;
+}
+
+function choose(tab) {
+  history.replaceState(null, "", `#${tab.id}`);
+  tab.button.focus();
+  show();
+  if (!tab.kind) poll();
+}
+
+function offerModels(select, names) {
+  if (String([...select.options].map((option) => option.value)) === String(names)) return;
+  const chosen = select.value || ownModel;
+  select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+}
+
+async function poll() {
+  const turn = ++polls;
+  const answer = await send(fleet.PLAN, AbortSignal.timeout(POLL_TIMEOUT_MS)).catch((e) => e);
+  if (turn !== polls) return; // a later one has the later key
+  const problem = answer instanceof Error ? answer.message : "";
+  if (byId("connection").textContent !== problem) byId("connection").textContent = problem;
+  if (problem) return;
+  plan = answer;
+  for (const tab of tabs) {
+    for (const select of tab.panel.querySelectorAll("select.model")) {
+      offerModels(select, namesOf(tab.kind));
+    }
+    tab.onPlan?.(plan);
+  }
+  show();
+}
+
+async function keepPolling() {
+  const wanted = !current.kind || byId("connection").textContent;
+  if (plan === null || (wanted && !document.hidden)) await poll();
+  setTimeout(keepPolling, POLL_MS);
+}
+
+async function copyAsCurl(tab, button) {
+  const command = asCurl(tab.call());
+  try {
+    await navigator.clipboard.writeText(command); // a page on plain HTTP has one only on localhost
+    button.textContent = "Copied";
+    setTimeout(() => (button.textContent = "Copy as curl"), COPIED_MS);
+  } catch {
+    const field = byId("command").querySelector("textarea");
+    field.value = command;
+    byId("command").showModal();
+    field.select();
+  }
+}
+
+for (const [index, tab] of tabs.entries()) {
+  const curl = tab.panel.querySelector(".curl");
+  curl.addEventListener("click", () => copyAsCurl(tab, curl));
+  tab.button.addEventListener("click", () => choose(tab));
+  tab.button.addEventListener("keydown", (event) => {
+    const next = { ArrowLeft: index - 1, ArrowRight: index + 1, Home: 0, End: -1 }[event.key];
+    if (next === undefined || event.altKey) return;
+    event.preventDefault();
+    choose(tabs.at(next % tabs.length));
+  });
+}
+addEventListener("hashchange", show);
+byId("key").value = apiKey();
+byId("key").addEventListener("input", (event) => setApiKey(event.target.value.trim()));
+onSubmit(byId("key-form"), poll);
+show();
+keepPolling();
