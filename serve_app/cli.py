@@ -82,6 +82,33 @@ def status(url: Url = "http://127.0.0.1:8000", api_key: ApiKey = None) -> None:
 
 
 @app.command()
+def bench(
+    url: Url = "http://127.0.0.1:8000",
+    model: Annotated[list[str] | None, typer.Option(help="Only this one. Repeatable.")] = None,
+    streams: Annotated[int, typer.Option(min=1, help="Requests in flight.")] = 16,
+    requests: Annotated[int, typer.Option(min=1, help="That each stream sends in turn.")] = 2,
+    tokens: Annotated[int, typer.Option(min=1, help="New tokens in each reply.")] = 48,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    api_key: ApiKey = None,
+) -> None:
+    """Load each model of a running fleet in turn, and report its throughput and latency."""
+    import asyncio
+    import json
+
+    from serve_app.bench.fleet import Load, choose_models, measure_models, render_figures
+    from serve_app.status_view import fetch_plan
+
+    with _reporting_errors():
+        kinds = choose_models(fetch_plan(url, api_key), model or [])
+    figures = asyncio.run(measure_models(url, api_key, kinds, Load(streams, requests, tokens)))
+    if as_json:
+        typer.echo(json.dumps(figures, indent=2))
+    else:
+        console.print(render_figures(figures), soft_wrap=False)
+    raise typer.Exit(1 if any("error" in each for each in figures.values()) else 0)
+
+
+@app.command()
 def convert(
     source: Annotated[str, typer.Argument(help="A hub id or a folder of safetensors.")],
     out: Annotated[Path, typer.Argument(help="The .gguf file to write.")],

@@ -1,0 +1,1 @@
+"""The load generator behind `fleetserve bench` and the comparison with other servers."""
