@@ -3,8 +3,12 @@
 No runtime is imported to find out. That would take seconds and open a CUDA context.
 """
 
+import ctypes
+import gc
 import os
+import shutil
 import subprocess
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata, util
@@ -84,3 +88,15 @@ def _version(distribution: str) -> str | None:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
         return None
+
+
+def c_compiler() -> str | None:
+    """The compiler for Fleetserve's CPU kernels. Only gcc's OpenMP is the one that torch uses."""
+    return shutil.which("gcc") if sys.platform == "linux" else None
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed weights in its heap, where they count against the replica for ever."""
+    gc.collect()
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from deployments.errors import LoadError
-from deployments.hardware import cpu_count
+from deployments.hardware import cpu_count, return_freed_memory
 from deployments.specs import Backend, ModelSpec, Share
 
 logger = logging.getLogger(__name__)
@@ -66,7 +66,9 @@ def _load_with_retries(spec: ModelSpec, share: Share) -> Any:
         try:
             _hold_torch_to(share)
             backend = importlib.import_module(f"deployments.backends.{modules[share.backend]}")
-            return backend.load(spec, share)
+            model = backend.load(spec, share)
+            return_freed_memory()
+            return model
         except ModuleNotFoundError as error:
             extra = _EXTRAS.get(share.backend)
             remedy = f"; install Fleetserve with its `{extra}` extra" if extra else ""

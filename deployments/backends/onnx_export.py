@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from deployments.artifacts import cached_artifact
 from deployments.backends.hf_model import load_pretrained
-from deployments.backends.quantization import BLOCK, linear_weight, return_freed_memory
+from deployments.backends.quantization import BLOCK, linear_weight
 from deployments.errors import LoadError
+from deployments.hardware import return_freed_memory
 from deployments.sources import Source
 from deployments.specs import BaseSpec, Share
 
@@ -126,11 +127,12 @@ class _MatMul(nn.Module):
 @torch.no_grad()
 def _standard_rms_norm(layer: Any) -> nn.RMSNorm | None:
     """torch's equal of a model's own RMS norm: it exports as one operator in place of seven."""
-    if not (type(layer).__name__.endswith("RMSNorm") and hasattr(layer, "variance_epsilon")):
+    weight, epsilon = getattr(layer, "weight", None), getattr(layer, "variance_epsilon", None)
+    if not type(layer).__name__.endswith("RMSNorm") or weight is None or epsilon is None:
         return None
-    norm = nn.RMSNorm(layer.weight.shape[-1], layer.variance_epsilon)
-    norm.weight = layer.weight
-    x = torch.linspace(-1, 2, layer.weight.numel()).view_as(layer.weight).to(layer.weight)
+    norm = nn.RMSNorm(weight.shape, epsilon)
+    norm.weight = weight
+    x = torch.linspace(-1, 2, weight.numel()).view_as(weight).to(weight)
     return norm if torch.allclose(norm(x), layer(x), rtol=2e-3) else None
 
 

@@ -4,16 +4,13 @@ Only weights are quantised. Activations get no scales, so nothing that one reque
 depends on its batch-mates. The kernels are torch's own, the ones that torchao calls.
 """
 
-import ctypes
-import gc
-from contextlib import suppress
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from deployments.errors import LoadError
+from deployments.hardware import return_freed_memory
 from deployments.specs import Quantization
 
 BLOCK = 32
@@ -159,10 +156,3 @@ def quantize(model: nn.Module, scheme: Quantization | None, device: str | None =
         bias = module.get_parameter("bias").data.to(device) if module.bias is not None else None
         model.set_submodule(name, layer(weight, bias))
     return_freed_memory()
-
-
-def return_freed_memory() -> None:
-    """glibc keeps freed weights in its heap, where they count against the replica for ever."""
-    gc.collect()
-    with suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,58 @@
+import pytest
+import torch
+from torch import nn
+
+from deployments.backends import cpu_kernels
+from deployments.backends.packing import PackedLinear, pack_linears
+
+needs_kernels = pytest.mark.skipif(not cpu_kernels.c_compiler(), reason="needs Linux and gcc")
+
+
+def packed(linear):
+    model = nn.Sequential(linear)
+    pack_linears(model)
+    return model[0]
+
+
+@needs_kernels
+@pytest.mark.parametrize("exact_in_bfloat16", [False, True])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (7, 5), (64, 33), (300, 1000)])
+@torch.inference_mode()
+def test_linear_equals_torch_and_ignores_batch_mates(inputs, outputs, exact_in_bfloat16):
+    torch.manual_seed(0)
+    linear = nn.Linear(inputs, outputs, bias=outputs != 33)
+    if exact_in_bfloat16:
+        linear.weight.copy_(linear.weight.bfloat16())
+    x = torch.randn(200, 2 * inputs)[:, ::2]
+    expected = linear(x)
+    layer = packed(linear)
+    assert layer.panels.element_size() == (2 if exact_in_bfloat16 else 4)
+    everything = layer(x[None])[0]
+    torch.testing.assert_close(everything, expected, atol=1e-5, rtol=0)
+    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 17, 97):
+        assert torch.equal(layer(x[:rows]), everything[:rows])
+    with pytest.raises(ValueError, match="float32 rows"):
+        layer(x.double())
+
+
+@needs_kernels
+def test_storing_weights_narrow_changes_no_bit():
+    torch.manual_seed(0)
+    weight, x = torch.randn(64, 80).bfloat16().float(), torch.randn(9, 80)
+    layers = [nn.Linear(80, 64, bias=False) for _ in range(2)]
+    for layer in layers:
+        layer.weight.data = weight.clone()
+    layers[1].weight.data[0, 0] += 1e-5  # so this one is stored whole
+    narrow, wide = map(packed, layers)
+    assert narrow.panels.nbytes * 2 == wide.panels.nbytes
+    assert torch.equal(narrow(x)[:, 1:], wide(x)[:, 1:])
+
+
+def test_without_a_compiler_torch_runs_it_and_the_log_says_why(monkeypatch, caplog):
+    monkeypatch.setattr(cpu_kernels, "c_compiler", lambda: None)
+    cpu_kernels.load_kernels.cache_clear()
+    try:
+        assert not isinstance(packed(nn.Linear(4, 4)), PackedLinear)
+    finally:
+        cpu_kernels.load_kernels.cache_clear()
+    assert "gcc" in caplog.text
