@@ -1,0 +1,1 @@
+"""Small HTTP servers around what has none. Each takes its port as its first argument."""
