@@ -86,7 +86,7 @@ class TextModel:
         sampling = replace(self._defaults, **request.sampling)
         self._check_ids(list(sampling.logit_bias), "logit_bias")
         conversation = request.prompt if isinstance(request.prompt, Conversation) else None
-        in_reasoning = conversation is not None and rendered.in_reasoning
+        tool_format, in_reasoning = rendered.tool_format, rendered.in_reasoning
         limits = request.max_tokens, self._spec.max_output_tokens, self.max_context - len(ids)
         job = Job(
             prompt_ids=ids,
@@ -95,7 +95,7 @@ class TextModel:
             eos_ids=frozenset() if request.ignore_eos else self._eos_ids,
             stop=request.stop,
             grammar=build_grammar(
-                self.tokenizer, request.constraint, conversation, rendered.tool_format, in_reasoning
+                self.tokenizer, request.constraint, conversation, tool_format, in_reasoning
             ),
             logprobs=request.logprobs,
             prompt_logprobs=request.echo
@@ -107,7 +107,7 @@ class TextModel:
             speculation=self._spec.speculation,
         )
         echo = (unmark(rendered.text) or self.detokenize(ids)) if request.echo else ""
-        return job, Opening(self._worker, echo, rendered.tool_format, in_reasoning)
+        return job, Opening(self._worker, echo, tool_format, in_reasoning)
 
     def _encode(self, prompt: Prompt, add_bos: bool = True) -> tuple[list[int], Rendered]:
         if isinstance(prompt, Conversation):

@@ -22,10 +22,7 @@ _RESERVED = frozenset(
 class Rendered:
     text: str  # still marked: encode it with the Shield
     tool_format: ToolFormat | None = None
-
-    @property
-    def in_reasoning(self) -> bool:
-        return self.text.rstrip().endswith("<think>")
+    in_reasoning: bool = False  # the text ends between the think tags
 
 
 class ChatTemplate:
@@ -60,7 +57,12 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and raises what it likes
             cause = unmark(str(error)).partition("\n")[0]
             raise InvalidRequest(f"the chat template refuses these: {cause}", "messages") from None
-        return Rendered(text, (self._tool_format or "hermes") if conversation.tools else None)
+        begun = messages[-1]["content"] if conversation.continue_final_message else ""
+        return Rendered(
+            text,
+            (self._tool_format or "hermes") if conversation.tools else None,
+            text.rstrip().endswith("<think>") or begun.rfind("<think>") > begun.rfind("</think>"),
+        )
 
     def _apply(
         self,

@@ -9,6 +9,7 @@ from deployments.protocol import GameState, GenerateRequest
 from deployments.specs import ActionSpec
 from serve_app.fleet import public_source
 from serve_app.wire.limits import Body
+from serve_app.wire.openapi import DETAIL_ERRORS, example
 from serve_app.wire.problems import Json, Problem, detail_error
 from serve_app.wire.routing import dialect, fleet_of, model_for
 
@@ -20,14 +21,18 @@ def _word_error(problem: Problem) -> Json:
 
 
 routes = dialect("Action")
+routes.responses = DETAIL_ERRORS
 _query = dialect("Action", _word_error)
+_query.responses = {status: DETAIL_ERRORS[status] for status in (400, 401, 404, 413, 415)}
 
 
 class QueryBody(Body):
+    model_config = example(state="BotPos=[0,0], BotRot=0, EnemyPos=[1,1], EnemyRot=0")
+
     state: str
 
 
-@_query.post("/query")
+@_query.post("/query", summary="Pick actions for a game state")
 async def query(body: QueryBody, request: Request) -> Json:
     """Overload, a missed deadline and a failed model are 200, with `error` and no actions."""
     started_s = time.monotonic()
@@ -48,7 +53,7 @@ async def query(body: QueryBody, request: Request) -> Json:
 routes.routes += _query.routes
 
 
-@routes.get("/stats")
+@routes.get("/stats", summary="Count workers and queries")
 async def stats(request: Request) -> Json:
     """`num_workers` is how many queries the running replicas work on at once."""
     model, fleet = model_for(request, "action"), fleet_of(request)

@@ -10,17 +10,21 @@ from pydantic import Field
 from deployments.protocol import Delta, GenerateRequest
 from serve_app.wire.limits import Seed
 from serve_app.wire.messages import ConversationBody
+from serve_app.wire.openapi import DETAIL_ERRORS, example
 from serve_app.wire.problems import Json
 from serve_app.wire.replies import ReplyParser
 from serve_app.wire.routing import dialect, model_for
 from serve_app.wire.streams import EventStream, data_frame
 
 routes = dialect("Chat")
+routes.responses = DETAIL_ERRORS
 
 DEFAULT_MAX_TOKENS = 8192
 
 
 class ChatBody(ConversationBody):
+    model_config = example(messages=[{"role": "user", "content": "Hello!"}], max_tokens=32)
+
     stream: bool = True
     max_tokens: int | None = Field(None, ge=1)
     """By default 8192. Never more than the room left in the context."""
@@ -31,8 +35,9 @@ class ChatBody(ConversationBody):
     seed: Seed | None = None
 
 
-@routes.post("/chat")
+@routes.post("/chat", summary="Answer a conversation")
 async def chat(body: ChatBody, request: Request) -> Response:
+    """Streams `token` events and then one `done` or `error`; or gives `{content, usage}`."""
     model = model_for(request, "chat")
     conversation = body.conversation()
     call = GenerateRequest(

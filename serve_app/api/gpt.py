@@ -14,11 +14,13 @@ from serve_app.board import ModelView
 from serve_app.fleet import public_source
 from serve_app.router import Model
 from serve_app.wire.limits import MAX_PROMPTS, Body, Seed, StopStrings
+from serve_app.wire.openapi import DETAIL_ERRORS, example
 from serve_app.wire.problems import Json
 from serve_app.wire.routing import dialect, fleet_of, model_for
 from serve_app.wire.streams import EventStream, data_frame
 
 routes = dialect("Native GPT")
+routes.responses = DETAIL_ERRORS
 
 _SAMPLING = ("temperature", "top_k", "top_p")
 
@@ -56,14 +58,18 @@ class _GenerationBody(Body):
 
 
 class GenerateBody(_GenerationBody):
+    model_config = example(prompt="Once upon a time", max_length=16)
+
     prompt: str = Field(min_length=1)
 
 
 class BatchBody(_GenerationBody):
+    model_config = example(prompts=["Once upon a time", "In the end"], max_length=16)
+
     prompts: list[Annotated[str, Field(min_length=1)]] = Field(min_length=1, max_length=MAX_PROMPTS)
 
 
-@routes.post("/generate")
+@routes.post("/generate", summary="Continue a prompt")
 async def generate(body: GenerateBody, request: Request) -> Json:
     model, started_s = model_for(request, "gpt"), time.monotonic()
     replies = await model.complete(body.calls(model, body.prompt), body.deadline_ms)
@@ -78,7 +84,7 @@ async def generate(body: GenerateBody, request: Request) -> Json:
     )
 
 
-@routes.post("/generate/stream")
+@routes.post("/generate/stream", summary="Continue a prompt, as a stream")
 async def generate_stream(body: GenerateBody, request: Request) -> Response:
     """One sequence, whatever `num_return_sequences` says: the frames have no index."""
     model = model_for(request, "gpt")
@@ -94,7 +100,7 @@ async def generate_stream(body: GenerateBody, request: Request) -> Response:
     return await stream.opened()
 
 
-@routes.post("/generate/batch")
+@routes.post("/generate/batch", summary="Continue several prompts")
 async def generate_batch(body: BatchBody, request: Request) -> Json:
     model, started_s = model_for(request, "gpt"), time.monotonic()
     calls = [call for prompt in body.prompts for call in body.calls(model, prompt)]
@@ -112,7 +118,7 @@ async def generate_batch(body: BatchBody, request: Request) -> Json:
     )
 
 
-@routes.get("/metrics")
+@routes.get("/metrics", summary="Count requests and cache hits")
 async def metrics(request: Request) -> Json:
     """Of the whole model. Each generated sequence counts as a request."""
     model, fleet = model_for(request, "gpt"), fleet_of(request)
@@ -135,7 +141,7 @@ async def metrics(request: Request) -> Json:
     )
 
 
-@routes.get("/info")
+@routes.get("/info", summary="Describe the model's architecture")
 async def info(request: Request) -> Json:
     model = model_for(request, "gpt")
     (view,) = await fleet_of(request).views([model.name])

@@ -8,10 +8,12 @@ from pydantic import BaseModel, Field
 from deployments.errors import InvalidRequest
 from deployments.protocol import PairScore, ScoreRequest, best_first
 from serve_app.wire.limits import MAX_DOCUMENTS, Body
+from serve_app.wire.openapi import DETAIL_ERRORS, example
 from serve_app.wire.problems import Json
 from serve_app.wire.routing import dialect, model_for
 
 routes = dialect("Rerank")
+routes.responses = DETAIL_ERRORS
 
 
 class _ScoringBody(Body):
@@ -21,6 +23,8 @@ class _ScoringBody(Body):
 
 
 class RerankBody(_ScoringBody):
+    model_config = example(query="Who wrote Emma?", documents=["It rains.", "Austen wrote Emma."])
+
     query: str
     documents: list[str] = Field(min_length=1, max_length=MAX_DOCUMENTS)
     top_k: int | None = None
@@ -34,10 +38,12 @@ class Pair(BaseModel):
 
 
 class ScoreBody(_ScoringBody):
+    model_config = example(pairs=[{"query": "Who wrote Emma?", "document": "Austen wrote Emma."}])
+
     pairs: list[Pair] = Field(min_length=1, max_length=MAX_DOCUMENTS)
 
 
-@routes.post("/rerank")
+@routes.post("/rerank", summary="Rank documents for a query, best first")
 async def rerank(body: RerankBody, request: Request) -> Json:
     if body.top_k is not None and body.top_k < 0:
         raise InvalidRequest("must not be negative", "top_k")
@@ -47,7 +53,7 @@ async def rerank(body: RerankBody, request: Request) -> Json:
     return Json({"object": "rerank", "results": results})
 
 
-@routes.post("/score")
+@routes.post("/score", summary="Score query and document pairs, in their order")
 async def score(body: ScoreBody, request: Request) -> Json:
     call = ScoreRequest([(pair.query, pair.document) for pair in body.pairs], body.instruction)
     scores = await model_for(request, "reranker").score(call, body.deadline_ms)

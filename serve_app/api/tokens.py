@@ -1,43 +1,50 @@
 """`/tokenize` and `/detokenize`, in vLLM's form."""
 
 from fastapi import Request
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from deployments.errors import InvalidRequest
 from serve_app.fleet import GENERATIVE
-from serve_app.wire.messages import ConversationBody
+from serve_app.wire.limits import MAX_MESSAGES
+from serve_app.wire.messages import ConversationBody, Message
+from serve_app.wire.openapi import OPENAI_ERRORS, example
 from serve_app.wire.problems import Json, openai_error
 from serve_app.wire.routing import dialect, model_for
 
 routes = dialect("Tokens", openai_error)
+routes.responses = OPENAI_ERRORS
 
 
-class TokenizeText(BaseModel):
+class TokenizeBody(ConversationBody):
+    model_config = example(prompt="Hello, world!")
+
     model: str | None = None
-    prompt: str
+    prompt: str | None = None
+    messages: list[Message] = Field([], max_length=MAX_MESSAGES)
+    """In place of `prompt`: they go through the chat template."""
     add_special_tokens: bool = True
-
-
-class TokenizeChat(ConversationBody):
-    model: str | None = None
+    """Whether `prompt` gets what the model expects before a text, such as a BOS token."""
 
 
 class DetokenizeBody(BaseModel):
+    model_config = example(tokens=[1000, 2000])
+
     model: str | None = None
     tokens: list[int]
 
 
-@routes.post("/tokenize")
-async def tokenize(body: TokenizeText | TokenizeChat, request: Request) -> Json:
+@routes.post("/tokenize", summary="Turn a prompt or a conversation into token ids")
+async def tokenize(body: TokenizeBody, request: Request) -> Json:
+    if (body.prompt is None) != bool(body.messages):
+        raise InvalidRequest("send either this or messages", "prompt")
     model = model_for(request, *GENERATIVE, name=body.model)
-    if isinstance(body, TokenizeText):
-        tokens = await model.call("tokenize", body.prompt, body.add_special_tokens)
-    else:
-        tokens = await model.call("tokenize", body.conversation(), False)
+    prompt = body.conversation() if body.messages else body.prompt
+    tokens = await model.call("tokenize", prompt, body.add_special_tokens)
     max_context = model.plan.share.max_context
     return Json({"count": len(tokens), "max_model_len": max_context, "tokens": tokens})
 
 
-@routes.post("/detokenize")
+@routes.post("/detokenize", summary="Turn token ids into text")
 async def detokenize(body: DetokenizeBody, request: Request) -> Json:
     model = model_for(request, *GENERATIVE, name=body.model)
     return Json({"prompt": await model.call("detokenize", body.tokens)})

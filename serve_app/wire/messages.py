@@ -66,10 +66,12 @@ class Message(BaseModel):
     tool_calls: list[PastCall] | None = None
     function_call: FunctionCall | None = None
     tool_call_id: str | None = None
-    audio: None = None
+    audio: Any = None
 
     @model_validator(mode="after")
     def _check_content(self) -> "Message":
+        if self.audio is not None:
+            raise ValueError("'audio' is not supported: send text only")
         if self.content is None and self.role not in ("assistant", "function"):
             raise ValueError(f"a {self.role} message needs 'content'")
         return self
@@ -90,9 +92,10 @@ class Message(BaseModel):
 
 
 class Function(BaseModel):
-    name: str = Field(min_length=1, max_length=256)
+    name: str = Field(max_length=256, pattern=r"^[\w.:/-]+$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class Tool(BaseModel):
@@ -133,6 +136,8 @@ class ConversationBody(Body):
         if self.continue_final_message and self.add_generation_prompt:
             raise InvalidRequest("cannot go with add_generation_prompt", "continue_final_message")
         choice = self.tool_choice
+        if len({tool.function.name for tool in self.tools or ()}) < len(self.tools or ()):
+            raise InvalidRequest("two tools have the same name", "tools")
         tools = {tool.function.name: tool for tool in self.tools or () if choice != "none"}
         required = choice == "required" or isinstance(choice, NamedTool)
         if isinstance(choice, NamedTool | AllowedToolsChoice):

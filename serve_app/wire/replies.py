@@ -123,7 +123,7 @@ class _CallParser:
         while True:
             if self._after_call:
                 rest = _AFTER_CALL.sub("", self._buffer, count=1)
-                if _END_CALL.startswith(rest) and not final:
+                if _END_CALL.startswith(rest):  # unless more comes, a closing tag that was cut
                     return content, calls
                 self._buffer, self._after_call, self._in_prose = rest, False, False
             bare = self._bare and not self._in_prose and self._buffer.lstrip().startswith("{")

@@ -9,33 +9,37 @@ from serve_app.api.openai.requests import ChatCompletionBody, CompletionBody
 from serve_app.api.openai.responses import ChatChoice, TextChoice, respond
 from serve_app.fleet import GENERATIVE, KINDS, Fleet, public_source
 from serve_app.wire.limits import MAX_REPLIES
+from serve_app.wire.openapi import OPENAI_ERRORS
 from serve_app.wire.problems import Json, openai_error
 from serve_app.wire.routing import dialect, fleet_of, model_for
 
 routes = dialect("OpenAI", openai_error)
+routes.responses = OPENAI_ERRORS
 
 
-@routes.get("/v1/models")
+@routes.get("/v1/models", summary="List the models")
 async def list_models(request: Request) -> Json:
     fleet = fleet_of(request)
     return Json({"object": "list", "data": [_model_card(fleet, name) for name in fleet.models]})
 
 
-@routes.get("/v1/models/{model:path}")
+@routes.get("/v1/models/{model:path}", summary="Describe a model, by name or source")
 async def retrieve_model(model: str, request: Request) -> Json:
     return Json(_model_card(fleet_of(request), model_for(request, *KINDS, name=model).name))
 
 
-@routes.post("/v1/chat/completions")
+@routes.post("/v1/chat/completions", summary="Answer a conversation")
 async def chat_completions(body: ChatCompletionBody, request: Request) -> Response:
+    """OpenAI's `chat.completion`, or with `stream` its chunks as server-sent events."""
     model = model_for(request, *GENERATIVE, name=body.model)
     conversation = body.conversation()
     calls = body.calls(conversation)
     return await respond(model, body, calls, [ChatChoice(conversation, call) for call in calls])
 
 
-@routes.post("/v1/completions")
+@routes.post("/v1/completions", summary="Continue prompts")
 async def completions(body: CompletionBody, request: Request) -> Response:
+    """OpenAI's `text_completion`. Choices go by prompt, then by sample."""
     model = model_for(request, "gpt", *GENERATIVE, name=body.model)
     prompts = body.prompts()
     if (replies := len(prompts) * (body.n or 1)) > MAX_REPLIES:

@@ -10,6 +10,7 @@ from deployments.protocol import Constraint, GenerateRequest, Prompt, Sampling
 from serve_app.wire import limits
 from serve_app.wire.limits import Body, SchemaSized, Seed, StopString, StopStrings
 from serve_app.wire.messages import ConversationBody
+from serve_app.wire.openapi import example
 
 Schema = Annotated[dict[str, Any], SchemaSized]
 Regex = Annotated[str, Field(min_length=1), SchemaSized]
@@ -36,7 +37,11 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "stop_token_ids": ([],),
     "include_stop_str_in_output": (False,),
     "skip_special_tokens": (True,),
+    "add_special_tokens": (),
     "truncate_prompt_tokens": (),
+    "include_reasoning": (True,),
+    "thinking_token_budget": (),
+    "logits_processors": ([],),
     "allowed_token_ids": (),
     "bad_words": ([],),
     "prompt_logprobs": (),
@@ -46,6 +51,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "guided_grammar": (),
     "grammar": ("",),
     "json_schema": (),
+    "n_predict": (),
     "repeat_penalty": (1,),
     "typical_p": (1,),
     "mirostat": (0,),
@@ -55,6 +61,7 @@ _INSTEAD = {
     "function_call": "tool_choice",
     "reasoning_effort": "chat_template_kwargs",
     "json_schema": "response_format",
+    "n_predict": "max_tokens",
     "repeat_penalty": "repetition_penalty",
 }
 
@@ -92,7 +99,7 @@ class StructuredOutputs(BaseModel):
 
 
 class GenerationBody(Body):
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow")  # so that UNSUPPORTED can be looked for
 
     model: str | None = None
     """A model's name or source. By default, the first that suits the route."""
@@ -165,6 +172,8 @@ class GenerationBody(Body):
 
 
 class ChatCompletionBody(GenerationBody, ConversationBody):
+    model_config = example(messages=[{"role": "user", "content": "Hello!"}], max_tokens=32)
+
     max_completion_tokens: int | None = Field(None, ge=1)
     max_tokens: int | None = Field(None, ge=1)
     logprobs: bool | None = None
@@ -181,6 +190,8 @@ class ChatCompletionBody(GenerationBody, ConversationBody):
 
 
 class CompletionBody(GenerationBody):
+    model_config = example(prompt="Once upon a time", max_tokens=16)
+
     prompt: (
         str
         | TokenIds

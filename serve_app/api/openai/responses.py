@@ -3,7 +3,7 @@
 import codecs
 import secrets
 import time
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -37,11 +37,12 @@ class ChatChoice:
             "finish_reason": self._parser.finish_reason(reply),
         }
 
+    def first_chunks(self) -> list[dict[str, Any]]:
+        return [_chunk({"role": "assistant", "content": ""})]
+
     def chunks(self, delta: Delta) -> Iterator[dict[str, Any]]:
         calls_before = len(self._parser.calls)
         parts = self._parser.feed(delta)
-        if delta.opening:
-            yield _chunk({"role": "assistant", "content": ""})
         text = _given(reasoning_content=parts.reasoning, content=parts.content)
         if text or delta.logprobs:
             yield _chunk(text, logprobs=self._logprobs(delta) if delta.logprobs else None)
@@ -80,6 +81,9 @@ class TextChoice:
             "logprobs": self._logprobs(reply) if self._wants_logprobs else None,
             "finish_reason": reply.finish_reason,
         }
+
+    def first_chunks(self) -> list[dict[str, Any]]:
+        return []
 
     def chunks(self, delta: Delta) -> Iterator[dict[str, Any]]:
         chunk = self.whole(delta)
@@ -124,15 +128,18 @@ async def respond(
     if with_usage:
         head["usage"] = None
 
+    def framed(index: int, chunks: Iterable[dict[str, Any]]) -> str:
+        return "".join(data_frame({**head, "choices": [{"index": index, **c}]}) for c in chunks)
+
     async def frames() -> AsyncGenerator[str, None]:
         latest = [Delta()] * len(calls)
+        # The SDK's streaming helper needs the choices to open in order, which replies do not.
+        opening = "".join(framed(i, choice.first_chunks()) for i, choice in enumerate(choices))
         async with aclosing(model.generate(calls, body.deadline_ms)) as deltas:
             async for index, delta in deltas:
                 latest[index] = delta
-                yield "".join(
-                    data_frame({**head, "choices": [{"index": index, **chunk}]})
-                    for chunk in choices[index].chunks(delta)
-                )
+                yield opening + framed(index, choices[index].chunks(delta))
+                opening = ""
         if with_usage:
             yield data_frame({**head, "choices": [], "usage": _usage(latest, body)})
         yield "data: [DONE]\n\n"

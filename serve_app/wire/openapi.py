@@ -1,0 +1,47 @@
+"""What the OpenAPI document says beyond the request types: error statuses and examples."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+_MEANINGS = {
+    400: "The request cannot be served as written",
+    401: "The API key is missing or wrong",
+    404: "The fleet has no such model",
+    413: "The body is too large",
+    415: "The body is not sent as JSON",
+    429: "The model's queue is full",
+    500: "The model failed on this request",
+    503: "The model is not available",
+    504: "The deadline passed",
+}
+
+
+class DetailError(BaseModel):
+    detail: str
+
+
+class OpenAICause(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class OpenAIError(BaseModel):
+    error: OpenAICause
+
+
+def _documented(envelope: type[BaseModel], meanings: Mapping[Any, str]) -> dict[int | str, Any]:
+    return {status: {"model": envelope, "description": text} for status, text in meanings.items()}
+
+
+# FastAPI adds its 422, unless there is a `default`.
+DETAIL_ERRORS = _documented(DetailError, _MEANINGS)
+OPENAI_ERRORS = _documented(OpenAIError, {**_MEANINGS, "default": "Any other error"})
+
+
+def example(**body: Any) -> ConfigDict:
+    """A request that works as it stands, for "Try it out" at /docs."""
+    return ConfigDict(json_schema_extra={"examples": [body]})
