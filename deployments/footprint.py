@@ -6,11 +6,13 @@ benchmarks/memory_estimate.py compares them with what CPU replicas really take.
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from deployments.anatomy import Anatomy
 from deployments.engine.interfaces import STEP_TOKENS
+from deployments.hardware import c_compiler
 from deployments.scoring.schedule import BATCH_LIMITS
 from deployments.specs import Device, Dtype, ModelSpec, Share
 from deployments.support import reranker_family
@@ -61,12 +63,12 @@ def estimate(spec: ModelSpec, anatomy: Anatomy, share: Share) -> Footprint:
     is_kalm = reranker_family(spec, anatomy) == "kalm"
     kv_bytes = _KALM_CACHE_BYTES if is_kalm else _kv_bytes(spec, anatomy, share, gpus)
     working_bytes = _activation_bytes(spec, anatomy, share) * gpus
+    weights_bytes = _weights_bytes(spec, anatomy, share)
     if share.device == "cpu":
         # Loading is over before any KV is written.
-        working_bytes = max(working_bytes, _loading_bytes(spec, anatomy, share) - kv_bytes)
-    return Footprint(
-        _weights_bytes(spec, anatomy, share), kv_bytes, working_bytes, runtime[share.device] * gpus
-    )
+        loading_bytes = _loading_peak_bytes(anatomy, share, weights_bytes)
+        working_bytes = max(working_bytes, loading_bytes - weights_bytes - kv_bytes)
+    return Footprint(weights_bytes, kv_bytes, working_bytes, runtime[share.device] * gpus)
 
 
 def _weights_bytes(spec: ModelSpec, anatomy: Anatomy, share: Share) -> int:
@@ -75,26 +77,39 @@ def _weights_bytes(spec: ModelSpec, anatomy: Anatomy, share: Share) -> int:
     if share.backend == "llama_cpp":
         return _converted_bytes(anatomy, gguf_type(spec, share.dtype))
     width = _DTYPE_BYTES[share.dtype]
-    head = anatomy.tied_head_parameters if _copies_tied_head(spec, share) else 0
-    if spec.quantization is None:
-        return (anatomy.parameters + head) * width
-    # Embeddings and experts stay as they are, and a language model's head is always int8.
-    widths = _ONNX_QUANTIZED_BYTES if share.backend == "onnx" else _TORCH_QUANTIZED_BYTES
+    # Embeddings and experts stay as they are. Any other layout gives a tied head its own copy.
     floats = anatomy.embedding_parameters + anatomy.expert_parameters
     linear = anatomy.parameters - floats - anatomy.own_head_parameters
-    head += anatomy.own_head_parameters
-    return int(floats * width + linear * widths[spec.quantization] + head * widths["int8"])
+    head = anatomy.tied_head_parameters + anatomy.own_head_parameters
+    if spec.quantization:
+        widths = _ONNX_QUANTIZED_BYTES if share.backend == "onnx" else _TORCH_QUANTIZED_BYTES
+        return int(floats * width + linear * widths[spec.quantization] + head * widths["int8"])
+    if _is_packed(anatomy, share):
+        return floats * width + (linear + head) * (2 if anatomy.dtype == "bfloat16" else 4)
+    return (floats + linear + head if share.backend == "onnx" else anatomy.parameters) * width
 
 
-def _loading_bytes(spec: ModelSpec, anatomy: Anatomy, share: Share) -> int:
-    """The RAM that loading takes for a moment, beside the finished weights."""
+def _is_packed(anatomy: Anatomy, share: Share) -> bool:
+    """Whether `backends.packing` lays the weights out for the CPU kernel."""
+    is_torch = share.backend in ("transformers", "native") and not anatomy.state_elements
+    return is_torch and (share.device, share.dtype) == ("cpu", "float32") and _has_compiler()
+
+
+@cache
+def _has_compiler() -> bool:
+    return c_compiler() is not None
+
+
+def _loading_peak_bytes(anatomy: Anatomy, share: Share, weights_bytes: int) -> int:
+    """The RAM that the weights take for a moment while they load."""
     if anatomy.format in ("gguf", "onnx"):
-        return 0
+        return weights_bytes
     if share.backend == "onnx":
         return _EXPORT_COPIES * 4 * anatomy.parameters
-    if spec.quantization and share.backend in ("transformers", "native"):
-        return anatomy.stored_bytes + anatomy.parameters * _DTYPE_BYTES[share.dtype]
-    return anatomy.stored_bytes  # the checkpoint is mapped while it is converted
+    if share.backend in ("transformers", "native") and not anatomy.quant_method:
+        # The whole model is built in its dtype before any of it is packed or quantised.
+        weights_bytes = max(weights_bytes, anatomy.parameters * _DTYPE_BYTES[share.dtype])
+    return weights_bytes + anatomy.stored_bytes  # the checkpoint is mapped meanwhile
 
 
 def _converted_bytes(anatomy: Anatomy, kind: str) -> int:
@@ -106,12 +121,6 @@ def _converted_bytes(anatomy: Anatomy, kind: str) -> int:
     ends = anatomy.embedding_parameters + anatomy.own_head_parameters
     ends_kind = "q8_0" if kind.startswith("q") else kind
     return size_bytes(ends, ends_kind) + size_bytes(anatomy.parameters - ends, kind)
-
-
-def _copies_tied_head(spec: ModelSpec, share: Share) -> bool:
-    """Exporting, quantising and packing for the CPU all give the head a layout of its own."""
-    is_packed = share.device == "cpu" and share.dtype == "float32"
-    return share.backend == "onnx" or spec.quantization is not None or is_packed
 
 
 def _kv_bytes(spec: ModelSpec, anatomy: Anatomy, share: Share, gpus: int) -> int:
