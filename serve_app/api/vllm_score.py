@@ -5,7 +5,7 @@ import uuid
 from typing import Annotated, Any, Literal
 
 from fastapi import Request
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from deployments.errors import InvalidRequest
 from deployments.protocol import PairScore, ScoreRequest
@@ -15,7 +15,12 @@ from serve_app.wire.routing import dialect, model_for
 
 routes = dialect("vLLM score", openai_error)
 
-Texts = str | Annotated[list[str], Field(min_length=1, max_length=MAX_DOCUMENTS)]
+Texts = Annotated[
+    list[str],
+    Field(min_length=1, max_length=MAX_DOCUMENTS),
+    # A union with `str` would report a list that is too long as not being a string.
+    BeforeValidator(lambda v: [v] if isinstance(v, str) else v, str | list[str]),
+]
 
 
 class TemplateArguments(BaseModel):
@@ -68,8 +73,7 @@ async def score(body: VllmScoreBody, request: Request) -> Json:
 
 
 def _pairs(body: VllmScoreBody) -> list[tuple[str, str]]:
-    queries = [body.queries] if isinstance(body.queries, str) else body.queries
-    documents = [body.documents] if isinstance(body.documents, str) else body.documents
+    queries, documents = body.queries, body.documents
     if len(queries) == 1:
         queries = queries * len(documents)
     if len(queries) != len(documents):
