@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from deployments.backends.cpu_attention import InPlaceAttention, is_short
+from deployments.backends.cpu_kernels import load_kernels
 from deployments.engine.interfaces import Chunk
 
 Cells = NDArray[np.int64]
@@ -121,15 +123,11 @@ class Batch:
         self.positions = self._tensor(spans)  # [tokens]
         self.logit_rows = self._tensor(wanted)  # the tokens whose logits are wanted
         self._new_cells = self._tensor([t[c.start :] for c, t in zip(chunks, tables, strict=True)])
-        self._groups = []
-        for members in group_by_length(chunks):
-            length = max(len(tables[i]) for i in members)
-            padded = np.empty((len(members), length), np.int64)
-            for row, i in zip(padded, members, strict=True):
-                row[: len(tables[i])], row[len(tables[i]) :] = tables[i], tables[i][0]
-            rows = self._tensor([np.arange(ends[i] - len(spans[i]), ends[i]) for i in members])
-            positions = self.positions[rows].view(len(members), -1)
-            self._groups.append(_Group(rows, positions, self._tensor([padded.ravel()])))
+        self._sequences = [
+            (int(end) - len(chunk.tokens), chunk, cells)
+            for chunk, end, cells in zip(chunks, ends, tables, strict=True)
+        ]
+        self._plan: tuple[InPlaceAttention | None, list[_Group]] | None = None
 
     def attend(
         self,
@@ -144,14 +142,39 @@ class Batch:
         new_cells = self._new_cells.to(key.device)  # a model may be spread over several GPUs
         keys.index_copy_(0, new_cells, key)
         values.index_copy_(0, new_cells, value)
-        if len(self._groups) == 1:
-            return self._groups[0].attend(query, keys, values, scale, window)
+        if self._plan is None:
+            self._plan = self._divide(query, key, value)
+        in_place, groups = self._plan
+        if not in_place and len(groups) == 1:
+            return groups[0].attend(query, keys, values, scale, window)
         out = query.new_empty(*query.shape[:2], value.shape[2])
-        for group in self._groups:
+        if in_place:
+            in_place.attend(query, keys, values, out, scale, window)
+        for group in groups:
             rows = group.rows.to(key.device)
             part = group.attend(query.index_select(0, rows), keys, values, scale, window)
             out.index_copy_(0, rows, part)
         return out
+
+    def _divide(self, *tensors: Tensor) -> tuple[InPlaceAttention | None, list[_Group]]:
+        """Short chunks go to the CPU kernel, if it suits the tensors, and the rest to torch."""
+        in_place, rest = None, self._sequences
+        size = tensors[0].shape[2]
+        if all(x.is_cpu and x.dtype is torch.float32 and x.shape[2] == size for x in tensors):
+            short = [each for each in rest if is_short(each[1])]
+            if short and (kernels := load_kernels()):
+                in_place = InPlaceAttention(kernels, short)
+                rest = [each for each in rest if not is_short(each[1])]
+        members = group_by_length([chunk for _, chunk, _ in rest])
+        return in_place, [self._group([rest[i] for i in indexes]) for indexes in members]
+
+    def _group(self, sequences: list[tuple[int, Chunk, Cells]]) -> _Group:
+        padded = np.empty((len(sequences), max(len(cells) for *_, cells in sequences)), np.int64)
+        for line, (*_, cells) in zip(padded, sequences, strict=True):
+            line[: len(cells)], line[len(cells) :] = cells, cells[0]
+        rows = self._tensor([row + np.arange(len(chunk.tokens)) for row, chunk, _ in sequences])
+        positions = self.positions[rows].view(len(sequences), -1)
+        return _Group(rows, positions, self._tensor([padded.ravel()]))
 
     def _tensor(self, parts: Sequence[Cells]) -> Tensor:
         return torch.from_numpy(np.concatenate(parts)).to(self._device)
