@@ -2,9 +2,17 @@
 
 import difflib
 import re
+from collections.abc import Collection
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    model_validator,
+)
 
 
 def _normalise_choice(value: Any) -> Any:
@@ -14,7 +22,14 @@ def _normalise_choice(value: Any) -> Any:
 AnyCase = BeforeValidator(_normalise_choice)
 """Lets a choice be typed as `vLLM` or `llama.cpp`."""
 
-Bytes = Annotated[ByteSize, Field(gt=0)]
+
+def _require_unit(size: ByteSize) -> ByteSize:
+    if size < 2**20:  # `memory: 24` means gigabytes to whoever typed it
+        raise ValueError(f"{int(size)} bytes is too little; give a unit, as in 24GiB")
+    return size
+
+
+Bytes = Annotated[ByteSize, AfterValidator(_require_unit)]
 """A number of bytes, or text such as `24GB` (powers of ten) or `24 GiB` (powers of two)."""
 
 
@@ -28,8 +43,12 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, data: Any) -> Any:
-        for key in data if isinstance(data, dict) else ():
-            if key not in cls.model_fields:
-                nearest = difflib.get_close_matches(str(key).lower(), cls.model_fields, 1, 0)
-                raise ValueError(f"unknown key '{key}'; the nearest valid key is '{nearest[0]}'")
+        refuse_unknown_keys(data, cls.model_fields)
         return data
+
+
+def refuse_unknown_keys(data: Any, known: Collection[str]) -> None:
+    for key in data if isinstance(data, dict) else ():
+        if key not in known:
+            nearest = difflib.get_close_matches(str(key).lower(), known, 1, 0)
+            raise ValueError(f"unknown key '{key}'; the nearest valid key is '{nearest[0]}'")

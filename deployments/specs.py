@@ -38,13 +38,13 @@ class BaseSpec(Settings):
     """A hub id, a hub id with a file (`org/repo/file.gguf`), or a local path."""
     revision: str | None = None
     """The hub branch, tag or commit."""
-    backend: Annotated[Backend | Literal["auto"], AnyCase] = "auto"
+    backend: Annotated[Literal["auto", Backend], AnyCase] = "auto"
     """The runtime."""
     fallback: tuple[Annotated[Backend, AnyCase], ...] = ()
     """Backends to try, in order, when the first cannot load."""
-    device: Annotated[Device | Literal["auto"], AnyCase] = "auto"
+    device: Annotated[Literal["auto", Device], AnyCase] = "auto"
     """`auto` is a GPU when the cluster has one."""
-    dtype: Annotated[Dtype | Literal["auto"], AnyCase] = "auto"
+    dtype: Annotated[Literal["auto", Dtype], AnyCase] = "auto"
     """`auto` is float32 on a CPU and the checkpoint's type on a GPU."""
     quantization: Annotated[Quantization | None, AnyCase] = None
     """How the weights are compressed."""
@@ -180,7 +180,7 @@ class ActionSpec(GenerativeSpec):
 
 class RerankerSpec(BaseSpec):
     kind: Annotated[Literal["reranker"], AnyCase] = "reranker"
-    family: Annotated[RerankerFamily | Literal["auto"], AnyCase] = "auto"
+    family: Annotated[Literal["auto", RerankerFamily], AnyCase] = "auto"
     """How a pair is put to the model. `auto` reads it from the architecture."""
     query_max_length: int = Field(512, ge=1)
     """Tokens of a query that are read."""

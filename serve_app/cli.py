@@ -1,5 +1,6 @@
 """The `fleetserve` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,6 +38,26 @@ def up(
 
     with _reporting_errors():
         launcher.up(read_document(_or_default(config)), port, console)
+
+
+@app.command()
+def init(path: Annotated[Path, typer.Argument()] = Path("config.yaml")) -> None:
+    """Write a commented config of the default fleet."""
+    with _reporting_errors():
+        try:
+            with path.open("x") as file:
+                file.write(DEFAULT_CONFIG.read_text())
+        except OSError as error:
+            raise FleetError(f"cannot write {path}: {error.strerror}") from None
+    console.print(f"Wrote {escape(str(path))}")
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of the config, for an editor."""
+    from serve_app.config import json_schema
+
+    typer.echo(json.dumps(json_schema(), indent=2))
 
 
 @app.command()

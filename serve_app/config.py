@@ -7,9 +7,10 @@ from typing import Any
 
 import yaml
 from pydantic import Field, ValidationError, field_validator
+from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
 from deployments.errors import FleetError
-from deployments.settings import Settings
+from deployments.settings import Settings, refuse_unknown_keys
 from deployments.specs import ModelSpec
 from serve_app.cluster import ClusterSpec
 
@@ -61,14 +62,30 @@ def parse_args(args: Any) -> FleetConfig:
     try:
         return FleetConfig.model_validate(args)
     except ValidationError as error:
-        problems = []
-        for problem in error.errors():
-            keys = [str(key) for key in problem["loc"]]
-            if keys[:1] == ["models"]:
-                del keys[2:3]  # pydantic adds the kind, which is not a key in the file
-            cause = problem["msg"].removeprefix("Value error, ")
-            problems.append(f"{'.'.join(['args', *keys])}: {cause}")
-        raise ConfigError("\n".join(problems)) from None
+        raise _explain(error, "args") from None
+
+
+def _explain(error: ValidationError, *outer_keys: str) -> ConfigError:
+    problems = []
+    for problem in error.errors():
+        keys = [*outer_keys, *map(str, problem["loc"])]
+        if keys[:2] == ["args", "models"]:
+            del keys[3:4]  # pydantic adds the kind, which is not a key in the file
+        problems.append(f"{'.'.join(keys)}: {problem['msg'].removeprefix('Value error, ')}")
+    return ConfigError("\n".join(problems))
+
+
+def _check_serve_keys(document: dict[str, Any]) -> None:
+    """Ray ignores a misspelt key of its own, and reports other mistakes only once it runs."""
+    try:
+        refuse_unknown_keys(document, ServeDeploySchema.model_fields)
+        refuse_unknown_keys(document.get("http_options"), HTTPOptionsSchema.model_fields)
+        refuse_unknown_keys(fleet_application(document), ServeApplicationSchema.model_fields)
+        HTTPOptionsSchema.model_validate(document.get("http_options") or {})
+    except ValidationError as error:
+        raise _explain(error, "http_options") from None
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
 
 
 class _Loader(yaml.SafeLoader):
@@ -94,6 +111,7 @@ def read_document(path: Path) -> dict[str, Any]:
     except yaml.YAMLError as error:
         raise ConfigError(f"{path} is not valid YAML: {error}") from None
     args = fleet_application(document).get("args")
+    _check_serve_keys(document)
     parse_args(args)
     folder = path.expanduser().absolute().parent
     for model in args["models"].values():
@@ -121,6 +139,27 @@ def with_defaults(document: dict[str, Any], port: int | None = None) -> dict[str
     runtime_env["env_vars"] = FAST_PATH | (runtime_env.get("env_vars") or {})
     application.setdefault("autoscaling_policy", POLICY)
     return document
+
+
+def json_schema() -> dict[str, Any]:
+    """The JSON Schema of a config file, for editors. It leaves Ray's own keys open."""
+    args = FleetConfig.model_json_schema()
+    definitions = args.pop("$defs")
+    for definition in definitions.values():
+        if "kind" in definition.get("properties", ()):
+            definition["required"].append("kind")
+    application = {
+        "if": {"properties": {"import_path": {"const": IMPORT_PATH}}},
+        "then": {"properties": {"args": args}, "required": ["args"]},
+    }
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "Fleetserve config",
+        "type": "object",
+        "properties": {"applications": {"type": "array", "items": application}},
+        "required": ["applications"],
+        "$defs": definitions,
+    }
 
 
 def _locate(text: str, folder: Path) -> str:

@@ -1,6 +1,7 @@
 """A private Ray cluster on this machine that contacts no other host and leaves no process behind."""
 
 import ctypes
+import json
 import os
 import secrets
 import shutil
@@ -31,13 +32,23 @@ _LOCAL_ONLY = {
     "VLLM_HOST_IP": HOST,
     "ORT_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
     "RAY_AUTH_MODE": "token",  # replicas listen on every interface, whatever is set
+}
+_FOR_ONE_MACHINE = {
+    "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
+    "RAY_worker_niceness": "0",  # else any other program on a laptop starves the models
 }
 _OBJECT_STORE_BYTES = 256 * 2**20  # requests travel by gRPC, so next to nothing is stored
 _START_TIMEOUT_S = 180
 _STOP_TIMEOUT_S = 10
 _PR_SET_PDEATHSIG = 1
+# `ray start --address` does not join a loopback-only cluster, so this does as ray.cluster_utils.
+_WORKER_NODE = """
+import json, signal, sys
+from ray._private import node, parameter
+node.Node(parameter.RayParams(**json.loads(sys.argv[1])), head=False)
+signal.pause()
+"""
 
 
 class LaunchError(FleetError):
@@ -50,7 +61,7 @@ class LocalRay:
     def __init__(
         self, num_cpus: int | None = None, num_gpus: int | None = None, dashboard_port: int = 0
     ) -> None:
-        self._head_resources = num_cpus, num_gpus
+        self._head_resources = {"num-cpus": num_cpus, "num-gpus": num_gpus}
         self._dashboard_port = dashboard_port or free_port()
         self._nodes: list[subprocess.Popen[bytes]] = []
         self.address = f"{HOST}:{free_port()}"
@@ -71,7 +82,7 @@ class LocalRay:
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith(("RAY_AUTH", "RAY_API"))
         }
-        self.env = _user_folders() | inherited | _LOCAL_ONLY
+        self.env = _user_folders() | _FOR_ONE_MACHINE | inherited | _LOCAL_ONLY
         self.env |= {
             "HOME": str(self.folder),
             "RAY_ADDRESS": self.address,
@@ -80,16 +91,24 @@ class LocalRay:
         }
 
     def __enter__(self) -> Self:
+        flags = {
+            "node-ip-address": HOST,
+            "port": self.address.rpartition(":")[2],
+            "dashboard-host": HOST,
+            "dashboard-port": self._dashboard_port,
+            "temp-dir": self.folder,
+            "object-store-memory": _OBJECT_STORE_BYTES,
+            "include-log-monitor": "false",  # it only feeds logs to drivers
+            # Free ports, so that this cluster can run beside another.
+            "ray-client-server-port": free_port(),
+            "dashboard-agent-listen-port": 0,
+            "min-worker-port": 0,
+            "max-worker-port": 0,
+            **self._head_resources,
+        }
+        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block"]
         try:
-            self._start_node(
-                *self._head_resources,
-                "--head",
-                f"--port={self.address.rpartition(':')[2]}",
-                f"--dashboard-host={HOST}",
-                f"--dashboard-port={self._dashboard_port}",
-                f"--ray-client-server-port={free_port()}",
-                f"--temp-dir={self.folder}",
-            )
+            self._spawn(command + [f"--{k}={v}" for k, v in flags.items() if v is not None])
         except BaseException as error:
             self.__exit__(type(error))
             raise
@@ -104,7 +123,17 @@ class LocalRay:
 
     def add_node(self, num_cpus: int, num_gpus: int = 0) -> subprocess.Popen[bytes]:
         """Another raylet on this machine. Its GPUs need not exist."""
-        return self._start_node(num_cpus, num_gpus, f"--address={self.address}")
+        settings = {
+            "gcs_address": self.address,
+            "node_ip_address": HOST,
+            "num_cpus": num_cpus,
+            "num_gpus": num_gpus,
+            "object_store_memory": _OBJECT_STORE_BYTES,
+            "include_log_monitor": False,
+        }
+        ports = ("node_manager", "min_worker", "max_worker", "dashboard_agent_listen")
+        settings |= {f"{name}_port": 0 for name in ports}
+        return self._spawn([sys.executable, "-c", _WORKER_NODE, json.dumps(settings)])
 
     def remove_node(self, node: subprocess.Popen[bytes], abruptly: bool = False) -> None:
         """End a node and all that it started. `abruptly` is like pulling its plug."""
@@ -140,16 +169,7 @@ class LocalRay:
         response = self.dashboard.get("/api/serve/applications/")
         return response.raise_for_status().json()["applications"]
 
-    def _start_node(
-        self, num_cpus: int | None, num_gpus: int | None, *flags: str
-    ) -> subprocess.Popen[bytes]:
-        counts = {"--num-cpus": num_cpus, "--num-gpus": num_gpus}
-        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *flags]
-        command += [f"{flag}={count}" for flag, count in counts.items() if count is not None]
-        command += [f"--node-ip-address={HOST}", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
-        # Free ports, so that this cluster can run beside another.
-        command += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
-        command += ["--include-log-monitor=false"]  # it only feeds logs to drivers
+    def _spawn(self, command: list[str]) -> subprocess.Popen[bytes]:
         expected = self._count_nodes() + 1 if self._nodes else 1
         with (self.folder / "ray.log").open("ab") as log:
             node = subprocess.Popen(

@@ -3,7 +3,12 @@
 from functools import cache
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 from deployments.sources import Source
 from deployments.specs import ChatSpec, Share
@@ -73,3 +78,13 @@ def plain_greedy(model, prompt_ids, max_tokens):
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_tokens, do_sample=False
     )
     return output[0, len(prompt_ids) :].tolist()
+
+
+def save_tiny_reranker(folder):
+    torch.manual_seed(0)
+    tokenizer = hub_tokenizer(MINILM)
+    sizes = TINY | {"vocab_size": len(tokenizer), "num_labels": 1}
+    model = AutoModelForSequenceClassification.from_config(AutoConfig.for_model("bert", **sizes))
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
