@@ -15,6 +15,8 @@ RESULTS = Path(__file__).parents[1] / "results.json"
 CHART = Path(__file__).parents[2] / "docs/images/performance.png"
 
 SMOL_PARAMETERS = 134_515_008
+# Its weights are exact in bfloat16, so the default backend stores them so and computes in float32.
+SMOL_WEIGHT_BYTES = 2 * SMOL_PARAMETERS
 DEFAULT_FLEET_LIMIT_BYTES = 8e9
 POOL_MEMORY_TARGET = 0.25
 _STREAMS = (1, 4, 16, 64)
@@ -32,7 +34,8 @@ def ratios(results: Results) -> Table:
         show = _first_token if row.by_first_token else _rate
         met = "-" if row.target is None else _yes(outcome.ratio >= row.target)
         both = _times(outcome.ratio), _times(outcome.ratio_without_speculation)
-        yield row.work, row.against, show(outcome.ours), show(outcome.theirs), *both, target, met
+        ours = show(outcome.ours) + (f", as `{outcome.model}`" if len(row.ours) > 1 else "")
+        yield row.work, row.against, ours, show(outcome.theirs), *both, target, met
 
 
 def memory_targets(results: Results) -> Table:
@@ -59,13 +62,16 @@ def memory_targets(results: Results) -> Table:
 
 
 def scaling(results: Results) -> Table:
-    """A step reads each float32 weight once, and does two operations with it for each token."""
+    """A step reads each weight once, and does two operations with it for each token.
+
+    The ceiling counts neither prompts nor attention, nor what speculation saves.
+    """
     yield "Streams", "Chat, fp32", "Ceiling", "Set by", "Reached"
     machine = results.get("machine")
     for streams in _STREAMS:
         if machine and (figures := find(results, "fleetserve/chat", f"chat-{streams}")):
             ceiling, cause = min(
-                (streams * machine["memory_read_bytes_per_s"] / (4 * SMOL_PARAMETERS), "memory"),
+                (streams * machine["memory_read_bytes_per_s"] / SMOL_WEIGHT_BYTES, "memory"),
                 (machine["float32_flops"] / (2 * SMOL_PARAMETERS), "arithmetic"),
             )
             reached = figures["rate_per_s"]["median"] / ceiling
@@ -126,7 +132,7 @@ def draw(results: Results, path: Path) -> None:
     for y, (row, outcome) in enumerate(judged):
         ratio, plain = outcome.ratio, outcome.ratio_without_speculation
         met = ratio >= (row.target or 1)
-        colour, label = ("#3b7dd8", "Ahead of target") if met else ("#e08a2e", "Short of target")
+        colour, label = ("#3b7dd8", "Met") if met else ("#e08a2e", "Missed")
         axes.barh(y, ratio - 1, left=1, height=0.6, color=colour, label=label)
         axes.text(1.01, y, _times(ratio), va="center", transform=axes.get_yaxis_transform())
         if row.target:

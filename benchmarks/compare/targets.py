@@ -13,13 +13,14 @@ class Row:
     against: str
     target: float | None
     workload: str
-    ours: str  # "server/model"
-    rivals: tuple[str, ...]  # servers, or "server/model". The best one counts
+    ours: tuple[str, ...]  # each "server/model". The best one counts
+    rivals: tuple[str, ...]  # the same, or just "server"
     by_first_token: bool = False
 
 
 @dataclass(frozen=True)
 class Outcome:
+    model: str  # the one of ours that counts
     ours: Mapping[str, Any]
     theirs: Mapping[str, Any]
     ratio: float  # above 1, Fleetserve is faster
@@ -30,8 +31,10 @@ _VLLM = ("vllm-chat",)
 _LLAMA = ("llama-server", "llama-server-unified")
 _POOLS = ("llama-pool", "llama-pool-20")
 _PLAIN = "fleetserve-no-speculation"
-_CHAT, _ACTION, _RERANKER = "fleetserve/chat", "fleetserve/action", "fleetserve/reranker"
-_FASTEST, _INT8, _GGUF = (f"fleetserve-variants/{name}" for name in ("fastest", "int8", "gguf"))
+_CHAT, _GPT = ("fleetserve/chat",), ("fleetserve/gpt",)
+_ACTION, _RERANKER = ("fleetserve/action",), ("fleetserve/reranker",)
+_INT8, _GGUF = ("fleetserve-variants/int8",), ("fleetserve-variants/gguf",)
+_FASTEST = (*_CHAT, "fleetserve-variants/onnx")
 
 # fmt: off
 ROWS = (
@@ -43,7 +46,7 @@ ROWS = (
     Row("Chat that quotes its prompt", "No speculation", 1.5, "quote", _CHAT, (f"{_PLAIN}/chat",)),
     Row("Second turn, first token", "No prefix reuse", 10, "second-turn", _CHAT,
         ("fleetserve-variants/no_reuse",), by_first_token=True),
-    Row("Native GPT, fp32, 16 streams", "vLLM", 1.1, "gpt-16", "fleetserve/gpt", ("vllm-gpt",)),
+    Row("Native GPT, fp32, 16 streams", "vLLM", 1.1, "gpt-16", _GPT, ("vllm-gpt",)),
     Row("Rerank, fp32", "vLLM", 1.15, "rerank", _RERANKER, ("vllm-rerank",)),
     Row("Rerank, fp32", "sentence-transformers", None, "rerank", _RERANKER,
         ("sentence-transformers",)),
@@ -78,20 +81,24 @@ def judge(results: Results, row: Row) -> Outcome | None:
             return 1 / figures["first_token_ms"]["p50"]
         return figures["rate_per_s"]["median"]
 
-    ours = find(results, row.ours, row.workload)
-    rivals = [each for where in row.rivals if (each := find(results, where, row.workload))]
+    ours, rivals = (_measured(results, side, row.workload) for side in (row.ours, row.rivals))
     if not ours or not rivals:
         return None
-    theirs = max(rivals, key=speed)
-    plain = find(results, f"{_PLAIN}/{row.ours.partition('/')[2]}", row.workload)
+    best, theirs = max(ours, key=lambda where: speed(ours[where])), max(rivals.values(), key=speed)
+    model = best.partition("/")[2]
+    plain = find(results, f"{_PLAIN}/{model}", row.workload)
     # The bare engine speculates too, so only a peer is a fair match for the plain figure.
     against_peer = not row.rivals[0].startswith(("fleetserve", "bare-engine"))
     plain_ratio = speed(plain) / speed(theirs) if plain and against_peer else None
-    return Outcome(ours, theirs, speed(ours) / speed(theirs), plain_ratio)
+    return Outcome(model, ours[best], theirs, speed(ours[best]) / speed(theirs), plain_ratio)
+
+
+def _measured(results: Results, side: tuple[str, ...], workload: str) -> dict[str, Any]:
+    return {where: figures for where in side if (figures := find(results, where, workload))}
 
 
 def why_unmeasured(results: Results, row: Row) -> str:
-    sides = row.rivals if find(results, row.ours, row.workload) else (row.ours,)
+    sides = row.rivals if _measured(results, row.ours, row.workload) else row.ours
     server = sides[0].partition("/")[0]
     entry = results["servers"].get(server)
     return (

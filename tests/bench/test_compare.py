@@ -68,6 +68,12 @@ def test_a_peer_counts_at_its_best_setting():
     assert judge(results, row_of("actions", "llama-server")).ratio == 0.5
 
 
+def test_the_fastest_backend_is_the_better_of_ours():
+    row = next(row for row in ROWS if "fastest backend" in row.work)
+    assert judge(results_with({"fleetserve": 150}), row).model == "chat"
+    assert judge(results_with({"fleetserve-variants": 150}), row).model == "onnx"
+
+
 def test_the_ratio_without_speculation_stands_beside_the_main_one():
     results = results_with({"fleetserve": 150, "fleetserve-no-speculation": 90})
     outcome = judge(results, row_of("chat-1", "vLLM"))
