@@ -96,7 +96,7 @@ def trace(
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise LoadError(f"torch.onnx cannot export this model: {cause}") from error
+        raise LoadError(f"torch.onnx cannot export it, so use transformers: {cause}") from error
     assert program is not None
     return program.model
 

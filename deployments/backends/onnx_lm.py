@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from deployments.anatomy import read_anatomy
 from deployments.backends.hf_tokenizer import HfTokenizer
 from deployments.backends.onnx_export import exported_file, ready_file
 from deployments.backends.onnx_graph import export_decoder
@@ -30,6 +31,7 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
         "n_layer": getattr(config, "num_hidden_layers", None),
         "n_head": getattr(config, "num_attention_heads", None),
         "n_embd": getattr(config, "hidden_size", None),
+        "parameters": read_anatomy(spec).parameters,
     }
     return LoadedModel(
         BatchingEngine(runner, tokenizer, share), tokenizer, runner.vocab_size, facts
@@ -52,7 +54,8 @@ def load_runner(spec: TextSpec, share: Share) -> Runner:
             session = open_session(path, providers, share)
             obstacle = trial.run(OnnxRunner(session, _TRIAL_KV_TOKENS, share.device))
         if obstacle:
-            raise LoadError(f"onnx cannot run {spec.source}: {obstacle}")
+            cause = obstacle.partition(";")[0]  # what follows is a remedy for transformers
+            raise LoadError(f"onnx cannot run {spec.source}: {cause}")
 
     path = exported_file(spec, share, AutoModelForCausalLM, export)
     return OnnxRunner(open_session(path, providers, share), share.kv_tokens, share.device)

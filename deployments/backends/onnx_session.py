@@ -11,6 +11,7 @@ import numpy as np
 import onnxruntime as ort
 
 from deployments.errors import LoadError
+from deployments.hardware import cpu_count
 from deployments.specs import Share
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
@@ -45,7 +46,7 @@ def choose_providers(names: Sequence[str], share: Share) -> list[str]:
 def open_session(path: Path, providers: Sequence[str], share: Share) -> Any:
     options = ort.SessionOptions()
     # A number also stops ONNX Runtime from pinning its threads to cores that other replicas use.
-    options.intra_op_num_threads = share.threads or os.cpu_count() or 1
+    options.intra_op_num_threads = share.threads or cpu_count()
     # Threads spin between the operators of one run, and sleep as soon as it ends.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.enable_mem_pattern = False  # it keeps a plan for each input shape, and few recur
