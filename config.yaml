@@ -18,7 +18,7 @@ applications:
           source: cross-encoder/ms-marco-MiniLM-L6-v2
         action:
           kind: action
-          source: HuggingFaceTB/SmolLM2-135M-Instruct
+          source: builtin:sumobot
         gpt:
           kind: gpt
           source: openai-community/gpt2

@@ -6,6 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,7 +51,11 @@ def load_model(spec: ModelSpec, shares: Sequence[Share]) -> Loaded:
             logger.warning("Falling back to %s, because of %s", share.backend, failures[-1])
             gc.collect()
         try:
-            return Loaded(_load_with_retries(spec, share), share, "; ".join(failures) or None)
+            # On a thread that then ends, and its OpenMP team with it. With more teams than cores
+            # alive, OpenMP sleeps between any two kernels, and a step has hundreds.
+            with ThreadPoolExecutor(1, "load") as thread:
+                model = thread.submit(_load_with_retries, spec, share).result()
+            return Loaded(model, share, "; ".join(failures) or None)
         except LoadError as error:
             failures.append(f"{share.backend}: {error}")
         except Exception as error:

@@ -1,6 +1,7 @@
 """What every model deployment does besides its work: load, warm up, report, and stay healthy."""
 
 import asyncio
+import os
 import time
 from abc import ABC, abstractmethod
 from collections import deque
@@ -23,6 +24,7 @@ Publish = Callable[[ReplicaReport], Awaitable[None]]
 
 _REPORT_PERIOD_S = 0.25  # while something changes
 _HEARTBEAT_S = 2.0
+_EXIT_DELAY_S = 1.0  # for the failed health check to reach the controller's log
 _LATENCY_WINDOW_S = 10.0
 
 
@@ -54,7 +56,13 @@ class Replica(ABC):
         return dict(self.facts)
 
     async def check_health(self) -> None:
-        self._runtime.check_health()
+        try:
+            self._runtime.check_health()
+        except Exception:
+            # Serve would drain this replica, and its requests would wait on an engine that will
+            # never answer. Once the process is gone, the ingress moves them.
+            asyncio.get_running_loop().call_later(_EXIT_DELAY_S, os._exit, 1)
+            raise
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         since_s = time.monotonic() - _LATENCY_WINDOW_S

@@ -37,6 +37,11 @@ _LOCAL_ONLY = {
 _FOR_ONE_MACHINE = {
     "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
     "RAY_worker_niceness": "0",  # else any other program on a laptop starves the models
+    # Ray's housekeeping shares the models' cores, and each wake-up stalls a step.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.33",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "1000",
+    "RAY_DASHBOARD_AGENT_CHECK_PARENT_INTERVAL_S": "2",
+    "EVENT_AGENT_REPORT_INTERVAL_SECONDS": "2",
 }
 _OBJECT_STORE_BYTES = 256 * 2**20  # requests travel by gRPC, so next to nothing is stored
 _START_TIMEOUT_S = 180
@@ -86,6 +91,8 @@ class LocalRay:
         self.env |= {
             "HOME": str(self.folder),
             "RAY_ADDRESS": self.address,
+            "DASHBOARD_METRIC_PORT": str(free_port()),
+            "AUTOSCALER_METRIC_PORT": str(free_port()),
             "RAY_AUTH_TOKEN_PATH": str(self.token_path),
             "no_proxy": f"{HOST},localhost,{os.environ.get('no_proxy', '')}",
         }
@@ -160,8 +167,9 @@ class LocalRay:
         command += [str(path), "--address", self.dashboard_url]
         done = subprocess.run(command, env=self.env, capture_output=True, text=True)
         if done.returncode:
+            self._check_running(self._nodes[0])
             last_block = done.stderr.strip().rpartition("\n    ")[2].partition("\n")[2]
-            raise LaunchError(f"`serve deploy` refused the config:\n{last_block or done.stderr}")
+            raise LaunchError(f"`serve deploy` failed:\n{last_block or done.stderr}")
 
     def applications(self) -> dict[str, Any]:
         """Ray Serve's details of each application: its status, deployments and replicas."""

@@ -11,6 +11,7 @@ def fleet():
         "chat": {"kind": "chat", "source": SMOL, "max_context": 2048},
         "reranker": {"kind": "reranker", "source": MINILM},
         "action": {"kind": "action", "source": SMOL},
+        "sumobot": {"kind": "action", "source": "builtin:sumobot"},
         "gpt": {"kind": "gpt", "source": GPT2},
     }
     with running_fleet(models) as running:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from deployments.errors import LoadError
+from deployments.hardware import cpu_count
 from deployments.specs import BaseSpec, Share
 
 OWNER_PID_VARIABLE = "FLEETSERVE_VLLM_OWNER_PID"
@@ -68,7 +69,7 @@ def environment(share: Share) -> dict[str, str]:
     }
     if share.device == "cpu":
         variables |= {
-            "OMP_NUM_THREADS": str(share.threads or os.cpu_count() or 1),
+            "OMP_NUM_THREADS": str(share.threads or cpu_count()),
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or all replicas take the same cores
             # The model runs in the engine's process, and not in a further one that it polls.
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",

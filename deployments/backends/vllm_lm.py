@@ -32,6 +32,7 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
     tokenizer.piece(0)  # builds a table, which would later block the event loop
     generating = {
         "runner": "generate",
+        "enable_prefix_caching": None if spec.prefix_reuse else False,  # None: wherever it works
         "max_num_seqs": share.max_concurrency,
         "max_num_batched_tokens": STEP_TOKENS[share.device] + share.max_concurrency,
         "structured_outputs_config": {"backend": "guidance"},  # Job.grammar is in its syntax

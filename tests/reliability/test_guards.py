@@ -139,6 +139,8 @@ def test_a_full_queue_is_refused_at_once_and_spares_other_models(fleet):
             assert {(each.status_code, each.headers["Retry-After"]) for each in flood} == {
                 (429, "1")
             }
+        with pytest.raises(openai.RateLimitError):
+            fleet.openai.with_options(api_key=KEY).completions.create(model="narrow", prompt="x")
         query = fleet.http.post("/query", json={"state": "x"})
         assert query.status_code == 200
         assert query.json() == {
@@ -146,7 +148,7 @@ def test_a_full_queue_is_refused_at_once_and_spares_other_models(fleet):
             "message": "Failed to process request",
             "action": {},
         }
-    assert fleet.http.get("/stats").json()["errors"] == errors + 41
+    assert fleet.http.get("/stats").json()["errors"] == errors + 42
     wait_until_idle(fleet, "narrow")
     assert fleet.http.post("/query", json={"state": "x"}).json()["action"]
 
