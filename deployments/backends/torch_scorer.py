@@ -13,6 +13,7 @@ from transformers import (
 
 from deployments.backends.hf_model import load_pretrained
 from deployments.backends.kalm import DEFAULT_CACHE_BYTES, Kalm
+from deployments.backends.packing import pack_linears
 from deployments.scoring.batcher import BatchingScorer, pad
 from deployments.scoring.checkpoint import Checkpoint
 from deployments.scoring.formats import KalmFormat, Qwen3Format
@@ -36,7 +37,7 @@ def load(spec: RerankerSpec, share: Share) -> Scorer:
         forward = YesNoDecoder(model, layout)
     else:
         forward = CrossEncoder(model, layout.pad_id)
-    # No `pack_linears`: it pays for a few rows at a time, and is slower at a batch's hundreds.
+    pack_linears(model.base_model)
     limits = BATCH_LIMITS[share.device]
     return BatchingScorer(layout, forward, limits, checkpoint.facts(limits.pairs))
 

@@ -1,4 +1,4 @@
-"""The console's page and files. They hold no data, so they need no API key: the page asks for it."""
+"""The console's page and files. They hold no data, so need no API key: the page asks for it."""
 
 import html
 from importlib.resources import files

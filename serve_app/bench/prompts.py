@@ -54,7 +54,7 @@ def opening(rng: Random) -> str:
 
 
 def search(rng: Random, documents: int) -> tuple[str, list[str]]:
-    """A query, and documents of mixed lengths: about 84 tokens a pair."""
+    """A query, and documents of mixed lengths: about 80 tokens a pair."""
     query = f"Who {rng.choice(_DEEDS)} {rng.choice(_THINGS)} {rng.choice(_PLACES)}?"
     return query, [passage(rng, rng.randint(2, 9)) for _ in range(documents)]
 

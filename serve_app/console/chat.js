@@ -103,7 +103,7 @@ export function mount(panel) {
 
   function draw() {
     // Elements are kept, so reasoning that was unfolded stays so.
-    const nodes = chat.turns.map((turn, index) => fillTurn(log.children[index] ?? turnNode(turn), turn));
+    const nodes = chat.turns.map((turn, at) => fillTurn(log.children[at] ?? turnNode(turn), turn));
     log.replaceChildren(...nodes);
     log.ariaBusy = String(activity.busy);
     log.scrollTop = log.scrollHeight;

@@ -20,8 +20,8 @@ export function mount(panel) {
 
   function onPlan(plan) {
     const models = Object.entries(plan.models).map(([name, model], index) => {
-      const past = trends.get(name) ?? Array(TREND_POINTS).fill(0);
-      trends.set(name, [...past.slice(1), model.load?.requests_per_s ?? 0]);
+      const past = trends.get(name) ?? [];
+      trends.set(name, [...past, model.load?.requests_per_s ?? 0].slice(-TREND_POINTS));
       return { ...model, name, colour: COLOURS[index % COLOURS.length], trend: trends.get(name) };
     });
     const unread = Object.keys(plan.failed).filter((name) => !(name in plan.models));
@@ -71,7 +71,9 @@ function arrange(pool, models) {
 
 function hostBars(plan, models) {
   const sharesOf = (key) =>
-    models.flatMap((model) => Array(model[key] ? model.replicas : 0).fill({ model, size: model[key] }));
+    models
+      .filter((model) => model[key] > 0)
+      .flatMap((model) => Array(model.replicas).fill({ model, size: model[key] }));
   const [cpus, ram] = [sharesOf("num_cpus"), sharesOf("ram_bytes")];
   return [
     bar("CPU", cpus, plan.cpus, short, `${short(sum(cpus))} of ${count(plan.cpus, "core")}`),
@@ -122,16 +124,17 @@ function heading(name, status) {
 }
 
 function trendLine(values) {
-  const [svg, area] = ["svg", "polygon"].map((tag) => document.createElementNS(SVG, tag));
+  const create = (tag) => document.createElementNS(SVG, tag);
+  const [svg, area, line] = ["svg", "polygon", "polyline"].map(create);
   const [top, last] = [Math.max(...values) || 1, values.length - 1];
   const points = values.map((value, index) => `${index},${9.5 - (9 * value) / top}`);
-  // The outline closes outside the view, so only its top edge shows.
-  area.setAttribute("points", `${points.join(" ")} ${last + 9},20 -9,20`);
-  svg.setAttribute("viewBox", `0 0 ${last} 10`);
+  line.setAttribute("points", points.join(" "));
+  area.setAttribute("points", `${points.join(" ")} ${last},10 0,10`);
+  svg.setAttribute("viewBox", `0 0 ${last || 1} 10`);
   svg.setAttribute("preserveAspectRatio", "none");
   svg.setAttribute("role", "img");
-  svg.ariaLabel = "Requests per second over the last minute";
-  svg.append(area);
+  svg.ariaLabel = "Requests per second, lately";
+  svg.append(area, line);
   return svg;
 }
 
