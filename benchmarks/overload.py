@@ -77,13 +77,20 @@ SIZES: dict[str, tuple[str, int, Callable[[int], Any]]] = {
         8,
         lambda n: {"prompt": [f"{next(_fresh)} {SENTENCE}" for _ in range(n)], "max_tokens": 8},
     ),
-    "stop strings": ("/v1/chat/completions", 4, lambda n: chat() | {"stop": [f"the {i}" for i in range(n)]}),
+    "stop strings": (
+        "/v1/chat/completions",
+        4,
+        lambda n: chat() | {"stop": [f"the {i}" for i in range(n)]},
+    ),
     "schema properties": (
         "/v1/chat/completions",
         20,
-        lambda n: chat() | {"guided_json": {"properties": {f"p{i}": {} for i in range(n)}, "type": "object"}},
+        lambda n: (
+            chat()
+            | {"guided_json": {"properties": {f"p{i}": {} for i in range(n)}, "type": "object"}}
+        ),
     ),
-}  # fmt: skip
+}
 
 
 async def grow(http: aiohttp.ClientSession, launcher: psutil.Process) -> None:

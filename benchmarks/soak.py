@@ -39,8 +39,13 @@ MODELS = {
     },
     "gpt": {"kind": "gpt", "source": "openai-community/gpt2", "cache_size": 0, **ON_WORKERS},
     "reranker": {"kind": "reranker", "source": "cross-encoder/ms-marco-MiniLM-L6-v2", **ON_WORKERS},
-    "action": {"kind": "action", "source": "builtin:sumobot", "sampling": {"temperature": 0}, **ON_WORKERS},
-}  # fmt: skip
+    "action": {
+        "kind": "action",
+        "source": "builtin:sumobot",
+        "sampling": {"temperature": 0},
+        **ON_WORKERS,
+    },
+}
 TOPICS = ("the sea", "bread", "volcanoes", "chess")
 # Each at its part of the run. Between a burst and a lull, the policy adds and drains a replica.
 EVENTS = (

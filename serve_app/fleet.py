@@ -71,7 +71,7 @@ class Fleet:
         self._posting = asyncio.create_task(self._keep_posting())
 
     def find(self, name: str | None, kinds: Sequence[Kind]) -> Model:
-        """The model with that name or source; without one, the default of the first kind present."""
+        """The model with that name or source; without one, the first kind's default."""
         if not name:
             defaults = (n for kind in kinds for n, spec in self.specs.items() if spec.kind == kind)
             if (name := next(defaults, None)) is None:

@@ -1,4 +1,4 @@
-"""A private Ray cluster on this machine that contacts no other host and leaves no process behind."""
+"""A private Ray on this machine that contacts no other host and leaves no process behind."""
 
 import ctypes
 import json

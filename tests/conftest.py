@@ -1,4 +1,14 @@
+import os
+import tempfile
+
 import pytest
+
+
+def pytest_configure(config):
+    """Keep the tests' conversions and exports out of the user's cache."""
+    assets = tempfile.TemporaryDirectory(prefix="fleetserve-assets-")
+    config.add_cleanup(assets.cleanup)
+    os.environ["HF_ASSETS_CACHE"] = assets.name
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Compiles the C kernels of this folder for this very CPU, once per process. It takes about a second."""
+"""Compiles the C kernels of this folder for this very CPU, once per process, in about a second."""
 
 import ctypes
 import logging

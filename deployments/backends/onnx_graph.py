@@ -59,7 +59,7 @@ GROUP_FIELDS = 15
 def export_decoder(model: Any, path: Path) -> None:
     """Takes the model over."""
     model.set_attn_implementation(SHARED_ATTENTION)
-    survey = _Survey()
+    survey: Any = _Survey()
     try:
         with torch.no_grad():
             forward_batch(model, survey)

@@ -15,7 +15,7 @@ from deployments.hardware import cpu_count
 from deployments.specs import Share
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
-NUMPY_TYPES = {
+NUMPY_TYPES: dict[str, Any] = {
     "tensor(float)": np.float32,
     "tensor(float16)": np.float16,
     "tensor(int64)": np.int64,

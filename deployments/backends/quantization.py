@@ -129,7 +129,7 @@ def _storable(scales: Tensor) -> Tensor:
 def linear_weight(module: nn.Module) -> Tensor | None:
     """The [out, in] weights of a plain linear layer, or None for any other module."""
     if type(module) is Conv1D:  # GPT-2's name for a transposed nn.Linear
-        return module.weight.data.T
+        return module.get_parameter("weight").data.T
     return module.weight.data if type(module) is nn.Linear else None
 
 

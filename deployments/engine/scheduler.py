@@ -107,9 +107,9 @@ class Scheduler:
         # Prefill delays the next token of every stream, so it gets less while there are any.
         budget = max(1, self.step_tokens // 2) if chunks else self.step_tokens
         prefilling = deque(seq for seq in self.running if seq.pending > 1)
-        while budget and (sequence := prefilling.popleft() if prefilling else self._admit()):
-            chunks[sequence] = self._chunk(sequence, budget)
-            budget -= len(chunks[sequence].tokens)
+        while budget and (seq := prefilling.popleft() if prefilling else self._admit()):
+            chunks[seq] = self._chunk(seq, budget)
+            budget -= len(chunks[seq].tokens)
 
         moves, self._moves = self._moves, []
         return Step(moves, chunks)

@@ -92,7 +92,7 @@ def test_the_fleet_describes_itself(fleet):
     assert (health["status"], health["model_loaded"]) == ("healthy", True)
     backends = {name: entry["backend"] for name, entry in health["models"].items()}
     assert backends.items() >= {"chat": "transformers", "action": "llama_cpp"}.items()
-    assert backends.keys() == {"chat", "reranker", "action", "gpt"}
+    assert backends.keys() == {"chat", "reranker", "action", "sumobot", "gpt"}
     keys = {"kind", "backend", "num_gpus", "num_cpus", "memory_bytes"}
     for entry in fleet.http.get("/plan").json()["models"].values():
         assert entry.keys() >= keys | {"min_replicas", "max_replicas"}
@@ -266,7 +266,7 @@ def test_a_schema_error_is_422_and_names_the_field(fleet, path, body, field):
     ("path", "body", "status", "detail"),
     [
         ("/rerank", {"query": "", "documents": [""], "top_k": -1}, 400, "top_k"),
-        ("/models/nobody/chat", {"messages": HI}, 404, "chat, reranker, action, gpt"),
+        ("/models/nobody/chat", {"messages": HI}, 404, "chat, reranker, action, sumobot, gpt"),
         ("/models/gpt/chat", {"messages": HI}, 400, "/generate"),
         ("/chat", {"messages": [{"role": "user", "content": " a" * 3000}]}, 400, r"30\d\d.*2048"),
         ("/generate/stream", {"prompt": " a" * 3000}, 400, "3000.*1024"),

@@ -32,7 +32,8 @@ def token_id(text):
 
 
 def test_models_are_listed_and_found_by_name_or_source(fleet):
-    assert [card.id for card in fleet.openai.models.list()] == ["chat", "reranker", "action", "gpt"]
+    names = [card.id for card in fleet.openai.models.list()]
+    assert names == ["chat", "reranker", "action", "sumobot", "gpt"]
     assert fleet.openai.models.retrieve("chat").max_model_len == 2048
     assert fleet.openai.models.retrieve(GPT2).id == "gpt"
     assert (

@@ -146,6 +146,19 @@ def test_the_gpus_follow_the_load_with_no_failed_request(cluster):
     assert "gave a replica to b" in str(load)
 
 
+def test_each_turn_of_a_conversation_finds_the_replica_that_cached_it(cluster):
+    def usage(messages):
+        body = {"model": "b", "messages": messages, "max_tokens": 1}
+        return cluster.http.post("/v1/chat/completions", json=body).json()["usage"]
+
+    assert cluster.replicas("RUNNING")["b"] == 3
+    for topic in range(12):
+        first = [{"role": "user", "content": f"{topic}. Tell me about the sea. " * 8}]
+        length = usage(first)["prompt_tokens"]
+        later = [{"role": "assistant", "content": "No."}, {"role": "user", "content": "Please."}]
+        assert usage(first + later)["prompt_tokens_details"]["cached_tokens"] >= length
+
+
 def test_a_model_wakes_even_on_a_full_cluster_and_returns_to_zero(cluster):
     with cluster.under_load("b", clients=4):
         cluster.wait_for_running(b=3)

@@ -1,4 +1,4 @@
-"""The README's own commands, from a wheel, outside the checkout, on a machine with only loopback."""
+"""The README's own commands, from a wheel, outside the checkout, with only loopback."""
 
 import json
 import os
@@ -21,7 +21,10 @@ MAKE, CALLS, COMMANDS = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read
 ISOLATED = ["unshare", "--net", "--map-root-user"]
 # The kernel counts every attempt to reach an address that has no route, a DNS look-up included.
 SCRIPT = """
-unrouted() {{ nstat --ignore --noupdate --zeros IpOutNoRoutes Ip6OutNoRoutes | awk '{{n += $2}} END {{print n}}'; }}
+unrouted() {{
+    nstat --ignore --noupdate --zeros IpOutNoRoutes Ip6OutNoRoutes |
+        awk '{{n += $2}} END {{print n}}'
+}}
 (echo > /dev/udp/127.0.0.1/9) 2>/dev/null || true  # while even loopback is down: it must be counted
 unrouted > unrouted_before.txt
 ip link set lo up
@@ -48,10 +51,13 @@ def pip(*arguments):
 def outputs(tmp_path_factory):
     if subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
         pytest.skip("this user may not make a network namespace")
-    for model in yaml.safe_load(DEFAULT_CONFIG.read_text())["applications"][0]["args"]["models"].values():
+    (application,) = yaml.safe_load(DEFAULT_CONFIG.read_text())["applications"]
+    for model in application["args"]["models"].values():
         fetch(model["source"])
     build, site, elsewhere = (tmp_path_factory.mktemp(name) for name in ("build", "site", "run"))
-    shutil.copytree(ROOT, build / "source", ignore=shutil.ignore_patterns(".*", "*.egg-info", "build"))
+    shutil.copytree(
+        ROOT, build / "source", ignore=shutil.ignore_patterns(".*", "*.egg-info", "build")
+    )
     pip("wheel", "--no-deps", "--wheel-dir", build, build / "source")
     pip("install", "--no-deps", "--target", site, *build.glob("*.whl"))
 
