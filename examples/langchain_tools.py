@@ -5,18 +5,16 @@ export OPENAI_BASE_URL=http://127.0.0.1:8000/v1 OPENAI_API_KEY=unused
 python examples/langchain_tools.py
 """
 
-from typing import Literal
-
 from langchain_core.messages import BaseMessage, HumanMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 
 
 @tool
-def temperature(city: Literal["Oslo", "Rome", "Cairo"]) -> str:
+def temperature(city: str) -> str:
     """Look up today's temperature in a city."""
-    celsius = {"Oslo": 4, "Rome": 17, "Cairo": 29}[city]
-    return f"It is {celsius} degrees in {city}."
+    celsius = {"Oslo": 4, "Rome": 17, "Cairo": 29}.get(city)
+    return f"{city} is unknown." if celsius is None else f"It is {celsius} degrees in {city}."
 
 
 model = ChatOpenAI(model="chat", temperature=0, max_completion_tokens=48)

@@ -32,6 +32,7 @@ _ROUTES: dict[Kind, str] = {
 }
 _POST_PERIOD_S = 1.0
 _STATUS_MAX_AGE_S = 0.5
+_IN_USE_MAX_AGE_S = 10
 
 
 @dataclass(frozen=True)
@@ -139,18 +140,27 @@ class Fleet:
         while True:
             with suppress(Unavailable):
                 await self._post_counts()
-            if any(m.in_flight > m.plan.share.max_concurrency for m in self.models.values()):
+            if any(map(self._needs_a_look, self.models.values())):
                 with suppress(Exception):  # admission then goes on with the counts that it has
-                    await self.standings()
+                    for name, standing in (await self.standings()).items():
+                        if standing.error and not standing.replicas and name in self.models:
+                            self.models[name].give_up()
             await asyncio.sleep(_POST_PERIOD_S)
+
+    def _needs_a_look(self, model: Model) -> bool:
+        """Whether its requests depend on a count of replicas that may have changed."""
+        is_stale = time.monotonic() - self._standings_s > _IN_USE_MAX_AGE_S
+        covered = 0 if is_stale or not model.replicas else model.plan.share.max_concurrency
+        return model.in_flight > covered
 
 
 def load_failure(status: str, message: str) -> str | None:
     """Why a deployment cannot start, from Ray Serve's status and its message with a traceback."""
     if causes := re.findall(r"^[\w.]*LoadError: (.*)", message, re.MULTILINE):
         return causes[-1]
-    if status == "DEPLOY_FAILED":
-        return message.strip().splitlines()[-1] if message.strip() else "its replica did not start"
+    # A replica that dies during a deploy gives this status too, but Ray replaces that one.
+    if status == "DEPLOY_FAILED" and "failed to start" in message:
+        return message.strip().splitlines()[-1]
     return None
 
 

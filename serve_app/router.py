@@ -45,6 +45,7 @@ class Model:
         self.in_flight = 0
         self.replicas = 0  # running, as last seen
         self._handle = handle
+        self._waits: set[asyncio.Timeout] = set()
 
     async def generate(
         self, requests: Sequence[GenerateRequest], deadline_ms: float | None = None
@@ -85,6 +86,12 @@ class Model:
         """Any other method of a replica, such as `tokenize`."""
         with self._admitted(1):
             return await self._call(method, args, None)
+
+    def give_up(self) -> None:
+        """Fail the requests that wait. Ray would keep them for a replica that cannot start."""
+        while self._waits:
+            if not (wait := self._waits.pop()).expired():
+                wait.reschedule(0)
 
     async def _call(self, method: str, args: tuple[Any, ...], deadline: float | None) -> Any:
         for attempt in count(1):
@@ -143,17 +150,21 @@ class Model:
     @asynccontextmanager
     async def _waiting(self, deadline: float | None) -> AsyncIterator[None]:
         """Bound one wait for a replica, and unwrap what it raises."""
+        wait = asyncio.timeout(deadline - time.time() if deadline else MAX_SILENCE_S)
         try:
-            async with asyncio.timeout(deadline - time.time() if deadline else MAX_SILENCE_S):
+            async with wait:
+                self._waits.add(wait)
                 yield
         except RayTaskError as error:
             raise error.cause from None
-        except DeploymentUnavailableError:
-            raise Unavailable(f"model '{self.name}' could not be loaded") from None
-        except TimeoutError:
+        except (DeploymentUnavailableError, TimeoutError) as error:
+            if isinstance(error, DeploymentUnavailableError) or wait not in self._waits:
+                raise Unavailable(f"model '{self.name}' could not be loaded") from None
             if deadline:
                 raise DeadlineExceeded("the deadline passed before the answer was ready") from None
             raise Unavailable(f"model '{self.name}' was silent for {MAX_SILENCE_S} s") from None
+        finally:
+            self._waits.discard(wait)
 
     def _count_loss(self, attempt: int) -> None:
         if attempt == MAX_ATTEMPTS:

@@ -63,7 +63,7 @@ def to_problem(error: Exception) -> Problem:
             for each in error.errors()[:_MAX_VIOLATIONS]
         ]
         # Of the alternatives in a union, the one that matched furthest says most.
-        worst = max(violations, key=lambda each: len(each["loc"]))
+        worst = max(violations, key=lambda v: (len(v["loc"]), not v["type"].endswith("_type")))
         keys = [str(key) for key in worst["loc"][1:]]
         field = ".".join(key for key in keys if not _UNION_MEMBER.fullmatch(key)) or None
         return Problem(422, f"{field or 'body'}: {worst['msg']}", field, violations=violations)

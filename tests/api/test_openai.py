@@ -6,8 +6,13 @@ import secrets
 
 import openai
 import pytest
+import torch
+from llama_cpp import Llama
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from deployments.backends.gguf_convert import cached_conversion
+from deployments.sources import Source
+from deployments.specs import ChatSpec
 from tests.support.models import GPT2, SMOL, hub_tokenizer, plain_greedy, plain_logits
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -161,10 +166,19 @@ def test_characters_that_span_tokens(ask):
     assert bytes(byte for entry in entries for byte in entry.bytes) == text.encode()
 
 
-def test_chat_logprobs_equal_plain_transformers(ask, model, plain_smol):
+def q8_logits(ids):
+    """From llama.cpp's own class: on unlikely tokens, Q8_0 strays from float32 by over 1."""
+    path = cached_conversion(Source.of(ChatSpec(source=SMOL)), "q8_0")
+    llama = Llama(str(path), logits_all=True, verbose=False)
+    llama.eval(ids)
+    return torch.tensor(llama.scores[: len(ids)])
+
+
+def test_chat_logprobs_equal_the_plain_runtimes(ask, model, plain_smol):
     entries = ask(logprobs=True, top_logprobs=3, max_tokens=3).choices[0].logprobs.content
-    ids = [token_id(entry.token) for entry in entries]
-    rows = plain_logits(plain_smol, template_ids(HI) + ids[:-1])[-3:].log_softmax(-1)
+    ids = template_ids(HI) + [token_id(entry.token) for entry in entries[:-1]]
+    logits = plain_logits(plain_smol, ids) if model == "chat" else q8_logits(ids)
+    rows = logits[-3:].log_softmax(-1)
     for entry, row in zip(entries, rows, strict=True):
         assert len(entry.top_logprobs) == 3 and entry.top_logprobs[0].token == entry.token
         for each in (entry, *entry.top_logprobs):
@@ -313,7 +327,9 @@ def test_one_long_prompt_refuses_the_whole_batch(complete):
 
 def test_the_sdk_raises_the_class_that_fits(fleet):
     client = fleet.openai
-    with pytest.raises(openai.NotFoundError, match="chat, reranker, action, gpt") as caught:
+    with pytest.raises(
+        openai.NotFoundError, match="chat, reranker, action, sumobot, gpt"
+    ) as caught:
         client.chat.completions.create(model="gpt-4o", messages=HI)
     assert caught.value.code == "model_not_found"
     with pytest.raises(openai.NotFoundError):

@@ -18,7 +18,13 @@ def test_measures_every_model_in_its_own_unit(fleet):
     assert result.exit_code == 0, result.output
     figures = json.loads(result.stdout)
     units = {name: each["unit"] for name, each in figures.items()}
-    assert units == {"chat": "tokens", "reranker": "pairs", "action": "actions", "gpt": "tokens"}
+    assert units == {
+        "chat": "tokens",
+        "reranker": "pairs",
+        "action": "actions",
+        "sumobot": "actions",
+        "gpt": "tokens",
+    }
     for each in figures.values():
         assert each["requests"] == 2
         assert each["rate_per_s"]["median"] > 0

@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from deployments.errors import InvalidRequest
 from deployments.protocol import Constraint, GenerateRequest, Prompt, Sampling
@@ -201,6 +201,15 @@ class CompletionBody(GenerationBody):
     max_tokens: int | None = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=limits.MAX_TOP_LOGPROBS)
     echo: bool | None = False
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _count_prompts(cls, prompt: Any) -> Any:
+        """Or the error would be about whichever member of the union got furthest."""
+        is_long = isinstance(prompt, list) and len(prompt) > limits.MAX_PROMPTS
+        if is_long and isinstance(prompt[0], str | list):
+            raise ValueError(f"has {len(prompt)} prompts, over the limit of {limits.MAX_PROMPTS}")
+        return prompt
 
     def prompts(self) -> list[Any]:
         single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
