@@ -33,6 +33,11 @@ def chat(turns: int = 1, words: str = "Tell me about the sea.") -> dict[str, Any
     return {"messages": messages, "max_tokens": NEW_TOKENS, "ignore_eos": True}
 
 
+def schema(size: int) -> dict[str, Any]:
+    names = [f"p{i}" for i in range(size)]
+    return {"type": "object", "properties": {name: {} for name in names}, "required": names}
+
+
 async def post(http: aiohttp.ClientSession, route: str, body: Any) -> tuple[int, float]:
     started_s = time.monotonic()
     async with http.post(route, json=body) as response:
@@ -85,10 +90,7 @@ SIZES: dict[str, tuple[str, int, Callable[[int], Any]]] = {
     "schema properties": (
         "/v1/chat/completions",
         20,
-        lambda n: (
-            chat()
-            | {"guided_json": {"properties": {f"p{i}": {} for i in range(n)}, "type": "object"}}
-        ),
+        lambda n: chat() | {"guided_json": schema(n)},
     ),
 }
 
