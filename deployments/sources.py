@@ -12,7 +12,13 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
-from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
+from huggingface_hub import (
+    HfApi,
+    errors,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 
 from deployments.errors import LoadError
 from deployments.specs import BaseSpec
@@ -166,11 +172,13 @@ class Source:
         return str(self.folder or self.repo_id)
 
     def _download(self, name: str, cached_only: bool) -> Path:
-        return Path(
-            hf_hub_download(
-                self.repo_id, name, revision=self.revision, local_files_only=cached_only
-            )
-        )
+        if not cached_only:
+            return Path(hf_hub_download(self.repo_id, name, revision=self.revision))
+        # Not with `local_files_only`: even then, the hub's client looks up its user agent online.
+        path = try_to_load_from_cache(self.repo_id, name, revision=self.revision)
+        if not isinstance(path, str):
+            raise errors.LocalEntryNotFoundError(name)
+        return Path(path)
 
     def _is_complete(self, folder: Path) -> bool:
         """Whether a cached snapshot can be loaded: a download may have been cut short."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import Tensor, nn
 
 from deployments.artifacts import cached_artifact
@@ -104,7 +105,7 @@ def trace(
 def save(model: Any, path: Path) -> None:
     for node in model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, which outweigh the graph
-    ir.passes.common.RemoveUnusedNodesPass()(model)
+    RemoveUnusedNodesPass()(model)
     ir.save(model, path, external_data=f"{path.name}_data")
 
 

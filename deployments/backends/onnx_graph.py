@@ -21,6 +21,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import InlinePass
 from torch import Tensor, nn
 from torch.onnx.ops import symbolic
 
@@ -86,7 +87,7 @@ def export_decoder(model: Any, path: Path) -> None:
     graph = trace(_Step(model, list(inputs)), inputs, outputs)
     attend = ir.serde.deserialize_function(onnx.parser.parse_function(_ATTEND))
     graph.functions[attend.identifier()] = attend
-    ir.passes.common.InlinePass()(graph)
+    InlinePass()(graph)
     save(graph, path)
 
 

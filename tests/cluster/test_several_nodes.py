@@ -142,8 +142,8 @@ def test_the_gpus_follow_the_load_with_no_failed_request(cluster):
     for _, node, resources in cluster.allocations():
         on_each_node[node] += resources.get("GPU", 0)
     assert sorted((+on_each_node).values()) == [1, 1]
-    load = cluster.http.get("/plan").json()["models"]["a"]["load"]
-    assert "gave a replica to b" in str(load)
+    scaling = cluster.http.get("/plan").json()["models"]["a"]["last_scaling"]
+    assert "gave a replica to b" in scaling["reason"]
 
 
 def test_each_turn_of_a_conversation_finds_the_replica_that_cached_it(cluster):
@@ -172,7 +172,7 @@ def test_the_grafana_dashboard_reads_metrics_that_are_exported(cluster):
     wanted = set(re.findall(r"ray_\w+", dashboard))
     too_long = {"model": "a", "prompt": "word " * 2000}
     assert cluster.http.post("/v1/completions", json=too_long).status_code == 400
-    (discovery,) = cluster.ray.folder.rglob("prom_metrics_service_discovery.json")
+    discovery = cluster.ray.logs.parent / "prom_metrics_service_discovery.json"
 
     def missing():
         time.sleep(1)
