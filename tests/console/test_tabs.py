@@ -203,7 +203,8 @@ def test_arena_bots_move_on_their_models_answers(page):
     expect(page.locator(".play")).to_have_text("Start")
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+# Bouts that end: replayed blind, a long stalemate magnifies the last bit of each language's sine.
+@pytest.mark.parametrize("seed", [0, 2, 3])
 def test_the_arena_has_the_simulators_rules(page, seed):
     rng = random.Random(seed)
     bout, moves, states = Bout(rng), [], []
