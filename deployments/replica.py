@@ -22,7 +22,7 @@ from deployments.text.model import TextModel
 
 Publish = Callable[[ReplicaReport], Awaitable[None]]
 
-_REPORT_PERIOD_S = 0.25  # while something changes
+_REPORT_PERIOD_S = 0.5  # while something changes
 _HEARTBEAT_S = 2.0
 _EXIT_DELAY_S = 1.0  # for the failed health check to reach the controller's log
 _LATENCY_WINDOW_S = 10.0

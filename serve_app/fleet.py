@@ -31,8 +31,10 @@ _ROUTES: dict[Kind, str] = {
     "gpt": "/v1/completions or /generate",
 }
 _POST_PERIOD_S = 1.0
+# Asking the controller costs tens of milliseconds of CPU.
 _STATUS_MAX_AGE_S = 0.5
-_IN_USE_MAX_AGE_S = 10
+_QUEUEING_MAX_AGE_S = 3
+_IN_USE_MAX_AGE_S = 30
 
 
 @dataclass(frozen=True)
@@ -149,9 +151,9 @@ class Fleet:
 
     def _needs_a_look(self, model: Model) -> bool:
         """Whether its requests depend on a count of replicas that may have changed."""
-        is_stale = time.monotonic() - self._standings_s > _IN_USE_MAX_AGE_S
-        covered = 0 if is_stale or not model.replicas else model.plan.share.max_concurrency
-        return model.in_flight > covered
+        is_queueing = model.in_flight > model.plan.share.max_concurrency * min(1, model.replicas)
+        max_age_s = _QUEUEING_MAX_AGE_S if is_queueing else _IN_USE_MAX_AGE_S
+        return model.in_flight > 0 and time.monotonic() - self._standings_s > max_age_s
 
 
 def load_failure(status: str, message: str) -> str | None:

@@ -23,6 +23,7 @@ from serve_app.planner import make_plan
 from serve_app.wire.access import OPEN_WARNING, ApiKeys, is_loopback
 
 _USUAL_DASHBOARD_PORT = 8265
+_WATCH_PERIOD_S = 10
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _EXAMPLES: dict[Kind, tuple[str, Any]] = {
     "chat": ("/chat", {"messages": [{"role": "user", "content": "Hello!"}]}),
@@ -76,12 +77,12 @@ class _Launch:
             fleet_application(self._document)["args"].setdefault("dashboard_url", ray.dashboard_url)
             ray.deploy(self._document)
             with self._console.status("") as spinner:
-                while loading := self._look(ray):
+                while loading := self._look(ray) or ([] if self._answers() else [INGRESS]):
                     spinner.update(f"Loading {', '.join(loading)}")
                     time.sleep(0.5)
             self._announce(ray)
             while True:
-                time.sleep(5)
+                time.sleep(_WATCH_PERIOD_S)
                 self._look(ray)
 
     def _fetch_and_plan(self) -> None:
@@ -121,7 +122,7 @@ class _Launch:
                     self._console.print(f"[green]✓[/] {name} {state}")
         self._check_any_left()
         starting = [name for name in deployments if name not in self._ready | self._failed]
-        return starting or ([] if deployments and self._answers() else [INGRESS])
+        return starting if deployments else [INGRESS]
 
     def _answers(self) -> bool:
         with suppress(httpx.HTTPError):

@@ -42,6 +42,10 @@ _FOR_ONE_MACHINE = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "1000",
     "RAY_DASHBOARD_AGENT_CHECK_PARENT_INTERVAL_S": "2",
     "EVENT_AGENT_REPORT_INTERVAL_SECONDS": "2",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_memory_monitor_refresh_ms": "1000",
+    "RAY_task_events_report_interval_ms": "5000",
 }
 _OBJECT_STORE_BYTES = 256 * 2**20  # requests travel by gRPC, so next to nothing is stored
 _START_TIMEOUT_S = 180

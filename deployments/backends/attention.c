@@ -1,9 +1,9 @@
 // Causal attention in float32, read straight from the KV pool's cells, for the few tokens per
-// sequence of a decode step. Called from paged_kv.py, which otherwise has to copy them out first.
+// sequence of a decode step. Called from cpu_attention.py. torch would have to copy them out first.
 
-#include <math.h>
-#include <stdint.h>
 #include <stdlib.h>
+
+#include "kernels.h"
 
 typedef struct {
     int64_t row;      // of `query` and `out`
@@ -49,8 +49,10 @@ int attend(const Token *tokens, int64_t count, const int64_t *cells, const float
         }
         for (float *row = weights; row < weights + repeats * length; row += length) {
             float peak = row[0], total = 0;
+#pragma omp simd reduction(max : peak)
             for (int64_t i = 1; i < length; i++) peak = row[i] > peak ? row[i] : peak;
-            for (int64_t i = 0; i < length; i++) total += row[i] = expf(row[i] - peak);
+#pragma omp simd reduction(+ : total)
+            for (int64_t i = 0; i < length; i++) total += row[i] = exponential(row[i] - peak);
             for (int64_t i = 0; i < length; i++) row[i] /= total;
         }
         for (int64_t d = 0; d < repeats * size; d++) sums[d] = 0;

@@ -8,8 +8,7 @@
 // Weights that bfloat16 holds exactly are stored "narrow", two to a word, and widened in registers.
 // That halves the traffic and changes no bit of the result. Nor does the number of rows.
 
-#include <stdint.h>
-#include <string.h>
+#include "kernels.h"
 
 #if defined(__AVX512F__)
 #define LANES 16
@@ -25,12 +24,6 @@
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-
-typedef struct {
-    const words *panels;
-    const float *bias; // padded to whole panels
-    int64_t inputs, outputs, narrow;
-} Weights;
 
 const int panel_columns = COLUMNS;
 
@@ -59,7 +52,7 @@ INLINE void tile(int rows, int narrow, const float *x, const words *panel, const
 
 INLINE void block(int narrow, const Weights *w, int64_t index, const float *x, float *y, int rows) {
     int64_t inputs = w->inputs, column = index * COLUMNS, vectors = narrow ? 1 : 2;
-    const words *panel = w->panels + index * inputs * vectors;
+    const words *panel = (const words *)w->panels + index * inputs * vectors;
     const char *ahead = (const char *)(panel + inputs * vectors);
     int tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
     int64_t step = (vectors * sizeof(words) + tiles - 1) / tiles; // each tile fetches its part
@@ -80,11 +73,11 @@ INLINE void block(int narrow, const Weights *w, int64_t index, const float *x, f
     }
 }
 
-void linear(const Weights *w, const float *x, float *y, int64_t rows, int threads) {
+void multiply(const Weights *w, const float *x, float *y, int64_t rows) {
     int64_t panels = (w->outputs + COLUMNS - 1) / COLUMNS;
     int64_t blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
     // Guided: long runs keep the reads sequential, and a thread that loses its core is covered for.
-#pragma omp parallel for schedule(guided, 2) num_threads(threads)
+#pragma omp for schedule(guided, 2) nowait
     for (int64_t task = 0; task < blocks * panels; task++) {
         int64_t start = rows * (task / panels) / blocks, end = rows * (task / panels + 1) / blocks;
         const float *in = x + start * w->inputs;
@@ -94,4 +87,9 @@ void linear(const Weights *w, const float *x, float *y, int64_t rows, int thread
         else
             block(0, w, task % panels, in, out, end - start);
     }
+}
+
+void linear(const Weights *w, const float *x, float *y, int64_t rows, int threads) {
+#pragma omp parallel num_threads(threads)
+    multiply(w, x, y, rows);
 }

@@ -46,7 +46,7 @@ class PackedLinear(nn.Module):
             self.out_features,
             narrow,
         )
-        self._address = ctypes.addressof(self._weights)
+        self.address = ctypes.addressof(self._weights)
         self._multiply = kernels.linear
         self._multiply.argtypes = (c_void_p, c_void_p, c_void_p, c_int64, c_int)
 
@@ -57,7 +57,7 @@ class PackedLinear(nn.Module):
         x = x.contiguous()
         y = x.new_empty((*leading, self.out_features))
         rows = x.numel() // inputs
-        self._multiply(self._address, x.data_ptr(), y.data_ptr(), rows, torch.get_num_threads())
+        self._multiply(self.address, x.data_ptr(), y.data_ptr(), rows, torch.get_num_threads())
         return y
 
 

@@ -5,7 +5,7 @@ is used only if the config allows it and a trial at load matches the model's own
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM
 
+from deployments.backends.fused_decoder import FusedDecoder, can_fuse
 from deployments.backends.hf_model import load_pretrained
 from deployments.backends.hf_tokenizer import HfTokenizer
 from deployments.backends.own_cache import OwnCacheRunner
@@ -54,14 +55,19 @@ def build_runner(model: Any, share: Share) -> Runner:
     if obstacle is None:
         own_attention = model.config._attn_implementation
         model.set_attn_implementation(SHARED_ATTENTION)
-        runner = partial(
-            PagedRunner, partial(forward_batch, model), trial.vocab_size, device=model.device
-        )
+        runner = partial(PagedRunner, vocab_size=trial.vocab_size, device=model.device)
+        forward: Callable[[Batch], Tensor] = partial(forward_batch, model)
         with _uncalled_linears(model) as uncalled:
-            obstacle = trial.run(runner(2 * _TRIAL_TOKENS))
+            obstacle = trial.run(runner(forward, kv_tokens=2 * _TRIAL_TOKENS))
         if obstacle is None:
             pack_linears(model, skip=uncalled)  # the model reads those layers' weights itself
-            return runner(share.kv_tokens)
+            if can_fuse(model):
+                fused = FusedDecoder(model)
+                if fault := trial.run(runner(fused, kv_tokens=2 * _TRIAL_TOKENS)):
+                    logger.warning("This model's layers are not fused: %s", fault)
+                else:
+                    forward = fused
+            return runner(forward, kv_tokens=share.kv_tokens)
         model.set_attn_implementation(own_attention)
 
     logger.warning("This model runs one sequence at a time, on its own cache: %s", obstacle)

@@ -27,6 +27,10 @@ STALL_S = 300  # far above the slowest honest step: a large model's prefill chun
 # A step of this many tokens is bound by reading the weights, so it takes little longer than a step
 # of one. Guesses fill the spare rows, and stop when real sequences need them.
 _CHEAP_ROWS = {"cpu": 12, "llama_cpp": 4, "cuda": 64}
+# Each delta that is sent costs the replica, the ingress and the proxy about 2 ms of CPU, which on a
+# CPU node the model loses. So the more streams there are, the more tokens go in one.
+_PAUSE_PER_STREAM_S = 0.02
+_LONGEST_PAUSE_S = {"cpu": 0.25, "cuda": 0.05}
 
 
 class BatchingEngine:
@@ -43,6 +47,7 @@ class BatchingEngine:
         )
         slow_kernels = share.backend == "llama_cpp" and share.device == "cpu"
         self._cheap_rows = _CHEAP_ROWS["llama_cpp" if slow_kernels else share.device]
+        self._longest_pause_s = _LONGEST_PAUSE_S[share.device]
         self._replies: dict[Sequence, Reply] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._activity = Activity()
@@ -160,8 +165,9 @@ class BatchingEngine:
                 self._runner.free(move.slot)
         if not step.chunks:
             return
+        pause_s = min(self._longest_pause_s, _PAUSE_PER_STREAM_S * len(step.chunks))
         for sequence in step.chunks:
-            self._replies[sequence].mark_started()
+            self._replies[sequence].enter_step(pause_s)
         try:
             logits = self._runner.forward(list(step.chunks.values()))
             self._scheduler.advance(step)

@@ -1,6 +1,7 @@
 """One job's progress: the engine thread writes its deltas and an asyncio task reads them."""
 
 import asyncio
+import math
 import secrets
 import time
 from collections import deque
@@ -28,9 +29,14 @@ class Outbox:
         self._loop = asyncio.get_running_loop()
         self._ready = asyncio.Event()
         self._items: deque[Delta | FleetError] = deque()
+        self._woken_s = -math.inf
 
-    def put(self, item: Delta | FleetError) -> None:
+    def put(self, item: Delta | FleetError, pause_s: float = 0) -> None:
+        """A reader that was woken within `pause_s` sleeps on, until a later item."""
         self._items.append(item)
+        if (now_s := time.monotonic()) - self._woken_s < pause_s:
+            return
+        self._woken_s = now_s
         with suppress(RuntimeError):  # the reader's loop has closed
             self._loop.call_soon_threadsafe(self._ready.set)
 
@@ -54,6 +60,7 @@ class Reply:
         self.job = job
         self.outbox = outbox
         self.finished = False
+        self._pause_s = 0.0  # the least time between two deltas that reach the reader
         tokens = [*job.prompt_ids, *job.resume_ids]
         logits_from = 0 if job.prompt_logprobs else len(tokens) - 1
         self.sequence = Sequence(tokens, logits_from, job.prefix_reuse)
@@ -76,7 +83,8 @@ class Reply:
     def length(self) -> int:
         return len(self.sequence.tokens) - len(self.job.prompt_ids)
 
-    def mark_started(self) -> None:
+    def enter_step(self, pause_s: float) -> None:
+        self._pause_s = pause_s
         self._started_s = self._started_s or time.monotonic()
 
     def draft(self, spare_rows: int) -> list[int]:
@@ -154,7 +162,8 @@ class Reply:
                 finish_reason=reason,
                 compute_s=now_s - self._started_s,
                 decode_s=now_s - self._first_token_s,
-            )
+            ),
+            0 if self.finished else self._pause_s,
         )
 
     def _logprob(self, token: int, logprobs: Tensor) -> TokenLogprob:

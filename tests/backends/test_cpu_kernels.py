@@ -3,7 +3,12 @@ import torch
 from torch import nn
 
 from deployments.backends import cpu_kernels
+from deployments.backends.fused_decoder import FusedDecoder
 from deployments.backends.packing import PackedLinear, pack_linears
+from deployments.backends.paged_kv import PagedRunner
+from deployments.engine.interfaces import Chunk
+from tests.runner_suite import random_tokens
+from tests.support.models import plain_logits, tiny_model
 
 needs_kernels = pytest.mark.skipif(not cpu_kernels.c_compiler(), reason="needs Linux and gcc")
 
@@ -46,6 +51,23 @@ def test_storing_weights_narrow_changes_no_bit():
     narrow, wide = map(packed, layers)
     assert narrow.panels.nbytes * 2 == wide.panels.nbytes
     assert torch.equal(narrow(x)[:, 1:], wide(x)[:, 1:])
+
+
+@needs_kernels
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@torch.no_grad()
+def test_fused_layers_equal_transformers(family):
+    model, text = tiny_model(family), random_tokens(0, 40)
+    for weight in model.parameters():
+        if weight.ndim == 1:  # norms start as ones and biases as zeros, which would hide a mix-up
+            weight.add_(torch.randn_like(weight) / 2)
+    model.model.layers[0].mlp.gate_proj.weight[:4] *= 500  # beyond the range of e^x
+    expected = plain_logits(model, text)
+    pack_linears(model)
+    runner = PagedRunner(FusedDecoder(model), 128, 64, "cpu")
+    assert runner.forward([Chunk(0, 0, text[:9], 0)]).shape == (0, 128)
+    found = runner.forward([Chunk(0, 9, text[9:], 31), Chunk(1, 0, text[:1], 1)])
+    torch.testing.assert_close(found, torch.cat([expected[9:], expected[:1]]), atol=1e-4, rtol=0)
 
 
 def test_without_a_compiler_torch_runs_it_and_the_log_says_why(monkeypatch, caplog):

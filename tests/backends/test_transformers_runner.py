@@ -18,6 +18,10 @@ BATCHED = {
     "llama": ("llama", {}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen2-sliding": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1},
+    ),
     "gpt2": ("gpt2", {}),
     "sliding-window": ("mistral", {"sliding_window": 12}),
     "some-layers-sliding": (

@@ -10,8 +10,9 @@ import torch
 from deployments.engine import loop
 from deployments.engine.detokenizer import Detokenizer
 from deployments.engine.interfaces import Job
+from deployments.engine.reply import Outbox
 from deployments.errors import DeadlineExceeded, EngineFailure, InvalidRequest
-from deployments.protocol import Sampling, merge
+from deployments.protocol import Delta, Sampling, merge
 from tests.support.fakes import ByteTokenizer, LedgerRunner, certain, hashed
 from tests.support.models import cpu_share
 
@@ -184,3 +185,17 @@ async def test_a_dead_thread_fails_its_requests_and_the_health_check(start):
     engine.close()
     with pytest.raises(EngineFailure, match="died"):
         engine.check_health()
+
+
+async def test_an_outbox_holds_tokens_for_its_pause_but_never_the_first_or_the_last():
+    outbox = Outbox()
+    reader = asyncio.create_task(outbox.take())
+    await asyncio.sleep(0)
+    outbox.put(Delta("a"), pause_s=3600)
+    assert (await reader).text == "a"
+    reader = asyncio.create_task(outbox.take())
+    await asyncio.sleep(0)
+    outbox.put(Delta("b"), pause_s=3600)
+    assert not (await asyncio.wait([reader], timeout=0.05))[0]
+    outbox.put(Delta("c", finish_reason="stop"))
+    assert (await reader).text == "bc"

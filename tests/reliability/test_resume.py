@@ -31,7 +31,8 @@ REQUESTS = [
     {"temperature": 0, "ignore_eos": True},
     SEEDED | {"ignore_eos": True},
     SEEDED | {"guided_regex": "[🙂🙃🦀🦊]{30}"},  # every character spans tokens
-    SEEDED | {"guided_regex": "(DEFG[0-9]){18}DEFGHIJ!", "stop": "DEFGHIJ"},  # text is held
+    # Text is held back. Forced tokens come several to a step, so it is long enough to meet a kill.
+    SEEDED | {"guided_regex": "(DEFG[0-9]){36}DEFGHIJ!", "stop": "DEFGHIJ", "max_tokens": 200},
     SEEDED
     | {
         "tools": [{"function": {"name": "note", "parameters": NOTE | {"required": ["text"]}}}],
