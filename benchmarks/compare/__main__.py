@@ -72,7 +72,9 @@ def main() -> None:
         else:
             (logs / name).mkdir(exist_ok=True)
             rounds = 1 if options.smoke else options.rounds
-            entry = measure(SERVERS[name], logs / name, rounds, options.smoke)
+            # A shared machine's speed drifts. This shows a reader how far.
+            probe = {} if options.smoke else {"float32_flops": describe_machine()["float32_flops"]}
+            entry = probe | measure(SERVERS[name], logs / name, rounds, options.smoke)
             results["servers"][name] = entry
             for problem in entry.keys() & {"missing", "error"}:
                 print(f"  {problem}: {entry[problem]}", flush=True)

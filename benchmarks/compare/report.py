@@ -94,14 +94,16 @@ def latencies(results: Results) -> Table:
 
 
 def footprints(results: Results) -> Table:
-    yield "Server", "Start-up", "Peak memory", "Of which replicas"
+    yield "Server", "Start-up", "Peak memory", "Of which replicas", "Machine just before"
     for server, entry in results["servers"].items():
         if "memory_bytes" not in entry:
-            yield server, "missing" if "missing" in entry else "failed", "-", "-"
+            yield server, "missing" if "missing" in entry else "failed", "-", "-", "-"
             continue
         replicas = entry.get("replica_memory_bytes", {})
         parts = ", ".join(f"{name} {_gb(size)}" for name, size in replicas.items())
-        yield server, f"{entry['startup_s']:.0f} s", _gb(entry["memory_bytes"]), parts or "-"
+        startup, flops = f"{entry['startup_s']:.0f} s", entry.get("float32_flops")
+        speed = f"{flops / 1e9:.0f} GFLOP/s" if flops else "-"
+        yield server, startup, _gb(entry["memory_bytes"]), parts or "-", speed
 
 
 def hardware(results: Results) -> str:

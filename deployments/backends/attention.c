@@ -47,14 +47,7 @@ int attend(const Token *tokens, int64_t count, const int64_t *cells, const float
                 weights[r * length + i] = dot * scale;
             }
         }
-        for (float *row = weights; row < weights + repeats * length; row += length) {
-            float peak = row[0], total = 0;
-#pragma omp simd reduction(max : peak)
-            for (int64_t i = 1; i < length; i++) peak = row[i] > peak ? row[i] : peak;
-#pragma omp simd reduction(+ : total)
-            for (int64_t i = 0; i < length; i++) total += row[i] = exponential(row[i] - peak);
-            for (int64_t i = 0; i < length; i++) row[i] /= total;
-        }
+        for (int64_t r = 0; r < repeats; r++) softmax(weights + r * length, length, 1);
         for (int64_t d = 0; d < repeats * size; d++) sums[d] = 0;
         for (int64_t i = 0; i < length; i++) {
             const float *restrict value = CELL(values, i);

@@ -4,6 +4,7 @@ import ctypes
 import logging
 import subprocess
 import tempfile
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 
@@ -41,3 +42,8 @@ def load_kernels() -> ctypes.CDLL | None:
             cause = getattr(error, "stderr", None) or str(error)
     logger.warning("Using torch's slower CPU kernels in place of Fleetserve's: %s", cause)
     return None
+
+
+def is_builtin(model: object, families: Collection[str]) -> bool:
+    """Whether the model's code is transformers' own for one of these, not a namesake's."""
+    return type(model).__module__ in {f"transformers.models.{x}.modeling_{x}" for x in families}

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deployments.backends.cpu_kernels import load_kernels
+from deployments.backends.cpu_kernels import is_builtin, load_kernels
 from deployments.backends.packing import PackedLinear
 from deployments.backends.paged_kv import Batch
 
@@ -46,7 +46,7 @@ def _describe(layer: Any) -> _Layer:
 
 def can_fuse(model: Any) -> bool:
     return (
-        type(model).__module__.removeprefix("transformers.models.").split(".")[0] in _FAMILIES
+        is_builtin(model, _FAMILIES)
         and model.config.hidden_act == "silu"
         and all(type(x) is PackedLinear for layer in model.model.layers for x in _linears(layer))
     )

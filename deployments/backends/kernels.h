@@ -24,3 +24,17 @@ static inline float exponential(float x) {
     memcpy(&power_of_two, &bits, sizeof bits);
     return power_of_two * (1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * tail))));
 }
+
+// Of scale × row, in place. The scale is positive.
+static inline void softmax(float *row, int64_t length, float scale) {
+    float peak = row[0], total = 0;
+#pragma omp simd reduction(max : peak)
+    for (int64_t i = 0; i < length; i++) peak = row[i] > peak ? row[i] : peak;
+#pragma omp simd reduction(+ : total)
+    for (int64_t i = 0; i < length; i++) {
+        // The floor is far below rounding, and keeps later products from becoming slow subnormals.
+        float x = (row[i] - peak) * scale;
+        total += row[i] = exponential(x < -50 ? -50 : x);
+    }
+    for (int64_t i = 0; i < length; i++) row[i] *= 1 / total;
+}

@@ -11,6 +11,7 @@ from transformers import (
     AutoModelForSequenceClassification,
 )
 
+from deployments.backends.fused_encoder import FusedEncoder, can_fuse
 from deployments.backends.hf_model import load_pretrained
 from deployments.backends.kalm import DEFAULT_CACHE_BYTES, Kalm
 from deployments.backends.packing import pack_linears
@@ -29,6 +30,7 @@ def load(spec: RerankerSpec, share: Share) -> Scorer:
     checkpoint = Checkpoint.fetch(spec, share)
     layout = checkpoint.format
     model = load_pretrained(_auto_class(checkpoint), checkpoint.folder, spec, share)
+    pack_linears(model.base_model)
     forward: Forward
     if isinstance(layout, KalmFormat):
         cache_bytes = share.kv_bytes or DEFAULT_CACHE_BYTES
@@ -37,7 +39,6 @@ def load(spec: RerankerSpec, share: Share) -> Scorer:
         forward = YesNoDecoder(model, layout)
     else:
         forward = CrossEncoder(model, layout.pad_id)
-    pack_linears(model.base_model)
     limits = BATCH_LIMITS[share.device]
     return BatchingScorer(layout, forward, limits, checkpoint.facts(limits.pairs))
 
@@ -60,6 +61,7 @@ class CrossEncoder:
     def __init__(self, model: Any, pad_id: int) -> None:
         self._model = model
         self._pad_id = pad_id
+        self._fused = FusedEncoder(model) if can_fuse(model) else None
         skip_unread_tokens(model)
 
     @torch.inference_mode()
@@ -68,7 +70,7 @@ class CrossEncoder:
             name: torch.from_numpy(array).to(self._model.device)
             for name, array in pad(pairs, self._pad_id).items()
         }
-        return read_margins(self._model(**inputs).logits)
+        return read_margins(self._fused(inputs) if self._fused else self._model(**inputs).logits)
 
 
 def skip_unread_tokens(model: Any) -> None:

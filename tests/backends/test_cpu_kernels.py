@@ -1,16 +1,26 @@
 import pytest
 import torch
 from torch import nn
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from deployments.backends import cpu_kernels
 from deployments.backends.fused_decoder import FusedDecoder
+from deployments.backends.fused_encoder import FusedEncoder
 from deployments.backends.packing import PackedLinear, pack_linears
 from deployments.backends.paged_kv import PagedRunner
 from deployments.engine.interfaces import Chunk
 from tests.runner_suite import random_tokens
-from tests.support.models import plain_logits, tiny_model
+from tests.support.models import TINY, plain_logits, tiny_model
 
 needs_kernels = pytest.mark.skipif(not cpu_kernels.c_compiler(), reason="needs Linux and gcc")
+
+
+def disturbed(model):
+    """Norms start as ones and biases as zeros, which would hide a mix-up."""
+    for weight in model.parameters():
+        if weight.ndim == 1:
+            weight.add_(torch.randn_like(weight) / 2)
+    return model
 
 
 def packed(linear):
@@ -57,10 +67,7 @@ def test_storing_weights_narrow_changes_no_bit():
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
 @torch.no_grad()
 def test_fused_layers_equal_transformers(family):
-    model, text = tiny_model(family), random_tokens(0, 40)
-    for weight in model.parameters():
-        if weight.ndim == 1:  # norms start as ones and biases as zeros, which would hide a mix-up
-            weight.add_(torch.randn_like(weight) / 2)
+    model, text = disturbed(tiny_model(family)), random_tokens(0, 40)
     model.model.layers[0].mlp.gate_proj.weight[:4] *= 500  # beyond the range of e^x
     expected = plain_logits(model, text)
     pack_linears(model)
@@ -68,6 +75,24 @@ def test_fused_layers_equal_transformers(family):
     assert runner.forward([Chunk(0, 0, text[:9], 0)]).shape == (0, 128)
     found = runner.forward([Chunk(0, 9, text[9:], 31), Chunk(1, 0, text[:1], 1)])
     torch.testing.assert_close(found, torch.cat([expected[9:], expected[:1]]), atol=1e-4, rtol=0)
+
+
+@needs_kernels
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "camembert"])
+@torch.no_grad()
+def test_the_fused_encoder_equals_transformers_at_every_length(family):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **TINY)
+    model = disturbed(AutoModelForSequenceClassification.from_config(config).eval())
+    mask = torch.arange(35) < torch.arange(1, 36)[:, None]
+    inputs = {
+        "input_ids": torch.randint(3, 128, mask.shape) * mask,
+        "attention_mask": mask.long(),
+        "token_type_ids": torch.randint(2, mask.shape),
+    }
+    expected = model(**inputs).logits
+    pack_linears(model.base_model)
+    torch.testing.assert_close(FusedEncoder(model)(inputs), expected, atol=1e-5, rtol=0)
 
 
 def test_without_a_compiler_torch_runs_it_and_the_log_says_why(monkeypatch, caplog):
