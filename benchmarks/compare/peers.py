@@ -23,7 +23,6 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 MINILM = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
-INT8_BACKEND = "onnx"  # the fastest whose int8 is within 3% of float32's perplexity
 
 CORES = sorted(os.sched_getaffinity(0))
 VLLM_VENV = Path(__file__).parents[2] / ".venv-vllm"
@@ -143,7 +142,7 @@ def _require(module: str) -> None:
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _CHAT = {"kind": "chat", "source": SMOL, "max_context": 2048, "max_concurrency": 64}
 _ONNX = _CHAT | {"backend": "onnx"}
-_INT8 = _CHAT | {"backend": INT8_BACKEND, "quantization": "int8"}
+_INT8 = _CHAT | {"quantization": "int8"}
 _Q8 = {"source": SMOL, "backend": "llama_cpp", "quantization": "q8_0"}
 _GGUF = {"kind": "chat", "max_context": 2048} | _Q8
 _GPT = {"kind": "gpt", "source": GPT2}
@@ -174,7 +173,6 @@ SERVERS = {
     "llama-server-unified": _llama_server("--kv-unified"),
     "fleetserve-no-speculation": _fleet(
         chat=(_CHAT | _PLAIN, [*_BOTH, work.QUOTE]),
-        onnx=(_ONNX | _PLAIN, _BOTH),
         int8=(_INT8 | _PLAIN, [work.CHAT_1]),
         gguf=(_GGUF | _PLAIN, [work.CHAT_16]),
         gpt=(_GPT | _PLAIN, [work.GPT_16]),

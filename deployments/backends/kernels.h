@@ -4,8 +4,8 @@
 
 typedef struct {
     const void *panels;
-    const float *bias; // padded to whole panels
-    int64_t inputs, outputs, narrow;
+    const float *bias, *scales; // padded to whole panels; only one-byte weights have scales
+    int64_t inputs, outputs, weight_bytes;
 } Weights;
 
 // y = x W^T + bias, shared among the threads of a parallel region. They leave without waiting.

@@ -6,7 +6,8 @@
 // and the next panel is fetched while this one is multiplied.
 //
 // Weights that bfloat16 holds exactly are stored "narrow", two to a word, and widened in registers.
-// That halves the traffic and changes no bit of the result. Nor does the number of rows.
+// That halves the traffic and changes no bit of the result. Nor does the number of rows. int8
+// codes are stored four to a word, for two inputs, and their sums are scaled at the end.
 
 #include "kernels.h"
 
@@ -23,22 +24,27 @@
 #define INLINE static inline __attribute__((always_inline))
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 const int panel_columns = COLUMNS;
 
-// `rows` and `narrow` are constants after inlining, so the sums live in registers.
-INLINE void tile(int rows, int narrow, const float *x, const words *panel, const float *bias,
-                 int64_t inputs, const char *ahead, int64_t ahead_step, floats out[][2]) {
+// The weights of input k for one half of the panel's columns.
+INLINE floats widen(int bytes, const words *panel, int64_t k, int half) {
+    if (bytes == 4) return (floats)panel[2 * k + half];
+    if (bytes == 2) return half ? (floats)(panel[k] & 0xffff0000u) : (floats)(panel[k] << 16);
+    words pair = panel[k >> 1] << (uint32_t)(k & 1 ? 0 : 16);
+    return __builtin_convertvector((ints)(pair << (half ? 0 : 8)) >> 24, floats);
+}
+
+// `rows` and `bytes` are constants after inlining, so the sums live in registers.
+INLINE void tile(int rows, int bytes, const float *x, const words *panel, int64_t inputs,
+                 const char *ahead, int64_t ahead_step, floats out[][2]) {
     floats low[TILE_ROWS], high[TILE_ROWS];
-    for (int r = 0; r < rows; r++) {
-        low[r] = *(const floats *)bias;
-        high[r] = *(const floats *)(bias + LANES);
-    }
+    for (int r = 0; r < rows; r++) low[r] = high[r] = (floats){0};
     for (int64_t k = 0; k < inputs; k++, ahead += ahead_step) {
         __builtin_prefetch(ahead, 0, 2);
-        floats first = narrow ? (floats)(panel[k] << 16) : (floats)panel[2 * k];
-        floats second = narrow ? (floats)(panel[k] & 0xffff0000u) : (floats)panel[2 * k + 1];
+        floats first = widen(bytes, panel, k, 0), second = widen(bytes, panel, k, 1);
         for (int r = 0; r < rows; r++) {
             low[r] += x[r * inputs + k] * first;
             high[r] += x[r * inputs + k] * second;
@@ -50,20 +56,24 @@ INLINE void tile(int rows, int narrow, const float *x, const words *panel, const
     }
 }
 
-INLINE void block(int narrow, const Weights *w, int64_t index, const float *x, float *y, int rows) {
-    int64_t inputs = w->inputs, column = index * COLUMNS, vectors = narrow ? 1 : 2;
-    const words *panel = (const words *)w->panels + index * inputs * vectors;
-    const char *ahead = (const char *)(panel + inputs * vectors);
+INLINE void block(int bytes, const Weights *w, int64_t index, const float *x, float *y, int rows) {
+    int64_t inputs = w->inputs, column = index * COLUMNS, vectors = inputs * bytes / 2;
+    const words *panel = (const words *)w->panels + index * vectors;
+    const char *ahead = (const char *)(panel + vectors);
     int tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
-    int64_t step = (vectors * sizeof(words) + tiles - 1) / tiles; // each tile fetches its part
+    int64_t step = (COLUMNS * bytes + tiles - 1) / tiles; // each tile fetches its part
 
     for (; tiles; tiles--, ahead += step * inputs) {
         int count = (rows + tiles - 1) / tiles;
         floats out[TILE_ROWS][2];
 #define CASE(n) \
-    case n: tile(n, narrow, x, panel, w->bias + column, inputs, ahead, step, out); break;
+    case n: tile(n, bytes, x, panel, inputs, ahead, step, out); break;
         switch (count) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
         for (int r = 0; r < count; r++, x += inputs, y += w->outputs) {
+            for (int half = 0; half < 2; half++) {
+                if (bytes == 1) out[r][half] *= ((const floats *)(w->scales + column))[half];
+                out[r][half] += ((const floats *)(w->bias + column))[half];
+            }
             if (column + COLUMNS <= w->outputs)
                 memcpy(y + column, out[r], sizeof out[r]);
             else
@@ -82,10 +92,11 @@ void multiply(const Weights *w, const float *x, float *y, int64_t rows) {
         int64_t start = rows * (task / panels) / blocks, end = rows * (task / panels + 1) / blocks;
         const float *in = x + start * w->inputs;
         float *out = y + start * w->outputs;
-        if (w->narrow)
-            block(1, w, task % panels, in, out, end - start);
-        else
-            block(0, w, task % panels, in, out, end - start);
+        switch (w->weight_bytes) {
+        case 1: block(1, w, task % panels, in, out, end - start); break;
+        case 2: block(2, w, task % panels, in, out, end - start); break;
+        default: block(4, w, task % panels, in, out, end - start);
+        }
     }
 }
 

@@ -9,42 +9,39 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from deployments.backends.cpu_kernels import load_kernels
+from deployments.backends.quantization import Int8Linear
 
 
 class _Weights(ctypes.Structure):
     _fields_ = (
         ("panels", c_void_p),
         ("bias", c_void_p),
+        ("scales", c_void_p),
         ("inputs", c_int64),
         ("outputs", c_int64),
-        ("narrow", c_int64),
+        ("weight_bytes", c_int64),
     )
 
 
 class PackedLinear(nn.Module):
-    """A float32 nn.Linear. A row's result does not depend on the other rows, even in rounding."""
+    """Computes in float32. A row's result does not depend on the other rows, even in rounding."""
 
-    def __init__(self, linear: nn.Linear, kernels: ctypes.CDLL) -> None:
+    def __init__(self, linear: nn.Linear | Int8Linear, kernels: ctypes.CDLL) -> None:
         super().__init__()
         self.in_features, self.out_features = linear.in_features, linear.out_features
         self.weight = torch.empty(0)  # some models read its dtype
         columns = c_int.in_dll(kernels, "panel_columns").value
         padding = -self.out_features % columns
-        weight = linear.weight.data.to(torch.bfloat16)
-        if not (narrow := torch.equal(weight.float(), linear.weight.data)):
-            weight = linear.weight.data
-        weight = pad(weight, (0, 0, 0, padding)) if padding else weight
-        halves = weight.reshape(-1, 2, columns // 2, self.in_features)
-        # [panel, input, half, lane]; if narrow, a lane's two halves share a word.
-        self.panels = halves.permute((0, 3, 2, 1) if narrow else (0, 3, 1, 2)).contiguous()
+        weight = linear.codes if isinstance(linear, Int8Linear) else _narrowest(linear.weight.data)
+        self.panels = _panels(pad(weight, (0, 0, 0, padding)) if padding else weight, columns)
         bias = torch.zeros(self.out_features) if linear.bias is None else linear.bias.data
-        self.bias = pad(bias, (0, padding))
+        scales = linear.scales.float() if isinstance(linear, Int8Linear) else torch.empty(0)
+        self.bias, self.scales = pad(bias, (0, padding)), pad(scales, (0, padding))
         self._weights = _Weights(
-            self.panels.data_ptr(),
-            self.bias.data_ptr(),
+            *(each.data_ptr() for each in (self.panels, self.bias, self.scales)),
             self.in_features,
             self.out_features,
-            narrow,
+            weight.element_size(),
         )
         self.address = ctypes.addressof(self._weights)
         self._multiply = kernels.linear
@@ -61,19 +58,34 @@ class PackedLinear(nn.Module):
         return y
 
 
+def _narrowest(weight: Tensor) -> Tensor:
+    narrow = weight.to(torch.bfloat16)
+    return narrow if torch.equal(narrow.float(), weight) else weight
+
+
+def _panels(weight: Tensor, columns: int) -> Tensor:
+    """[out, in] in the order in which linear.c's `widen` reads it."""
+    halves = weight.reshape(-1, 2, columns // 2, weight.shape[1])  # [panel, half, lane, input]
+    if weight.element_size() == 1:  # a word holds both halves of two inputs
+        return halves.unflatten(3, (-1, 2)).permute(0, 3, 2, 4, 1).contiguous()
+    return halves.permute((0, 3, 2, 1) if weight.element_size() == 2 else (0, 3, 1, 2)).contiguous()
+
+
 def pack_linears(model: nn.Module, skip: Collection[nn.Module] = ()) -> None:
-    """Replace each float32 nn.Linear on the CPU. Anything else is left as it is.
+    """Replace each plain or int8 linear layer that computes in float32 on the CPU.
 
     A head that is tied to the embedding becomes a second copy of it.
     """
-    for name, child in list(model.named_children()):
-        if type(child) is not nn.Linear:
+    for name in [name for name, _ in model.named_children()]:  # each is freed once it is replaced
+        child = model.get_submodule(name)
+        if not isinstance(child, nn.Linear | Int8Linear):
             pack_linears(child, skip)
-        elif child not in skip and _is_cpu_float32(child.weight) and (kernels := load_kernels()):
+        elif child not in skip and _is_cpu_float32(child) and (kernels := load_kernels()):
             setattr(model, name, PackedLinear(child, kernels))
-            child.weight = nn.Parameter(torch.empty(0))  # freed now, not when the loop ends
 
 
-def _is_cpu_float32(weight: Tensor) -> bool:
-    plain = type(weight) is nn.Parameter  # a quantised weight is a subclass
-    return plain and weight.device.type == "cpu" and weight.dtype == torch.float32
+def _is_cpu_float32(linear: nn.Linear | Int8Linear) -> bool:
+    if isinstance(linear, Int8Linear):
+        return linear.codes.is_cpu and linear.dtype == torch.float32
+    plain = type(linear) is nn.Linear and type(linear.weight) is nn.Parameter  # not a library's own
+    return plain and linear.weight.is_cpu and linear.weight.dtype == torch.float32

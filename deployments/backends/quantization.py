@@ -1,7 +1,8 @@
 """A pass over a finished torch model that stores its linear layers as 8- or 4-bit integers.
 
 Only weights are quantised. Activations get no scales, so nothing that one request computes with
-depends on its batch-mates. The kernels are torch's own, the ones that torchao calls.
+depends on its batch-mates. The kernels here are torch's own, the ones that torchao calls. On a CPU,
+`packing` then takes int8 layers over where it can.
 """
 
 import torch
@@ -32,7 +33,7 @@ class QuantizedLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
-        self._dtype = weight.dtype
+        self.dtype = weight.dtype
         codes, scales = self._compress(weight.float())
         self.register_buffer("codes", codes)
         self.register_buffer("scales", scales)
@@ -41,7 +42,7 @@ class QuantizedLinear(nn.Module):
     @property
     def weight(self) -> Tensor:
         """For the few models that read a layer's weights instead of calling it."""
-        return self._expand(slice(None), self._dtype)
+        return self._expand(slice(None), self.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.in_features).to(self.codes.device)

@@ -20,6 +20,7 @@ from deployments.backends.hf_tokenizer import HfTokenizer
 from deployments.backends.own_cache import OwnCacheRunner
 from deployments.backends.packing import pack_linears
 from deployments.backends.paged_kv import Batch, PagedRunner
+from deployments.backends.quantization import Int8Linear
 from deployments.engine.interfaces import Chunk, LoadedModel, Runner
 from deployments.engine.loop import BatchingEngine
 from deployments.sources import Source
@@ -165,7 +166,9 @@ class Trial:
 
 @contextmanager
 def _uncalled_linears(model: nn.Module) -> Iterator[set[nn.Module]]:
-    uncalled: set[nn.Module] = {each for each in model.modules() if isinstance(each, nn.Linear)}
+    uncalled: set[nn.Module] = {
+        each for each in model.modules() if isinstance(each, nn.Linear | Int8Linear)
+    }
     hooks = [each.register_forward_hook(lambda m, *_: uncalled.discard(m)) for each in uncalled]
     try:
         yield uncalled

@@ -8,6 +8,7 @@ from deployments.backends.fused_decoder import FusedDecoder
 from deployments.backends.fused_encoder import FusedEncoder
 from deployments.backends.packing import PackedLinear, pack_linears
 from deployments.backends.paged_kv import PagedRunner
+from deployments.backends.quantization import Int8Linear
 from deployments.engine.interfaces import Chunk
 from tests.runner_suite import random_tokens
 from tests.support.models import TINY, plain_logits, tiny_model
@@ -48,6 +49,17 @@ def test_linear_equals_torch_and_ignores_batch_mates(inputs, outputs, exact_in_b
         assert torch.equal(layer(x[:rows]), everything[:rows])
     with pytest.raises(ValueError, match="float32 rows"):
         layer(x.double())
+
+
+@needs_kernels
+@pytest.mark.parametrize("outputs", [32, 50])
+def test_int8_codes_give_the_product_with_their_expanded_weights(outputs):
+    torch.manual_seed(0)
+    coded, x = Int8Linear(torch.randn(outputs, 96), torch.randn(outputs)), torch.randn(20, 96)
+    layer = packed(coded)
+    assert layer.panels.element_size() == 1
+    torch.testing.assert_close(layer(x), x @ coded.weight.T + coded.bias, atol=1e-4, rtol=0)
+    assert torch.equal(layer(x[:1]), layer(x)[:1])
 
 
 @needs_kernels

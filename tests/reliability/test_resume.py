@@ -47,7 +47,7 @@ def fleet():
         yield running
 
 
-def read(fleet, model, request, on_chunk=lambda count: None):
+def read(fleet, model, request, on_text=lambda text: None):
     stream = fleet.openai.chat.completions.create(
         model=model,
         messages=[{"role": "user", "content": "Tell me about the sea."}],
@@ -56,13 +56,13 @@ def read(fleet, model, request, on_chunk=lambda count: None):
         extra_body={"max_tokens": 90} | request,
     )
     text, endings, roles = "", [], 0
-    for count, chunk in enumerate(stream):
-        on_chunk(count)
+    for chunk in stream:
         for choice in chunk.choices:
             text += choice.delta.content or ""
             text += "".join(call.function.arguments for call in choice.delta.tool_calls or ())
             roles += choice.delta.role is not None
             endings += filter(None, [choice.finish_reason])
+        on_text(text)
     return text, endings, roles, chunk.usage.prompt_tokens, chunk.usage.completion_tokens
 
 
@@ -76,12 +76,12 @@ def test_streams_are_unbroken_by_kills_at_random_points(fleet, model):
     with ThreadPoolExecutor(len(REQUESTS)) as pool:
         undisturbed = list(pool.map(lambda request: read(fleet, model, request), REQUESTS))
         assert all(text and "\ufffd" not in text for text, *_ in undisturbed[:2])
-        for kill_at in random.Random(model).sample(range(6, 24), 2):
+        for kill_at in random.Random(model).sample(range(12, 50), 2):
             pids, resumes = wait_for(lambda: fleet.pids(model)), fleet.load(model)["resumes"]
             reached = threading.Event()
 
-            def watch(count, kill_at=kill_at, reached=reached):
-                if count == kill_at:
+            def watch(text, kill_at=kill_at, reached=reached):
+                if len(text) >= kill_at:
                     reached.set()
 
             replies = [pool.submit(read, fleet, model, REQUESTS[0], watch)]
@@ -117,8 +117,8 @@ def test_whole_responses_and_reranks_are_retried(fleet):
 def test_a_request_on_which_replicas_keep_dying_is_given_up(fleet):
     killed = set()
 
-    def kill_its_replica(count):
-        if count % 3 == 2:
+    def kill_its_replica(text):
+        if len(text) > 40 * (len(killed) + 1):
             kill(pids := set(fleet.pids("native")) - killed)
             killed.update(pids)
 
