@@ -4,11 +4,13 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 CUDA_COMPILER := $(shell command -v nvcc)
 
 # llama-cpp-python is compiled on install. It can use a GPU only if the CUDA toolkit is there too.
+# CMAKE_ARGS is split at spaces, so a path that has one is left out.
+LEAN := -DLLAVA_BUILD=OFF $(if $(word 2,$(CURDIR)),,-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/llama.cmake)
 ifeq ($(GPU),0)
-  export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
+  export CMAKE_ARGS ?= $(LEAN)
 else
   RUN_EXTRAS := .venv/with-vllm
-  export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF $(if $(CUDA_COMPILER),-DGGML_CUDA=on)
+  export CMAKE_ARGS ?= $(LEAN) $(if $(CUDA_COMPILER),-DGGML_CUDA=on)
 endif
 
 .PHONY: run test test-full test-slow lint bench soak

@@ -21,6 +21,8 @@ from tests.support.models import MINILM, SMOL
 
 MODELS = {
     "chat": {"kind": "chat", "source": SMOL, "max_queue": 32},
+    # Leaves the other cores to the client, the proxy and the ingress, as a larger node would.
+    "one_core": {"kind": "chat", "source": SMOL, "max_queue": 32, "cpus": 1},
     "reranker": {"kind": "reranker", "source": MINILM},
 }
 SETTLE_S, MEASURE_S, NEW_TOKENS = 12, 30, 32
@@ -45,14 +47,14 @@ async def post(http: aiohttp.ClientSession, route: str, body: Any) -> tuple[int,
     return response.status, time.monotonic() - started_s
 
 
-async def offer(http: aiohttp.ClientSession, per_s: float) -> tuple[float, list[float]]:
+async def offer(http: aiohttp.ClientSession, model: str, per_s: float) -> tuple[float, list[float]]:
     """Replies per second over the steady part of the run, and how long each refusal took."""
     started_s = time.monotonic()
     served_s, refusals_s = [], []
 
     async def one(at_s: float) -> None:
         await asyncio.sleep(started_s + at_s - time.monotonic())
-        status, took_s = await post(http, "/v1/chat/completions", chat())
+        status, took_s = await post(http, "/v1/chat/completions", chat() | {"model": model})
         assert status in (200, 429), status
         if status == 429:
             refusals_s.append(took_s)
@@ -63,13 +65,14 @@ async def offer(http: aiohttp.ClientSession, per_s: float) -> tuple[float, list[
     return len(served_s) / MEASURE_S, refusals_s
 
 
-async def flood(http: aiohttp.ClientSession) -> None:
+async def flood(http: aiohttp.ClientSession, model: str) -> None:
     started_s = time.monotonic()
-    await asyncio.gather(*(post(http, "/v1/chat/completions", chat()) for _ in range(64)))
+    bodies = [chat() | {"model": model} for _ in range(64)]
+    await asyncio.gather(*(post(http, "/v1/chat/completions", body) for body in bodies))
     capacity = 64 / (time.monotonic() - started_s)
-    print(f"Capacity: {capacity:.1f} requests/s\n\n| Load | Tokens/s | Refused | Refusal p50 |")
+    print(f"\n{model}: {capacity:.1f} requests/s\n\n| Load | Tokens/s | Refused | Refusal p50 |")
     for multiple in (1.25, 10):
-        replies_per_s, refusals_s = await offer(http, multiple * capacity)
+        replies_per_s, refusals_s = await offer(http, model, multiple * capacity)
         p50 = f"{1000 * statistics.median(refusals_s):.0f} ms" if refusals_s else "-"
         print(f"| {multiple}× | {replies_per_s * NEW_TOKENS:.0f} | {len(refusals_s)} | {p50} |")
 
@@ -116,7 +119,8 @@ async def grow(http: aiohttp.ClientSession, launcher: psutil.Process) -> None:
 async def measure(url: str, launcher: psutil.Process) -> None:
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as http:
         await grow(http, launcher)
-        await flood(http)
+        for model in ("chat", "one_core"):
+            await flood(http, model)
 
 
 if __name__ == "__main__":
