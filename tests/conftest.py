@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 
 import pytest
@@ -9,6 +10,16 @@ def pytest_configure(config):
     assets = tempfile.TemporaryDirectory(prefix="fleetserve-assets-")
     config.add_cleanup(assets.cleanup)
     os.environ["HF_ASSETS_CACHE"] = assets.name
+
+
+@pytest.fixture(autouse=True)
+def torch_threads():
+    """Loading a model may lower them, which would slow every later test."""
+    torch = sys.modules.get("torch")
+    threads = torch and torch.get_num_threads()
+    yield
+    if torch:
+        torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

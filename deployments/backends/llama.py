@@ -30,9 +30,7 @@ from deployments.sources import Source
 from deployments.specs import Share, TextSpec
 
 _GPU_PASS_TOKENS = 512  # fills a GPU; more only takes memory
-_ONE_THREAD_PARAMETERS = (
-    2_000_000  # below this, a second thread only spins on a core that Ray needs
-)
+_ONE_THREAD_PARAMETERS = 2_000_000  # below this, a second thread only spins
 
 
 def load(spec: TextSpec, share: Share) -> LoadedModel:
@@ -46,6 +44,8 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
     else:
         path = cached_conversion(source, gguf_type(spec, share.dtype))
     model = LlamaModel(path, share.device)
+    if not share.threads and llama_cpp.llama_model_n_params(model.handle) < _ONE_THREAD_PARAMETERS:
+        torch.set_num_threads(1)
     runner, tokenizer = LlamaRunner(model, share), LlamaTokenizer(model)
     facts = {
         # Clients see it, so it names no directory of the server.
@@ -152,9 +152,7 @@ def _create_context(model: LlamaModel, share: Share) -> Any:
     # On a CPU a step is one pass, since each pass reads all the weights from memory.
     params.n_ubatch = _GPU_PASS_TOKENS if on_gpu else params.n_batch
     params.n_ctx = max(share.kv_tokens, params.n_batch)  # llama.cpp cuts n_batch to n_ctx
-    is_tiny = llama_cpp.llama_model_n_params(model.handle) < _ONE_THREAD_PARAMETERS
-    usual_threads = 1 if is_tiny else torch.get_num_threads()
-    params.n_threads = params.n_threads_batch = share.threads or usual_threads
+    params.n_threads = params.n_threads_batch = share.threads or torch.get_num_threads()
     params.kv_unified = True  # or the cache is split by sequence, and a partial fork aborts
     params.swa_full = True  # or sliding-window layers get less than the KV budget
     params.offload_kqv = params.op_offload = on_gpu

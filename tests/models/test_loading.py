@@ -19,10 +19,7 @@ GPU_BYTES = 24 * 2**30
 @pytest.fixture(autouse=True)
 def backend(monkeypatch):
     """It loads nothing, and returns the threads that it was given."""
-    threads = torch.get_num_threads()
     monkeypatch.setattr(transformers_lm, "load", lambda spec, share: torch.get_num_threads())
-    yield
-    torch.set_num_threads(threads)
 
 
 def on_gpu(num_gpus):
