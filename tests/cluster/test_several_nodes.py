@@ -177,9 +177,8 @@ def test_the_grafana_dashboard_reads_metrics_that_are_exported(cluster):
     def missing():
         time.sleep(1)
         targets = [t for group in json.loads(discovery.read_text()) for t in group["targets"]]
-        pages = [
-            httpx.get(f"http://{t}/metrics", timeout=60, trust_env=False).text for t in targets
-        ]
+        # The dashboard's client carries Ray's token, which these ports ask for too.
+        pages = [cluster.ray.dashboard.get(f"http://{t}/metrics").text for t in targets]
         return wanted - set(re.findall(r"^ray_\w+", "\n".join(pages), re.MULTILINE))
 
     with suppress(AssertionError):
