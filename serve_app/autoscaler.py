@@ -48,14 +48,18 @@ def decide(
         if ledger.is_starving(name):
             ledger.make_room(name)
         track = tracks[name]
-        if track.lasted(track.unplaced_since, timing.settle_s) and ledger.squeeze(name):
+        if any(readings[donor].draining for donor in track.donors & readings.keys()):
+            tracks[name] = replace(track, room_due_at=now)
+        elif track.is_stranded(timing.settle_s) and ledger.squeeze(name):
             tracks[name] = replace(track, unplaced_since=now, squeezed_at=now)
 
     growing = [name for name in readings if wants[name] > ledger.counts[name]]
-    while growing := [n for n in growing if ledger.counts[n] < wants[n] and n not in ledger.donors]:
+    while growing := [n for n in growing if ledger.counts[n] < wants[n] and not ledger.gave(n)]:
         name = max(growing, key=ledger.urgency)
         if not ledger.grow(name):
             growing.remove(name)
+    for donor, taker in ledger.gifts:
+        tracks[taker] = replace(tracks[taker], donors=tracks[taker].donors | {donor})
     return {name: Decision(ledger.counts[name], ledger.reasons[name]) for name in readings}, tracks
 
 
@@ -73,12 +77,15 @@ class _Ledger:
         self._free = dict(capacity)
         self.counts = dict.fromkeys(tracks, 0)
         self.reasons: dict[str, str] = {}
-        self.donors: set[str] = set()
+        self.gifts: set[tuple[str, str]] = set()  # donor and taker
 
     def book(self, name: str, count: int, reason: str) -> None:
         for resource, amount in self._terms[name].takes.items():
             self._free[resource] -= amount * (count - self.counts[name])
         self.counts[name], self.reasons[name] = count, reason
+
+    def gave(self, name: str) -> bool:
+        return any(donor == name for donor, _ in self.gifts)
 
     def floor(self, name: str) -> int:
         return max(self._terms[name].min_replicas, int(self._tracks[name].reading.has_requests))
@@ -101,12 +108,12 @@ class _Ledger:
         """Add one replica. If there is no room to be had, nothing changes."""
         if self._must_leave_gaps(name):
             return False
-        before = dict(self._free), dict(self.counts), dict(self.reasons), set(self.donors)
+        before = dict(self._free), dict(self.counts), dict(self.reasons), set(self.gifts)
         count = self.counts[name] + 1
         self.book(name, count, _reason(self._tracks[name], self._terms[name], count))
         if self.make_room(name):
             return True
-        self._free, self.counts, self.reasons, self.donors = before
+        self._free, self.counts, self.reasons, self.gifts = before
         return False
 
     def squeeze(self, name: str) -> bool:
@@ -116,21 +123,11 @@ class _Ledger:
         if not takes or self.counts[name] <= placed:
             return False
         resource = next(iter(takes))  # the scarcest comes first
-        if self._on_its_way(resource) >= takes[resource] - _ROUNDING:
-            return False
         before = self._free[resource]
         while self._free[resource] - before < takes[resource] - _ROUNDING:
             if not self._take(name, {resource}, placed):
                 break
         return self._free[resource] > before
-
-    def _on_its_way(self, resource: str) -> float:
-        """What stopped replicas hold while they finish long requests."""
-        return sum(
-            track.reading.draining * self._terms[name].takes.get(resource, 0)
-            for name, track in self._tracks.items()
-            if track.lasted(track.draining_since, self._timing.settle_s / 2)
-        )
 
     def _must_leave_gaps(self, name: str) -> bool:
         """Room that was freed for a waiting replica is not for others to fill."""
@@ -161,7 +158,7 @@ class _Ledger:
             "its turn",
         )
         self.book(donor, self.counts[donor] - 1, f"gave a replica to {taker}: {why[tier]}")
-        self.donors.add(donor)
+        self.gifts.add((donor, taker))
         return True
 
     def _rank(self, donor: str, taker: str, taker_has: int) -> tuple[int, int, float] | None:

@@ -79,9 +79,10 @@ class Track:
     short_since: float | None = None
     starting_since: float | None = None
     unplaced_since: float | None = None
-    draining_since: float | None = None
     start_s: float = 0.0  # what its latest replicas took to start
     squeezed_at: float = -math.inf  # when others last made way for a replica that had no room
+    donors: frozenset[str] = frozenset()  # those that gave up a replica for one yet to start
+    room_due_at: float = -math.inf  # when one of theirs was last seen finishing its requests
 
     @property
     def demand(self) -> float:
@@ -93,6 +94,10 @@ class Track:
 
     def lasted(self, since: float | None, duration_s: float) -> bool:
         return since is not None and self.seen_at - since >= duration_s
+
+    def is_stranded(self, wait_s: float) -> bool:
+        """Whether a replica has had no place for so long, even after its donors made way."""
+        return self.lasted(self.unplaced_since, wait_s) and self.lasted(self.room_due_at, wait_s)
 
 
 def observe(
@@ -122,7 +127,7 @@ def observe(
         short_since=since(track.short_since, demand > reading.target),
         starting_since=since(track.starting_since, is_starting),
         unplaced_since=since(track.unplaced_since, reading.unplaced > 0),
-        draining_since=since(track.draining_since, reading.draining > 0),
+        donors=track.donors if reading.running < reading.target else frozenset(),
     )
 
 

@@ -107,14 +107,21 @@ def _exchange(app_name: str, changes: list[Change]) -> ClusterNews:
     calls = [board.record_scaling.remote(*change) for change in changes]
     plan = ray.get([board.get_plan.remote(), *calls], timeout=_BOARD_TIMEOUT_S)[0]
     # A policy's context does not tell a replica that is loading from one that has no place.
-    unplaced = _count_replicas(app_name, "PENDING_CREATION")
-    return ClusterNews(plan, unplaced, _count_replicas(app_name, "ALIVE") if unplaced else {})
+    pending = _replicas(app_name, "PENDING_CREATION")
+    # One with a process has its place, and stays pending while it imports its code.
+    unplaced = Counter(name for name, pid in pending if not pid)
+    replicas = pending + _replicas(app_name, "ALIVE") if unplaced else []
+    return ClusterNews(plan, unplaced, Counter(name for name, pid in replicas if pid))
 
 
-def _count_replicas(app_name: str, state: str) -> Counter[str]:
+def _replicas(app_name: str, state: str) -> list[tuple[str, int]]:
+    """The deployment and the process id, or 0, of each."""
     prefix = f"ServeReplica:{app_name}:"
-    classes = [actor["ActorClassName"] for actor in actors(actor_state_name=state).values()]
-    return Counter(name.removeprefix(prefix) for name in classes if name.startswith(prefix))
+    return [
+        (actor["ActorClassName"].removeprefix(prefix), actor["Pid"])
+        for actor in actors(actor_state_name=state).values()
+        if actor["ActorClassName"].startswith(prefix)
+    ]
 
 
 def _capacity(plan: Plan | None) -> dict[str, float]:

@@ -154,6 +154,16 @@ def test_no_more_is_taken_while_a_stopped_replica_finishes_its_requests():
     assert fleet.run(100, busy=100, waking=1) == {"busy": 3, "waking": 0}
 
 
+def test_room_that_a_slow_drain_has_just_freed_gets_time_to_be_filled():
+    fleet = Fleet(busy=terms(), waking=terms(least=0))
+    fleet.run(30, busy=100)
+    fleet.draining, fleet.has_no_place = {"busy": 1}, lambda name: True
+    fleet.run(100, busy=100, waking=1)
+    fleet.draining = {}
+    assert fleet.run(15, busy=100, waking=1) == {"busy": 3, "waking": 0}
+    assert fleet.run(10, busy=100, waking=1) == {"busy": 2, "waking": 0}  # so it was not enough
+
+
 def test_latency_adds_a_replica_and_keeps_it():
     fleet = Fleet(a=terms(latency_target_ms=100))
     fleet.latency_ms = lambda per_replica: 300 if per_replica > 5 else 20
