@@ -1,61 +1,65 @@
-"""Calls attention.c, which reads the KV pool in place, for the short chunks of a step."""
+"""Calls attention.c, which reads keys and values in place."""
 
-from ctypes import CDLL, c_float, c_int, c_int64, c_void_p
-from functools import cache
-from typing import Any
+import ctypes
+from collections.abc import Iterable
+from ctypes import c_float, c_int64, c_void_p
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from deployments.engine.interfaces import Chunk
-
-# Beyond these, matrix products over a copy of the keys are faster.
-_FEW_TOKENS = 16
-_FEW_SCORES = 4096
+_SPAN_TOKENS = 32  # fills the widest vectors, whatever the number of heads
 
 
-def is_short(chunk: Chunk) -> bool:
-    count = len(chunk.tokens)
-    return count <= _FEW_TOKENS or count * (chunk.start + count) <= _FEW_SCORES
+class _Attention(ctypes.Structure):
+    _fields_ = (
+        ("layout", c_void_p * 2),
+        ("counts", c_int64 * 4),
+        ("inputs", c_void_p * 3),
+        ("strides", c_int64 * 2),
+        ("out", c_void_p),
+        ("window", c_int64),
+        ("scale", c_float),
+    )
 
 
-class InPlaceAttention:
-    def __init__(
-        self, kernels: CDLL, sequences: list[tuple[int, Chunk, NDArray[np.int64]]]
-    ) -> None:
-        """For each sequence: its chunk's first row in the batch, the chunk, and all its cells."""
-        tokens, table = [], 0
-        for row, chunk, cells in sequences:
-            tokens += [(row + i, table, chunk.start + i) for i in range(len(chunk.tokens))]
-            table += len(cells)
-        self._tokens = np.array(tokens, np.int64)
-        self._cells = np.concatenate([cells for _, _, cells in sequences])
-        self._layout = self._tokens.ctypes.data, len(tokens), self._cells.ctypes.data
-        self._attend = _typed(kernels)
+class Layout:
+    """Which cells each row of a step reads: the `Span`s of kernels.h, and their tables."""
+
+    def __init__(self, sequences: Iterable[tuple[int, NDArray[np.int64]]], causal: bool) -> None:
+        """For each sequence, in the order of the rows: its count of rows, and all its cells."""
+        spans, tables, row, table = [], [], 0, 0
+        for count, cells in sequences:
+            start, length = len(cells) - count, 0 if causal else len(cells)
+            for first in range(0, count, _SPAN_TOKENS):
+                tokens = min(_SPAN_TOKENS, count - first)
+                spans.append((row + first, tokens, table, start + first, length))
+            tables.append(cells)
+            row, table = row + count, table + len(cells)
+        self.spans, self.cells = np.array(spans, np.int64), np.concatenate(tables)
 
     def attend(
         self,
+        kernels: ctypes.CDLL,
         query: Tensor,
         keys: Tensor,
         values: Tensor,
-        out: Tensor,
         scale: float | None,
         window: int | None,
-    ) -> None:
-        """Fill these chunks' rows of `out`."""
-        _, heads, size = query.shape
-        if not keys.shape[2] == values.shape[2] == size or heads % keys.shape[1]:
+    ) -> Tensor:
+        (_, heads, size), kv_heads = query.shape, keys.shape[1]
+        if keys.shape[2] != size or values.shape != keys.shape or heads % kv_heads:
             raise ValueError("the layers differ in the layout of their heads")
-        query = query.contiguous()
-        tensors = query.data_ptr(), keys.data_ptr(), values.data_ptr(), out.data_ptr()
-        shape = heads, keys.shape[1], size, window or 0, scale or size**-0.5
-        if self._attend(*self._layout, *tensors, *shape, torch.get_num_threads()):
-            raise MemoryError("no room for the attention weights")
-
-
-@cache
-def _typed(kernels: CDLL) -> Any:
-    kernels.attend.argtypes = (c_void_p, c_int64, *[c_void_p] * 5, *[c_int64] * 4, c_float, c_int)
-    return kernels.attend
+        query, out = query.contiguous(), query.new_empty(query.shape)
+        attention = _Attention(
+            (self.spans.ctypes.data, self.cells.ctypes.data),
+            (len(self.spans), heads, kv_heads, size),
+            (query.data_ptr(), keys.data_ptr(), values.data_ptr()),
+            (heads * size, kv_heads * size),
+            out.data_ptr(),
+            window or 0,
+            scale or size**-0.5,
+        )
+        kernels.attention(ctypes.byref(attention), torch.get_num_threads())
+        return out

@@ -1,6 +1,23 @@
-// What the CPU kernels share.
+// What the CPU kernels share. They are compiled for the machine that they run on.
 #include <stdint.h>
 #include <string.h>
+
+#include "team.h"
+
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#define COLUMNS (2 * LANES)
+#define TILE_ROWS 6 // 12 sums, 2 vectors and a scalar fit in 16 registers
+#define INLINE static inline __attribute__((always_inline))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 typedef struct {
     const void *panels;
@@ -8,8 +25,35 @@ typedef struct {
     int64_t inputs, outputs, weight_bytes;
 } Weights;
 
-// y = x W^T + bias, shared among the threads of a parallel region. They leave without waiting.
-void multiply(const Weights *w, const float *x, float *y, int64_t rows);
+// What is done with each result while it is at hand: y = it, y += it, y *= it, or y = f(it).
+typedef enum { STORE, ADD, SCALE, SILU, GELU, GELU_TANH } Finish;
+
+// x W^T + bias, into rows of y that are `stride` apart. Does not await the other workers.
+void multiply(Worker *worker, const Weights *w, const float *x, int64_t rows, Finish finish,
+              float *y, int64_t stride);
+
+// A few neighbouring tokens of one sequence.
+typedef struct {
+    int64_t row, tokens;
+    int64_t table;    // where the sequence's cells start in `cells`
+    int64_t position; // of the first token
+    int64_t length;   // how much of the sequence they all see; 0 if each sees up to itself
+} Span;
+
+typedef struct {
+    const Span *spans;
+    const int64_t *cells;
+    int64_t count; // of spans
+    int64_t heads, kv_heads, size;
+    const float *query, *keys, *values; // [rows, heads, size], and twice [cells, kv_heads, size]
+    int64_t row_stride, cell_stride;
+    float *out; // [rows, heads, size], with no gaps
+    int64_t window;
+    float scale;
+} Attention;
+
+// Does not await the other workers.
+void attend(Worker *worker, const Attention *attention);
 
 // e^x to float32's precision, for x in [-87, 87]. Unlike expf, it vectorises.
 static inline float exponential(float x) {
@@ -23,18 +67,4 @@ static inline float exponential(float x) {
     float power_of_two;
     memcpy(&power_of_two, &bits, sizeof bits);
     return power_of_two * (1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * tail))));
-}
-
-// Of scale × row, in place. The scale is positive.
-static inline void softmax(float *row, int64_t length, float scale) {
-    float peak = row[0], total = 0;
-#pragma omp simd reduction(max : peak)
-    for (int64_t i = 0; i < length; i++) peak = row[i] > peak ? row[i] : peak;
-#pragma omp simd reduction(+ : total)
-    for (int64_t i = 0; i < length; i++) {
-        // The floor is far below rounding, and keeps later products from becoming slow subnormals.
-        float x = (row[i] - peak) * scale;
-        total += row[i] = exponential(x < -50 ? -50 : x);
-    }
-    for (int64_t i = 0; i < length; i++) row[i] *= 1 / total;
 }

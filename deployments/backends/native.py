@@ -2,6 +2,7 @@
 
 import torch
 
+from deployments.backends.fused_gpt import FusedGpt, can_fuse
 from deployments.backends.gpt_checkpoints import Checkpoint, build_model, read_checkpoint
 from deployments.backends.hf_tokenizer import HfTokenizer
 from deployments.backends.packing import pack_linears
@@ -49,7 +50,8 @@ def load_parts(spec: TextSpec, share: Share) -> tuple[PagedRunner, Tokenizer, di
     # Still on the CPU, since a GPU's share may have room only for the quantised weights.
     quantize(model, spec.quantization, share.device)
     pack_linears(model.to(share.device))
-    return PagedRunner(model, config.vocab_size, share.kv_tokens, share.device), tokenizer, facts
+    forward = FusedGpt(model) if can_fuse(model) else model
+    return PagedRunner(forward, config.vocab_size, share.kv_tokens, share.device), tokenizer, facts
 
 
 def _load_tokenizer(checkpoint: Checkpoint, local_files_only: bool) -> Tokenizer:

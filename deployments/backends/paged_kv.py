@@ -7,6 +7,7 @@ prefix is never copied.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from deployments.backends.cpu_attention import InPlaceAttention, is_short
+from deployments.backends.cpu_attention import Layout
 from deployments.backends.cpu_kernels import load_kernels
 from deployments.engine.interfaces import Chunk
 
@@ -112,7 +113,7 @@ class Batch:
     """One step's chunks, laid end to end."""
 
     def __init__(self, pool: KvPool, chunks: Sequence[Chunk], device: torch.device) -> None:
-        self._pool = pool
+        self.pool = pool
         self._device = device
         tables = pool.write(chunks)
         ends = np.cumsum([len(chunk.tokens) for chunk in chunks])
@@ -122,12 +123,11 @@ class Batch:
         self.token_ids = self._tensor([np.asarray(chunk.tokens) for chunk in chunks])  # [tokens]
         self.positions = self._tensor(spans)  # [tokens]
         self.logit_rows = self._tensor(wanted)  # the tokens whose logits are wanted
-        self._new_cells = self._tensor([t[c.start :] for c, t in zip(chunks, tables, strict=True)])
+        self.new_cells = self._tensor([t[c.start :] for c, t in zip(chunks, tables, strict=True)])
         self._sequences = [
             (int(end) - len(chunk.tokens), chunk, cells)
             for chunk, end, cells in zip(chunks, ends, tables, strict=True)
         ]
-        self._plan: tuple[InPlaceAttention | None, list[_Group]] | None = None
 
     def attend(
         self,
@@ -138,35 +138,31 @@ class Batch:
         scale: float | None = None,
         window: int | None = None,
     ) -> Tensor:  # [tokens, heads, value size]
-        keys, values = self._pool.layer(layer, key, value)
-        new_cells = self._new_cells.to(key.device)  # a model may be spread over several GPUs
+        keys, values = self.pool.layer(layer, key, value)
+        new_cells = self.new_cells.to(key.device)  # a model may be spread over several GPUs
         keys.index_copy_(0, new_cells, key)
         values.index_copy_(0, new_cells, value)
-        if self._plan is None:
-            self._plan = self._divide(query, key, value)
-        in_place, groups = self._plan
-        if not in_place and len(groups) == 1:
-            return groups[0].attend(query, keys, values, scale, window)
+        suits_kernel = all(x.is_cpu and x.dtype is torch.float32 for x in (query, key, value))
+        if suits_kernel and key.shape == value.shape and (kernels := load_kernels()):
+            return self.layout.attend(kernels, query, keys, values, scale, window)
+        if len(self._groups) == 1:
+            return self._groups[0].attend(query, keys, values, scale, window)
         out = query.new_empty(*query.shape[:2], value.shape[2])
-        if in_place:
-            in_place.attend(query, keys, values, out, scale, window)
-        for group in groups:
+        for group in self._groups:
             rows = group.rows.to(key.device)
             part = group.attend(query.index_select(0, rows), keys, values, scale, window)
             out.index_copy_(0, rows, part)
         return out
 
-    def _divide(self, *tensors: Tensor) -> tuple[InPlaceAttention | None, list[_Group]]:
-        """Short chunks go to the CPU kernel, if it suits the tensors, and the rest to torch."""
-        in_place, rest = None, self._sequences
-        size = tensors[0].shape[2]
-        if all(x.is_cpu and x.dtype is torch.float32 and x.shape[2] == size for x in tensors):
-            short = [each for each in rest if is_short(each[1])]
-            if short and (kernels := load_kernels()):
-                in_place = InPlaceAttention(kernels, short)
-                rest = [each for each in rest if not is_short(each[1])]
-        members = group_by_length([chunk for _, chunk, _ in rest])
-        return in_place, [self._group([rest[i] for i in indexes]) for indexes in members]
+    @cached_property
+    def layout(self) -> Layout:
+        """For the CPU kernels."""
+        return Layout(((len(c.tokens), cells) for _, c, cells in self._sequences), causal=True)
+
+    @cached_property
+    def _groups(self) -> list[_Group]:
+        members = group_by_length([chunk for _, chunk, _ in self._sequences])
+        return [self._group([self._sequences[i] for i in indexes]) for indexes in members]
 
     def _group(self, sequences: list[tuple[int, Chunk, Cells]]) -> _Group:
         padded = np.empty((len(sequences), max(len(cells) for *_, cells in sequences)), np.int64)
