@@ -32,6 +32,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS = [
     *(f"{backend}:{s}" for backend in ("transformers", "onnx") for s in ("none", "int8", "int4")),
     *(f"llama_cpp:{s}" for s in ("none", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0")),
+    "native:q8_0",
 ]
 WINDOW_TOKENS, WINDOWS = 512, 2
 PROMPT_TOKENS, NEW_TOKENS = 16, 48
@@ -43,7 +44,12 @@ def spec_of(row: str) -> ChatSpec:
     backend, scheme = row.split(":")
     settings = {"backend": backend, "quantization": None if scheme == "none" else scheme}
     sizes = {"max_context": 1024, "max_concurrency": 16}
-    return ChatSpec.model_validate({"source": MODEL, "device": "cpu", **settings, **sizes})
+    source = MODEL
+    if backend == "native":  # it reads only a ready file
+        from deployments.backends.gguf_convert import cached_conversion
+
+        source = str(cached_conversion(Source(repo_id=MODEL), scheme))
+    return ChatSpec.model_validate({"source": source, "device": "cpu", **settings, **sizes})
 
 
 def load_engine(row: str) -> Engine:
@@ -59,7 +65,7 @@ def prepare(rows: list[str]) -> list[int]:
         if not row.startswith("transformers"):
             load_engine(row).close()
     text = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())
-    tokenizer = HfTokenizer.load(Source.of(spec_of(rows[0])).fetch())
+    tokenizer = HfTokenizer.load(Source(repo_id=MODEL).fetch())
     return tokenizer.encode(text)[: WINDOW_TOKENS * WINDOWS]
 
 

@@ -72,6 +72,9 @@ def estimate(spec: ModelSpec, anatomy: Anatomy, share: Share) -> Footprint:
 
 
 def _weights_bytes(spec: ModelSpec, anatomy: Anatomy, share: Share) -> int:
+    if anatomy.format == "gguf" and share.backend == "native":
+        # A code and a 32nd of a float32 scale for each weight. A tied head is a second copy.
+        return (anatomy.parameters + anatomy.tied_head_parameters) * 9 // 8
     if anatomy.format in ("gguf", "onnx") or anatomy.quant_method:
         return anatomy.stored_bytes
     if share.backend == "llama_cpp":
@@ -102,7 +105,7 @@ def _has_compiler() -> bool:
 
 def _loading_peak_bytes(anatomy: Anatomy, share: Share, weights_bytes: int) -> int:
     """The RAM that the weights take for a moment while they load."""
-    if anatomy.format in ("gguf", "onnx"):
+    if anatomy.format in ("gguf", "onnx") and share.backend != "native":
         return weights_bytes
     if share.backend == "onnx":
         return _EXPORT_COPIES * 4 * anatomy.parameters

@@ -37,6 +37,7 @@ class TensorInfo:
     shape: tuple[int, ...]  # slowest axis first, as in torch
     dtype: str  # the file's name for it, such as BF16 or Q8_0
     size_bytes: int
+    offset_bytes: int = field(default=0, compare=False)  # in GGUF, from the start of the data
 
     @property
     def elements(self) -> int:
@@ -51,7 +52,7 @@ class Header:
 
 def read_header(source: Source, name: str) -> Header:
     """The header of a safetensors, GGUF or `torch.save` file."""
-    parse = {"safetensors": _parse_safetensors, "gguf": _parse_gguf}.get(
+    parse = {"safetensors": _parse_safetensors, "gguf": parse_gguf}.get(
         name.rpartition(".")[2], _parse_torch
     )
     with _open(source, name) as stream:
@@ -123,7 +124,7 @@ def _parse_safetensors(stream: IO[bytes]) -> Header:
     )
 
 
-def _parse_gguf(stream: IO[bytes]) -> Header:
+def parse_gguf(stream: IO[bytes]) -> Header:
     def value(kind: int) -> Any:
         if kind == _GGUF_STRING:
             return _take(stream, _scalar(stream, "Q")).decode(errors="replace")
@@ -141,10 +142,10 @@ def _parse_gguf(stream: IO[bytes]) -> Header:
         name = value(_GGUF_STRING)
         shape = [_scalar(stream, "Q") for _ in range(_scalar(stream, "I"))]
         dtype = GGMLQuantizationType(_scalar(stream, "I"))
-        _scalar(stream, "Q")  # where its data starts
+        offset_bytes = _scalar(stream, "Q")
         block_elements, block_bytes = GGML_QUANT_SIZES[dtype]
         size_bytes = math.prod(shape) // block_elements * block_bytes
-        tensors[name] = TensorInfo(tuple(reversed(shape)), dtype.name, size_bytes)
+        tensors[name] = TensorInfo(tuple(reversed(shape)), dtype.name, size_bytes, offset_bytes)
     return Header(tensors, metadata)
 
 

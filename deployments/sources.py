@@ -118,6 +118,10 @@ class Source:
             raise LoadError(f"{self} has several models; add one to `source`: {', '.join(weights)}")
         return weights
 
+    def public_name(self, written: str) -> str:
+        """What clients see of a `source` that was written so: no directory of the server."""
+        return Path(self.file or self.folder).name if self.folder else written
+
     def fetch_file(self, name: str) -> Path:
         """One file, such as config.json."""
         if folder := self.on_disk():

@@ -36,6 +36,7 @@ _RERANKER_BACKENDS: dict[RerankerFamily, tuple[Backend, ...]] = {
     "kalm": ("transformers",),
 }
 _CONVERTS_TO_GGUF = ("llama", "mistral", "qwen2", "qwen3")
+_NATIVE_GGUF = ("llama", "qwen2", "qwen3")
 _GGUF_ALIASES = {"int8": "q8_0", "int4": "q4_0"}
 
 
@@ -59,10 +60,13 @@ def spans_gpus(spec: ModelSpec, anatomy: Anatomy, backend: Backend, gpus: int) -
 def refusal(spec: ModelSpec, anatomy: Anatomy, backend: Backend, device: Device) -> str | None:
     """Why this cannot work, or None if it can."""
     family = reranker_family(spec, anatomy)
+    if backend == "native" and anatomy.format == "gguf" and not family:
+        return _native_gguf_refusal(spec, anatomy, device)
     backends = _RERANKER_BACKENDS[family] if family else BACKENDS[spec.kind]
     if backend not in backends:
         what = f"{family} reranker" if family else f"{spec.kind} model"
-        return f"{backend} runs no {what}. Use {' or '.join(backends)}"
+        unless = " but a .gguf file" if backend == "native" and not family else ""
+        return f"{backend} runs no {what}{unless}. Use {' or '.join(backends)}"
     if anatomy.format not in FORMATS[backend]:
         return (
             f"{backend} cannot read {anatomy.format} weights, only {' or '.join(FORMATS[backend])}"
@@ -74,6 +78,20 @@ def refusal(spec: ModelSpec, anatomy: Anatomy, backend: Backend, device: Device)
     return _architecture_refusal(anatomy, backend) or _quantization_refusal(
         spec, anatomy, backend, device
     )
+
+
+def _native_gguf_refusal(spec: ModelSpec, anatomy: Anatomy, device: Device) -> str | None:
+    if anatomy.model_type not in _NATIVE_GGUF:
+        only = f"of {', '.join(_NATIVE_GGUF)} models only, not {anatomy.model_type}"
+    elif anatomy.quant_method != "q8_0":
+        only = f"in q8_0 only, not {anatomy.quant_method}"
+    elif device != "cpu" or spec.dtype not in ("auto", "float32"):
+        only = "only with `device: cpu`, in float32"
+    elif spec.quantization not in (None, "q8_0", "int8"):
+        only = f"as it is, and cannot make it {spec.quantization}"
+    else:
+        return None
+    return f"native runs GGUF {only}. Use llama_cpp"
 
 
 def _architecture_refusal(anatomy: Anatomy, backend: Backend) -> str | None:

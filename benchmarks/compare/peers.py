@@ -60,9 +60,12 @@ def _up(config: Path, port: int) -> Command:
 def _fleet(**models: tuple[Mapping[str, Any], Sequence[work.Workload]]) -> Server:
     """Few models to a fleet, since an idle replica takes some CPU from the one being measured."""
     fixed = {"device": "cpu", "replicas": {"min": 1, "max": 1}}
-    args = {"models": {name: {**spec, **fixed} for name, (spec, _) in models.items()}}
+
+    def settings(spec: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: str(v()) if callable(v) else v for key, v in spec.items()} | fixed
 
     def command(port: int, folder: Path) -> Command:
+        args = {"models": {name: settings(spec) for name, (spec, _) in models.items()}}
         application = {"name": "fleet", "import_path": IMPORT_PATH, "args": args}
         (folder / "config.yaml").write_text(yaml.safe_dump({"applications": [application]}))
         return _up(folder / "config.yaml", port)
@@ -145,6 +148,9 @@ _ONNX = _CHAT | {"backend": "onnx"}
 _INT8 = _CHAT | {"quantization": "int8"}
 _Q8 = {"source": SMOL, "backend": "llama_cpp", "quantization": "q8_0"}
 _GGUF = {"kind": "chat", "max_context": 2048} | _Q8
+_NATIVE_Q8 = {"source": _gguf, "backend": "native"}
+_NATIVE_GGUF = {"kind": "chat", "max_context": 2048} | _NATIVE_Q8
+_ACTION = {"kind": "action", "sampling": work.ACTION_SAMPLING}
 _GPT = {"kind": "gpt", "source": GPT2}
 _PLAIN = {"speculation": False}
 _BOTH = [work.CHAT_1, work.CHAT_16]
@@ -159,7 +165,7 @@ SERVERS = {
         chat=(_CHAT, [*_BOTH, work.CHAT_4, work.CHAT_64, work.QUOTE, work.SECOND_TURN]),
         gpt=(_GPT, [work.GPT_16]),
         reranker=({"kind": "reranker", "source": MINILM}, [work.RERANK]),
-        action=({"kind": "action", "sampling": work.ACTION_SAMPLING} | _Q8, [work.ACTIONS]),
+        action=(_ACTION | _Q8, [work.ACTIONS]),
     ),
     "vllm-chat": _vllm(SMOL, "chat", _BOTH, "--max-model-len", "2048"),
     "fleetserve-variants": _fleet(
@@ -167,6 +173,10 @@ SERVERS = {
         int8=(_INT8, [work.CHAT_1]),
         gguf=(_GGUF, [work.CHAT_16]),
         no_reuse=(_CHAT | {"prefix_reuse": False}, [work.SECOND_TURN]),
+    ),
+    "fleetserve-native-gguf": _fleet(
+        native_gguf=(_NATIVE_GGUF, [work.CHAT_16]),
+        native_action=(_ACTION | _NATIVE_Q8, [work.ACTIONS]),
     ),
     # Which of llama.cpp's two cache layouts is faster depends on the work. The better one counts.
     "llama-server": _llama_server("--no-kv-unified"),

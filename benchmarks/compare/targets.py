@@ -34,6 +34,8 @@ _PLAIN = "fleetserve-no-speculation"
 _CHAT, _GPT = ("fleetserve/chat",), ("fleetserve/gpt",)
 _ACTION, _RERANKER = ("fleetserve/action",), ("fleetserve/reranker",)
 _INT8, _GGUF = ("fleetserve-variants/int8",), ("fleetserve-variants/gguf",)
+_NATIVE_GGUF = ("fleetserve-native-gguf/native_gguf",)
+_NATIVE_ACTION = ("fleetserve-native-gguf/native_action",)
 _FASTEST = (*_CHAT, "fleetserve-variants/onnx")
 
 # fmt: off
@@ -51,8 +53,13 @@ ROWS = (
     Row("Rerank, fp32", "sentence-transformers", None, "rerank", _RERANKER,
         ("sentence-transformers",)),
     Row("GGUF chat, Q8_0, 16 streams", "llama-server", 0.9, "chat-16", _GGUF, _LLAMA),
+    Row("GGUF chat, Q8_0, 16 streams, `native`", "llama-server", 0.9, "chat-16", _NATIVE_GGUF,
+        _LLAMA),
     Row("Actions, 20 bots", "llama-server", 1.1, "actions", _ACTION, _LLAMA),
+    Row("Actions, 20 bots, `native`", "llama-server", 1.1, "actions", _NATIVE_ACTION, _LLAMA),
     Row("Actions, 20 bots", "A pool of Llama processes", 1.2, "actions", _ACTION, _POOLS),
+    Row("Actions, 20 bots, `native`", "A pool of Llama processes", 1.2, "actions", _NATIVE_ACTION,
+        _POOLS),
     Row("Whole graph, 16 streams", "The bare engine", 0.9, "chat-16", _CHAT, ("bare-engine",)),
     Row("Chat, fp32, 1 stream", "transformers serve", None, "chat-1", _CHAT,
         ("transformers-serve",)),

@@ -19,10 +19,13 @@
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
+typedef enum { FLOAT32, BFLOAT16, INT8, Q8 } Format;
+
 typedef struct {
     const void *panels;
-    const float *bias, *scales; // padded to whole panels; only one-byte weights have scales
-    int64_t inputs, outputs, weight_bytes;
+    const float *bias, *scales; // padded to whole panels; only integer weights have scales
+    int64_t inputs, outputs;
+    Format format;
 } Weights;
 
 // What is done with each result while it is at hand: y = it, y += it, y *= it, or y = f(it).

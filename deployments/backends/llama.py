@@ -6,7 +6,6 @@ then use one OpenMP team in turn, and neither's idle threads spin against the ot
 """
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import llama_cpp
@@ -48,8 +47,7 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
         torch.set_num_threads(1)
     runner, tokenizer = LlamaRunner(model, share), LlamaTokenizer(model)
     facts = {
-        # Clients see it, so it names no directory of the server.
-        "model_path": Path(source.file or source.folder).name if source.folder else spec.source,
+        "model_path": source.public_name(spec.source),
         "n_layer": llama_cpp.llama_model_n_layer(model.handle),
         "n_head": llama_cpp.llama_model_n_head(model.handle),
         "n_embd": llama_cpp.llama_model_n_embd(model.handle),

@@ -66,10 +66,11 @@ def rehearse(path: Path) -> None:
 class LlamaModel:
     """The weights, vocabulary and metadata of one file."""
 
-    def __init__(self, path: Path, device: Device) -> None:
+    def __init__(self, path: Path, device: Device, vocabulary_only: bool = False) -> None:
         llama_cpp.llama_log_set(_keep_errors, ctypes.c_void_p())
         llama_cpp.llama_backend_init()
         params = llama_cpp.llama_model_default_params()
+        params.vocab_only = vocabulary_only
         params.n_gpu_layers = -1 if device == "cuda" else 0
         if device == "cpu":
             # A CUDA build would otherwise take memory on a GPU that the plan gave to others.

@@ -1,4 +1,4 @@
-"""The native backend: our own GPT module on the batching engine."""
+"""The native backend: our own GPT module on the batching engine. It hands GGUF files on."""
 
 import torch
 
@@ -20,6 +20,11 @@ _MAX_PADDING_ROWS = 128  # trainers round the vocabulary up, such as 50257 to 50
 
 
 def load(spec: TextSpec, share: Share) -> LoadedModel:
+    source = Source.of(spec)
+    if (name := source.weight_files(source.list_files())[0]).endswith(".gguf"):
+        from deployments.backends import native_gguf  # late: it loads llama.cpp, for its tokenizer
+
+        return native_gguf.load(spec, share, source.fetch() / name)
     runner, tokenizer, facts = load_parts(spec, share)
     return LoadedModel(
         BatchingEngine(runner, tokenizer, share), tokenizer, runner.vocab_size, facts

@@ -1,7 +1,9 @@
 """A pass over a finished model that lays its weights out for the CPU kernel in linear.c."""
 
 import ctypes
+import mmap
 from collections.abc import Collection
+from contextlib import suppress
 from ctypes import c_int, c_int64, c_void_p
 
 import torch
@@ -11,6 +13,10 @@ from torch.nn.functional import pad
 from deployments.backends.cpu_kernels import load_kernels
 from deployments.backends.quantization import Int8Linear
 
+_FLOAT32, _BFLOAT16, _INT8, _Q8 = range(4)  # as in kernels.h
+_REGION_BYTES = 256 << 20
+_ALIGNMENT_BYTES = 64
+
 
 class _Weights(ctypes.Structure):
     _fields_ = (
@@ -19,31 +25,69 @@ class _Weights(ctypes.Structure):
         ("scales", c_void_p),
         ("inputs", c_int64),
         ("outputs", c_int64),
-        ("weight_bytes", c_int64),
+        ("format", c_int),
     )
+
+
+class Packer:
+    """Packs one model's layers side by side in huge pages, which are read a fifth faster."""
+
+    def __init__(self, kernels: ctypes.CDLL) -> None:
+        self._kernels = kernels
+        self._columns = c_int.in_dll(kernels, "panel_columns").value
+        self._free = memoryview(b"")
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None
+    ) -> "PackedLinear":
+        """`weight` is [out, in]. If int8, it has `scales`: [out], or [out, in / 32] as in Q8_0."""
+        outputs, inputs = weight.shape
+        padding = -outputs % self._columns
+        if scales is None:
+            weight, scales = _narrowest(weight), torch.empty(0)
+            layout = _FLOAT32 if weight.dtype is torch.float32 else _BFLOAT16
+        elif scales.ndim == 1:
+            layout, scales = _INT8, pad(scales.float(), (0, padding))
+        else:
+            layout, scales = _Q8, self._panels(scales.float())
+            weight = weight.view(torch.int16)  # the codes of two inputs stay side by side
+        panels = self._panels(weight)
+        bias = pad(torch.zeros(outputs) if bias is None else bias, (0, padding))
+        addresses = (each.data_ptr() for each in (panels, bias, scales))
+        weights = _Weights(*addresses, inputs, outputs, layout)
+        return PackedLinear(self._kernels, weights, panels, bias, scales)
+
+    def _panels(self, matrix: Tensor) -> Tensor:
+        """[out, in] in the order in which the kernel reads it."""
+        if padding := -len(matrix) % self._columns:
+            matrix = pad(matrix, (0, 0, 0, padding))
+        halves = matrix.unflatten(0, (-1, 2, self._columns // 2))  # [panel, half, lane, input]
+        shares_words = matrix.dtype is torch.bfloat16
+        ordered = halves.permute((0, 3, 2, 1) if shares_words else (0, 3, 1, 2))
+        room = torch.frombuffer(self._take(matrix.nbytes), dtype=matrix.dtype)
+        return room.view(ordered.shape).copy_(ordered)
+
+    def _take(self, size_bytes: int) -> memoryview:
+        if len(self._free) < size_bytes:  # what is left was never touched, so it takes no memory
+            region = mmap.mmap(-1, max(size_bytes, _REGION_BYTES), flags=mmap.MAP_PRIVATE)
+            with suppress(OSError):  # a kernel without huge pages
+                region.madvise(mmap.MADV_HUGEPAGE)
+            self._free = memoryview(region)
+        taken = self._free[:size_bytes]
+        self._free = self._free[size_bytes + -size_bytes % _ALIGNMENT_BYTES :]
+        return taken
 
 
 class PackedLinear(nn.Module):
     """Computes in float32. A row's result does not depend on the other rows, even in rounding."""
 
-    def __init__(self, linear: nn.Linear | Int8Linear, kernels: ctypes.CDLL) -> None:
+    def __init__(self, kernels: ctypes.CDLL, weights: _Weights, *tensors: Tensor) -> None:
         super().__init__()
-        self.in_features, self.out_features = linear.in_features, linear.out_features
+        self.in_features, self.out_features = weights.inputs, weights.outputs
         self.weight = torch.empty(0)  # some models read its dtype
-        columns = c_int.in_dll(kernels, "panel_columns").value
-        padding = -self.out_features % columns
-        weight = linear.codes if isinstance(linear, Int8Linear) else _narrowest(linear.weight.data)
-        self.panels = _panels(pad(weight, (0, 0, 0, padding)) if padding else weight, columns)
-        bias = torch.zeros(self.out_features) if linear.bias is None else linear.bias.data
-        scales = linear.scales.float() if isinstance(linear, Int8Linear) else torch.empty(0)
-        self.bias, self.scales = pad(bias, (0, padding)), pad(scales, (0, padding))
-        self._weights = _Weights(
-            *(each.data_ptr() for each in (self.panels, self.bias, self.scales)),
-            self.in_features,
-            self.out_features,
-            weight.element_size(),
-        )
-        self.address = ctypes.addressof(self._weights)
+        self.panels, self.bias, self.scales = tensors  # `weights` holds only their addresses
+        self._weights = weights
+        self.address = ctypes.addressof(weights)
         self._multiply = kernels.linear
         self._multiply.argtypes = (c_void_p, c_void_p, c_void_p, c_int64, c_int)
 
@@ -63,29 +107,28 @@ def _narrowest(weight: Tensor) -> Tensor:
     return narrow if torch.equal(narrow.float(), weight) else weight
 
 
-def _panels(weight: Tensor, columns: int) -> Tensor:
-    """[out, in] in the order in which linear.c's `widen` reads it."""
-    halves = weight.reshape(-1, 2, columns // 2, weight.shape[1])  # [panel, half, lane, input]
-    if weight.element_size() == 1:  # a word holds both halves of two inputs
-        return halves.unflatten(3, (-1, 2)).permute(0, 3, 2, 4, 1).contiguous()
-    return halves.permute((0, 3, 2, 1) if weight.element_size() == 2 else (0, 3, 1, 2)).contiguous()
-
-
 def pack_linears(model: nn.Module, skip: Collection[nn.Module] = ()) -> None:
     """Replace each plain or int8 linear layer that computes in float32 on the CPU.
 
     A head that is tied to the embedding becomes a second copy of it.
     """
-    for name in [name for name, _ in model.named_children()]:  # each is freed once it is replaced
-        child = model.get_submodule(name)
-        if not isinstance(child, nn.Linear | Int8Linear):
-            pack_linears(child, skip)
-        elif child not in skip and _is_cpu_float32(child) and (kernels := load_kernels()):
-            setattr(model, name, PackedLinear(child, kernels))
+    modules = model.named_modules(remove_duplicate=False)
+    names = [name for name, module in modules if module not in skip and _can_pack(module)]
+    if not names or not (kernels := load_kernels()):
+        return
+    packer = Packer(kernels)
+    for name in names:  # each is freed once it is replaced
+        linear = model.get_submodule(name)
+        if isinstance(linear, Int8Linear):
+            model.set_submodule(name, packer.pack(linear.codes, linear.bias, linear.scales))
+        elif isinstance(linear, nn.Linear):  # else its parent is shared, and it is packed already
+            bias = None if linear.bias is None else linear.bias.data
+            model.set_submodule(name, packer.pack(linear.weight.data, bias))
 
 
-def _is_cpu_float32(linear: nn.Linear | Int8Linear) -> bool:
-    if isinstance(linear, Int8Linear):
-        return linear.codes.is_cpu and linear.dtype == torch.float32
-    plain = type(linear) is nn.Linear and type(linear.weight) is nn.Parameter  # not a library's own
-    return plain and linear.weight.is_cpu and linear.weight.dtype == torch.float32
+def _can_pack(module: nn.Module) -> bool:
+    if isinstance(module, Int8Linear):
+        return module.codes.is_cpu and module.dtype == torch.float32
+    if type(module) is not nn.Linear or type(module.weight) is not nn.Parameter:
+        return False  # not linear, or a library's own kind
+    return module.weight.is_cpu and module.weight.dtype == torch.float32

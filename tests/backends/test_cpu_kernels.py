@@ -1,3 +1,5 @@
+import platform
+
 import pytest
 import torch
 from torch import nn
@@ -6,7 +8,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from deployments.backends import cpu_kernels
 from deployments.backends.fused_decoder import FusedDecoder
 from deployments.backends.fused_encoder import FusedEncoder
-from deployments.backends.packing import PackedLinear, pack_linears
+from deployments.backends.packing import PackedLinear, Packer, pack_linears
 from deployments.backends.paged_kv import PagedRunner
 from deployments.backends.quantization import Int8Linear
 from deployments.engine.interfaces import Chunk
@@ -60,6 +62,37 @@ def test_int8_codes_give_the_product_with_their_expanded_weights(outputs):
     assert layer.panels.element_size() == 1
     torch.testing.assert_close(layer(x), x @ coded.weight.T + coded.bias, atol=1e-4, rtol=0)
     assert torch.equal(layer(x[:1]), layer(x)[:1])
+
+
+@pytest.fixture(scope="module", params=["native", "x86-64-v3", "x86-64"])
+def packer(request):
+    """Each width of vector has code of its own, and a machine would run only its widest."""
+    if request.param != "native" and torch.backends.cpu.get_cpu_capability()[:3] != "AVX":
+        pytest.skip(f"needs AVX2, which this {platform.machine()} lacks")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu_kernels, "_FLAGS", (*cpu_kernels._FLAGS, f"-march={request.param}"))
+        return Packer(cpu_kernels.load_kernels.__wrapped__())
+
+
+@needs_kernels
+@pytest.mark.parametrize("inputs", [32, 4128])
+@pytest.mark.parametrize("form", ["float32", "bfloat16", "int8", "q8"])
+def test_every_form_of_weights_on_every_instruction_set(packer, form, inputs):
+    torch.manual_seed(0)
+    codes, bias = torch.randint(-128, 128, (50, inputs), dtype=torch.int8), torch.randn(50)
+    scales = torch.rand(50, inputs // 32 if form == "q8" else 1)
+    weight = (codes.view(*scales.shape, -1) * scales[..., None]).flatten(1)
+    weight = weight.bfloat16().float() if form == "bfloat16" else weight
+    stored = {"int8": (codes, bias, scales[:, 0]), "q8": (codes, bias, scales)}
+    layer = packer.pack(*stored.get(form, (weight, bias)))
+    x = torch.randn(130, inputs) * torch.logspace(0, 6, 130)[:, None]
+    x[3] = 0
+    expected, found = x.double() @ weight.double().T + bias, layer(x)
+    assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < 5e-5
+    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 17, 97):
+        assert torch.equal(layer(x[:rows]), found[:rows])
+    x[1, 5] = torch.nan
+    assert layer(x[:3]).isnan().sum(1).tolist() == [0, 50, 0]
 
 
 @needs_kernels

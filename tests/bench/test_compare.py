@@ -90,8 +90,8 @@ def test_a_missing_peer_is_reported_as_missing(monkeypatch, tmp_path):
     results = results_with({})
     for name in ("llama-server", "llama-server-unified"):
         results["servers"][name] = measure(peers.SERVERS[name], tmp_path, rounds=1)
-    (line,) = (line for line in report.markdown(results).splitlines() if "GGUF chat" in line)
-    assert "llama-server missing" in line
+    lines = [line for line in report.markdown(results).splitlines() if "GGUF chat" in line]
+    assert ["llama-server missing" in line for line in lines] == [True, True]
 
 
 def test_a_server_that_exits_is_an_error_in_its_entry(tmp_path):
