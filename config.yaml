@@ -27,7 +27,11 @@ applications:
       policy_function: serve_app.policy:FleetPolicy
     # Ray Serve's fast path: a sixth of the CPU per streamed chunk.
     runtime_env:
-      env_vars:
+      env_vars: &fast_path
         RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
         RAY_SERVE_ENABLE_DIRECT_INGRESS: "0"
+        RAY_SERVE_PROXY_USE_GRPC: "1"
         RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "268435456"
+# The same for Ray Serve's HTTP proxy. It counts only when Serve is first started.
+controller_options:
+  runtime_env: {env_vars: *fast_path}

@@ -128,7 +128,10 @@ spec:
           policy_function: serve_app.policy:FleetPolicy
           policy_kwargs: {downscale_delay_s: 300, downscale_to_zero_delay_s: 900}
         runtime_env:
-          env_vars:
+          env_vars: &fast_path
             RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
             RAY_SERVE_ENABLE_DIRECT_INGRESS: "0"
+            RAY_SERVE_PROXY_USE_GRPC: "1"
             RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "268435456"
+    controller_options:
+      runtime_env: {env_vars: *fast_path}

@@ -20,6 +20,7 @@ DEFAULT_KEYS_ENV = "FLEETSERVE_API_KEYS"
 FAST_PATH = {
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",  # a direct port would move on every restart
+    "RAY_SERVE_PROXY_USE_GRPC": "1",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(256 * 2**20),
 }
 POLICY = {"policy_function": "serve_app.policy:FleetPolicy"}
@@ -130,15 +131,23 @@ def fleet_application(document: Any) -> Any:
 
 
 def with_defaults(document: dict[str, Any], port: int | None = None) -> dict[str, Any]:
-    """Fill in `http_options`, `runtime_env` and `autoscaling_policy` where they are left out."""
+    """Fill in `http_options`, the fast path and `autoscaling_policy` where they are left out."""
     document = copy.deepcopy(document)
     http = {"host": "127.0.0.1", "port": 8000} | (document.get("http_options") or {})
     document["http_options"] = http | ({} if port is None else {"port": port})
     application = fleet_application(document)
-    runtime_env = application["runtime_env"] = application.get("runtime_env") or {}
-    runtime_env["env_vars"] = FAST_PATH | (runtime_env.get("env_vars") or {})
+    chosen = _fill_in_env(application, FAST_PATH)
+    # The HTTP proxy inherits the controller's variables, and never sees the application's.
+    controller = document["controller_options"] = document.get("controller_options") or {}
+    _fill_in_env(controller, {name: chosen[name] for name in FAST_PATH})
     application.setdefault("autoscaling_policy", POLICY)
     return document
+
+
+def _fill_in_env(options: dict[str, Any], defaults: dict[str, str]) -> dict[str, str]:
+    runtime_env = options["runtime_env"] = options.get("runtime_env") or {}
+    runtime_env["env_vars"] = defaults | (runtime_env.get("env_vars") or {})
+    return runtime_env["env_vars"]
 
 
 def json_schema() -> dict[str, Any]:

@@ -41,6 +41,7 @@ _FOR_ONE_MACHINE = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.33",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "1000",
     "RAY_DASHBOARD_AGENT_CHECK_PARENT_INTERVAL_S": "2",
+    "METRICS_RECORD_INTERVAL_S": "30",  # the dashboard's readings of its own processes
     "EVENT_AGENT_REPORT_INTERVAL_SECONDS": "2",
     "RAY_raylet_report_resources_period_milliseconds": "500",
     "RAY_raylet_check_gc_period_milliseconds": "1000",

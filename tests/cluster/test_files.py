@@ -39,6 +39,7 @@ def test_the_serve_config_is_valid():
     application = fleet_application(SERVE_CONFIG)
     Timing(**application["autoscaling_policy"]["policy_kwargs"])
     assert application["runtime_env"]["env_vars"] == FAST_PATH
+    assert SERVE_CONFIG["controller_options"]["runtime_env"]["env_vars"] == FAST_PATH
     assert yaml.safe_load(SERVICE["spec"]["serveConfigV2"]) == SERVE_CONFIG
 
 

@@ -5,6 +5,7 @@ import yaml
 
 from serve_app.cli import DEFAULT_CONFIG
 from serve_app.config import (
+    FAST_PATH,
     ConfigError,
     fleet_application,
     parse_args,
@@ -40,6 +41,7 @@ def test_what_is_left_out_is_filled_in_and_the_rest_is_kept():
     assert {"HF_TOKEN", "RAY_SERVE_THROUGHPUT_OPTIMIZED"} <= {
         *filled["applications"][0]["runtime_env"]["env_vars"]
     }
+    assert filled["controller_options"] == {"runtime_env": {"env_vars": FAST_PATH}}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
