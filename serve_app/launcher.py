@@ -15,6 +15,7 @@ from rich.markup import escape
 from deployments.errors import LoadError
 from deployments.sources import Source
 from deployments.specs import Kind
+from serve_app import haproxy
 from serve_app.cluster import local_cluster
 from serve_app.config import INGRESS, FleetConfig, fleet_application, parse_args, with_defaults
 from serve_app.fleet import load_failure
@@ -71,9 +72,11 @@ class _Launch:
             self._console.print(f"[yellow]Warning:[/] {OPEN_WARNING}")
         self._fetch_and_plan()
 
-        taken = port_problem(HOST, _USUAL_DASHBOARD_PORT)
+        dashboard_port = 0 if port_problem(HOST, _USUAL_DASHBOARD_PORT) else _USUAL_DASHBOARD_PORT
+        if obstacle := haproxy.obstacle(self._host):
+            self._console.print(f"[dim]Using Ray's slower HTTP proxy: {escape(obstacle)}[/]")
         self._console.print("Starting Ray")
-        with LocalRay(dashboard_port=0 if taken else _USUAL_DASHBOARD_PORT) as ray:
+        with LocalRay(dashboard_port=dashboard_port, with_haproxy=not obstacle) as ray:
             fleet_application(self._document)["args"].setdefault("dashboard_url", ray.dashboard_url)
             ray.deploy(self._document)
             with self._console.status("") as spinner:

@@ -22,6 +22,7 @@ import yaml
 from huggingface_hub import constants as hub
 
 from deployments.errors import FleetError
+from serve_app import haproxy
 
 HOST = "127.0.0.1"
 _LOCAL_ONLY = {
@@ -69,7 +70,11 @@ class LocalRay:
     """A context manager. `env` lets `ray` and `serve` commands reach the cluster."""
 
     def __init__(
-        self, num_cpus: int | None = None, num_gpus: int | None = None, dashboard_port: int = 0
+        self,
+        num_cpus: int | None = None,
+        num_gpus: int | None = None,
+        dashboard_port: int = 0,
+        with_haproxy: bool = False,
     ) -> None:
         self._head_resources = {"num-cpus": num_cpus, "num-gpus": num_gpus}
         self._dashboard_port = dashboard_port or free_port()
@@ -92,7 +97,8 @@ class LocalRay:
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith(("RAY_AUTH", "RAY_API"))
         }
-        self.env = _user_folders() | _FOR_ONE_MACHINE | inherited | _LOCAL_ONLY
+        proxy = haproxy.environment(self.folder, free_port) if with_haproxy else {}
+        self.env = _user_folders() | _FOR_ONE_MACHINE | proxy | inherited | _LOCAL_ONLY
         self.env |= {
             "HOME": str(self.folder),
             "RAY_ADDRESS": self.address,
