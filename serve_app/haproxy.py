@@ -26,7 +26,7 @@ def obstacle(host: str) -> str | None:
 
 def environment(folder: Path, free_port: Callable[[], int]) -> dict[str, str]:
     """With files and ports of its own, so that this cluster can run beside another."""
-    first_port = min(free_port(), 65535 - _INGRESS_PORTS)
+    first_port = free_port()
     settings = {
         "ENABLE_HA_PROXY": 1,
         "HAPROXY_NBTHREAD": 1,

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import random
 import secrets
 import shutil
 import signal
@@ -52,6 +53,8 @@ _FOR_ONE_MACHINE = {
 _OBJECT_STORE_BYTES = 256 * 2**20  # requests travel by gRPC, so next to nothing is stored
 _START_TIMEOUT_S = 180
 _STOP_TIMEOUT_S = 10
+_PORTS = range(20000, 31000)
+_UNUSED_PORTS = iter(random.SystemRandom().sample(_PORTS, len(_PORTS)))
 _PR_SET_PDEATHSIG = 1
 # `ray start --address` does not join a loopback-only cluster, so this does as ray.cluster_utils.
 _WORKER_NODE = """
@@ -223,8 +226,11 @@ class LocalRay:
 
 
 def free_port() -> int:
-    with socket.create_server((HOST, 0)) as server:
-        return server.getsockname()[1]
+    """Not one that the system picks: it could give that to any of Ray's sockets meanwhile."""
+    for port in _UNUSED_PORTS:
+        if port_problem(HOST, port) is None:
+            return port
+    raise LaunchError(f"no port is free from {_PORTS.start} to {_PORTS.stop}")
 
 
 def port_problem(host: str, port: int) -> str | None:
