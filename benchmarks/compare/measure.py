@@ -8,6 +8,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from benchmarks.compare.peers import Missing, Server
 from benchmarks.compare.process import ServerProcess
 from benchmarks.compare.workloads import NEW_TOKENS, Target, Workload
@@ -26,7 +28,9 @@ def measure(server: Server, folder: Path, rounds: int, smoke: bool = False) -> d
     try:
         with ServerProcess(server.command(port, folder), url, folder / "log.txt") as process:
             entry["startup_s"] = round(process.wait_until_ready(), 1)
+            psutil.cpu_times_percent()
             entry["models"] = asyncio.run(_run_all(server, process, url, rounds, smoke))
+            entry["stolen_percent"] = getattr(psutil.cpu_times_percent(), "steal", 0)
     except Missing as remedy:
         return entry | {"missing": str(remedy)}
     except (FleetError, OSError) as error:

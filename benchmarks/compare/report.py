@@ -94,16 +94,17 @@ def latencies(results: Results) -> Table:
 
 
 def footprints(results: Results) -> Table:
-    yield "Server", "Start-up", "Peak memory", "Of which replicas", "Machine just before"
+    yield "Server", "Start-up", "Peak memory", "Of which replicas", "Machine just before", "Stolen"
     for server, entry in results["servers"].items():
         if "memory_bytes" not in entry:
-            yield server, "missing" if "missing" in entry else "failed", "-", "-", "-"
+            yield server, "missing" if "missing" in entry else "failed", "-", "-", "-", "-"
             continue
         replicas = entry.get("replica_memory_bytes", {})
         parts = ", ".join(f"{name} {_gb(size)}" for name, size in replicas.items())
         startup, flops = f"{entry['startup_s']:.0f} s", entry.get("float32_flops")
         speed = f"{flops / 1e9:.0f} GFLOP/s" if flops else "-"
-        yield server, startup, _gb(entry["memory_bytes"]), parts or "-", speed
+        stolen = f"{entry.get('stolen_percent', 0):.0f}%"  # by the host of a virtual machine
+        yield server, startup, _gb(entry["memory_bytes"]), parts or "-", speed, stolen
 
 
 def hardware(results: Results) -> str:
