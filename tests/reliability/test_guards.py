@@ -4,6 +4,7 @@ import json
 import signal
 import socket
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -127,6 +128,19 @@ def test_hanging_up_stops_the_engine_and_frees_the_sequence(fleet):
     wait_for(lambda: fleet.load("chat")["aborted"] == aborted + 2)
     wait_until_idle(fleet, "chat")
     assert fleet.load("chat")["kv_used_tokens"] == 0
+
+
+def test_a_hang_up_is_seen_when_the_body_came_after_the_headers(fleet):
+    aborted = fleet.load("chat")["aborted"]
+    body = json.dumps(ENDLESS | {"model": "chat", "stream": False})
+    with socket.create_connection(("127.0.0.1", fleet.port)) as client:
+        headers = f"Host: fleet\r\nX-API-Key: {KEY}\r\nContent-Length: {len(body)}\r\n"
+        client.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n".encode())
+        time.sleep(0.3)
+        client.sendall(body.encode())
+        wait_for(lambda: fleet.load("chat")["kv_used_tokens"])
+    wait_for(lambda: fleet.load("chat")["aborted"] == aborted + 1)
+    wait_until_idle(fleet, "chat")
 
 
 def test_a_full_queue_is_refused_at_once_and_spares_other_models(fleet):
