@@ -1,7 +1,5 @@
 """The reference is transformers, on the very weights that Q8_0 holds."""
 
-from functools import partial
-
 import gguf
 import pytest
 import torch
@@ -16,7 +14,8 @@ from deployments.shares import PlanError, standalone_share
 from deployments.sources import Source
 from deployments.specs import ActionSpec, GptSpec
 from tests.backends.test_cpu_kernels import needs_kernels
-from tests.runner_suite import KV_TOKENS, RunnerSuite, random_tokens
+from tests.backends.test_llama import Converted
+from tests.runner_suite import KV_TOKENS, random_tokens
 from tests.support.gguf_files import converted, save_model, write_random
 from tests.support.models import SMOL, hub_tokenizer, plain_greedy, plain_logits, plain_model
 
@@ -47,7 +46,7 @@ def open_runner(path):
     return PagedRunner(decoder, decoder.vocab_size, KV_TOKENS, "cpu")
 
 
-class TestLlama(RunnerSuite):
+class TestLlama(Converted):
     tolerance = TOLERANCE
 
     @pytest.fixture(scope="class")
@@ -55,14 +54,6 @@ class TestLlama(RunnerSuite):
     def saved(cls, tmp_path_factory):
         folder = tmp_path_factory.mktemp("llama")
         return rounded(save_model(folder)), open_runner(converted(folder, "q8_0"))
-
-    @pytest.fixture
-    def runner(self, saved):
-        return saved[1]
-
-    @pytest.fixture
-    def reference(self, saved):
-        return partial(plain_logits, saved[0])
 
 
 @pytest.mark.parametrize(
