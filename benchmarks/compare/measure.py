@@ -28,7 +28,7 @@ def measure(server: Server, folder: Path, rounds: int, smoke: bool = False) -> d
     try:
         with ServerProcess(server.command(port, folder), url, folder / "log.txt") as process:
             entry["startup_s"] = round(process.wait_until_ready(), 1)
-            psutil.cpu_times_percent()
+            psutil.cpu_times_percent()  # the next call reports on the time since this one
             entry["models"] = asyncio.run(_run_all(server, process, url, rounds, smoke))
             entry["stolen_percent"] = getattr(psutil.cpu_times_percent(), "steal", 0)
     except Missing as remedy:
