@@ -24,7 +24,7 @@ test: lint
 test-full: test test-slow
 
 test-slow: .venv/with-dev
-	tests/vllm/install.sh
+	tests/support/install_vllm.sh
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
 
 lint: .venv/with-dev
@@ -34,7 +34,7 @@ lint: .venv/with-dev
 	$(BIN)/lint-imports
 
 bench: .venv/with-bench
-	tests/vllm/install.sh
+	tests/support/install_vllm.sh
 	$(BIN)/python -m benchmarks.compare
 	$(BIN)/python -m benchmarks.compare.report
 

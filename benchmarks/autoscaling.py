@@ -18,14 +18,14 @@ from ray.serve import autoscaling_policy as ray_policy
 from ray.serve.config import AutoscalingConfig
 
 from benchmarks.simulated_cluster import FULL_SERVICE_S, STEP_S, Floats, Policy, Queues, simulate
-from deployments.anatomy import from_config
+from deployments.sizing.model_shape import from_config
 from deployments.specs import ChatSpec
-from serve_app.autoscaler import decide
-from serve_app.cluster import Cluster, Node
-from serve_app.demand import Reading, Terms, Timing, Track
-from serve_app.plan import Plan
-from serve_app.planner import plan_sized
-from serve_app.sizing import size_model
+from serve_app.autoscaling.arbitration import decide
+from serve_app.planning.nodes import Cluster, Node
+from serve_app.autoscaling.demand import LoadSample, ScalingLimits, Timing, DemandHistory
+from serve_app.planning.plan import Plan
+from serve_app.planning.planner import plan_sized
+from serve_app.planning.model_needs import size_model
 
 FLEETS = ((4, 1), (16, 8), (100, 64))  # models, GPUs of 80 GiB
 WARM_UP_STEPS = int(600 / STEP_S)
@@ -86,8 +86,8 @@ def make_trace(plan: Plan, gpus: int, kind: str, seed: int) -> Floats:
 
 
 def fleet_policy(plan: Plan, gpus: int) -> Policy:
-    terms = {
-        name: Terms(
+    limits = {
+        name: ScalingLimits(
             model.min_replicas,
             model.max_replicas,
             model.target_ongoing_requests,
@@ -96,12 +96,12 @@ def fleet_policy(plan: Plan, gpus: int) -> Policy:
         )
         for name, model in plan.models.items()
     }
-    tracks: dict[str, Track] = {}
+    histories: dict[str, DemandHistory] = {}
     timing = Timing()
 
-    def policy(readings: Mapping[str, Reading], now: float) -> dict[str, int]:
-        decisions, latest = decide(terms, {"gpus": gpus}, readings, tracks, now, timing)
-        tracks.update(latest)
+    def policy(samples: Mapping[str, LoadSample], now: float) -> dict[str, int]:
+        decisions, latest = decide(limits, {"gpus": gpus}, samples, histories, now, timing)
+        histories.update(latest)
         return {name: decision.replicas for name, decision in decisions.items()}
 
     return policy
@@ -116,15 +116,15 @@ def ray_default_policy(plan: Plan) -> Policy:
     }
     states: dict[str, dict[str, Any]] = {name: {} for name in configs}
 
-    def policy(readings: Mapping[str, Reading], now: float) -> dict[str, int]:
+    def policy(samples: Mapping[str, LoadSample], now: float) -> dict[str, int]:
         targets = {}
         with patch.object(ray_policy, "time", SimpleNamespace(time=lambda: now)):
-            for name, reading in readings.items():
+            for name, sample in samples.items():
                 config = configs[name]
                 context: Any = SimpleNamespace(
-                    current_num_replicas=reading.running,
-                    target_num_replicas=reading.target,
-                    total_num_requests=reading.ongoing,
+                    current_num_replicas=sample.running,
+                    target_num_replicas=sample.target,
+                    total_num_requests=sample.ongoing,
                     policy_state=states[name],
                     config=config,
                 )

@@ -17,14 +17,14 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from deployments.anatomy import read_anatomy
+from deployments.sizing.model_shape import read_shape
 from deployments.engine.interfaces import Job
-from deployments.footprint import MIB, estimate
+from deployments.sizing.memory_estimate import MIB, estimate
 from deployments.loading import load_model
 from deployments.specs import ModelSpec, Share
-from serve_app.cluster import local_cluster
+from serve_app.planning.nodes import local_cluster
 from serve_app.config import fleet_application, parse_args, read_document
-from serve_app.planner import make_plan
+from serve_app.planning.planner import make_plan
 from tests.support.fleet import running_fleet
 
 
@@ -98,7 +98,7 @@ def main() -> int:
     print("|---" * 6 + "|")
     holds = True
     for name, model in plan.models.items():
-        footprint = estimate(specs[name], read_anatomy(specs[name]), model.share)
+        footprint = estimate(specs[name], read_shape(specs[name]), model.share)
         expected = footprint.weights_bytes + footprint.kv_bytes
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             found = process.submit(allocated_bytes, specs[name], model.share).result()

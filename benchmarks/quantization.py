@@ -46,7 +46,7 @@ def spec_of(row: str) -> ChatSpec:
     sizes = {"max_context": 1024, "max_concurrency": 16}
     source = MODEL
     if backend == "native":  # it reads only a ready file
-        from deployments.backends.gguf_convert import cached_conversion
+        from deployments.backends.llama.convert import cached_conversion
 
         source = str(cached_conversion(Source(repo_id=MODEL), scheme))
     return ChatSpec.model_validate({"source": source, "device": "cpu", **settings, **sizes})
@@ -59,7 +59,7 @@ def load_engine(row: str) -> Engine:
 
 def prepare(rows: list[str]) -> list[int]:
     """Convert what needs it, and return the text's tokens, which all rows share."""
-    from deployments.backends.hf_tokenizer import HfTokenizer
+    from deployments.tokenization.hf import HfTokenizer
 
     for row in rows:
         if not row.startswith("transformers"):

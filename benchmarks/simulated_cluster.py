@@ -12,12 +12,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.demand import Reading
-from serve_app.placement import UNIT, units
-from serve_app.plan import Plan
+from serve_app.autoscaling.demand import LoadSample
+from serve_app.planning.placement import UNIT, units
+from serve_app.planning.plan import Plan
 
 Floats = NDArray[np.float64]
-Policy = Callable[[Mapping[str, Reading], float], Mapping[str, int]]
+Policy = Callable[[Mapping[str, LoadSample], float], Mapping[str, int]]
 
 STEP_S = 2.0  # also the latency target: a request is on time if it starts in the step it arrives
 DECIDE_EVERY_STEPS = 2
@@ -136,13 +136,13 @@ def simulate(
         wait_ms = queues.waiting / np.maximum(slots, 1) * FULL_SERVICE_S * 1000
         latency_ms = ((FIRST_TOKEN_MS + wait_ms) * (queues.running > 0)).tolist()
         load = np.mean(ongoing, axis=0).tolist()
-        readings = {
-            name: Reading(
+        samples = {
+            name: LoadSample(
                 len(each), running[i], load[i], latency_ms[i], sum(r.node < 0 for r in each)
             )
             for i, (name, each) in enumerate(replicas.of.items())
         }
-        targets = policy(readings, now)
-        starts += sum(max(0, targets[name] - reading.target) for name, reading in readings.items())
+        targets = policy(samples, now)
+        starts += sum(max(0, targets[name] - sample.target) for name, sample in samples.items())
     scored = arrivals[warm_up_steps:]
     return Outcome(queues.on_time.sum() / scored.sum(), gpu_steps / len(scored), starts)

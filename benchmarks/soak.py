@@ -22,7 +22,7 @@ import httpx
 import psutil
 
 from serve_app.config import IMPORT_PATH, with_defaults
-from serve_app.local_ray import LocalRay, free_port
+from serve_app.local.local_ray import LocalRay, free_port
 
 HANG_S = 240
 MAX_GROWTH = 0.05

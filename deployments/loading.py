@@ -18,16 +18,16 @@ logger = logging.getLogger(__name__)
 
 # Each is a module in `deployments.backends` with a `load(spec, share)`.
 GENERATORS: dict[Backend, str] = {
-    "transformers": "transformers_lm",
-    "native": "native",
-    "llama_cpp": "llama",
-    "vllm": "vllm_lm",
-    "onnx": "onnx_lm",
+    "transformers": "hf.generate",
+    "native": "native.generate",
+    "llama_cpp": "llama.generate",
+    "vllm": "vllm.generate",
+    "onnx": "onnx.generate",
 }
 SCORERS: dict[Backend, str] = {
-    "transformers": "torch_scorer",
-    "vllm": "vllm_scorer",
-    "onnx": "onnx_scorer",
+    "transformers": "hf.score",
+    "vllm": "vllm.score",
+    "onnx": "onnx.score",
 }
 _CUDA_CONTEXT_BYTES = 600 * 2**20
 _EXTRAS = {"vllm": "vllm", "onnx": "onnx"}

@@ -8,13 +8,13 @@ from bisect import bisect_right
 from dataclasses import replace
 
 from deployments import hardware
-from deployments.anatomy import Anatomy, read_anatomy
+from deployments.sizing.model_shape import ModelShape, read_shape
 from deployments.errors import FleetError
-from deployments.footprint import estimate
-from deployments.footprint import gguf_type as gguf_type
+from deployments.sizing.memory_estimate import estimate
+from deployments.sizing.memory_estimate import gguf_type as gguf_type
 from deployments.hardware import Runtimes
 from deployments.specs import Backend, Device, Dtype, ModelSpec, Share
-from deployments.support import BACKENDS, FORMATS, refusal, reranker_family, spans_gpus
+from deployments.sizing.compatibility import BACKENDS, FORMATS, refusal, reranker_family, spans_gpus
 
 USABLE_MEMORY = 0.92
 """The part of a GPU or of RAM that is handed out. The driver and fragmentation take the rest."""
@@ -34,7 +34,7 @@ class PlanError(FleetError):
 
 
 def choose_backend(
-    spec: ModelSpec, anatomy: Anatomy, device: Device, runtimes: Runtimes
+    spec: ModelSpec, anatomy: ModelShape, device: Device, runtimes: Runtimes
 ) -> Backend:
     """The user's backend, or for `auto` the first that can run the model."""
     if spec.backend != "auto":
@@ -45,7 +45,7 @@ def choose_backend(
     return next((b for b in readers if not refusal(spec, anatomy, b, device)), readers[0])
 
 
-def choose_device(spec: ModelSpec, anatomy: Anatomy, has_gpu: bool, runtimes: Runtimes) -> Device:
+def choose_device(spec: ModelSpec, anatomy: ModelShape, has_gpu: bool, runtimes: Runtimes) -> Device:
     """For `auto`, a GPU if there is one and the model's runtime was built for it."""
     if spec.device != "auto":
         return spec.device
@@ -57,7 +57,7 @@ def choose_device(spec: ModelSpec, anatomy: Anatomy, has_gpu: bool, runtimes: Ru
     return "cpu" if is_cpu_build and not spec.gpu_fraction else "cuda"
 
 
-def wanted_share(spec: ModelSpec, anatomy: Anatomy, backend: Backend, device: Device) -> Share:
+def wanted_share(spec: ModelSpec, anatomy: ModelShape, backend: Backend, device: Device) -> Share:
     """Raises PlanError for a combination that cannot work."""
     if reason := refusal(spec, anatomy, backend, device):
         raise PlanError(reason)
@@ -92,7 +92,7 @@ def wanted_share(spec: ModelSpec, anatomy: Anatomy, backend: Backend, device: De
     return with_kv_tokens(spec, anatomy, share, share.kv_tokens)
 
 
-def with_kv_tokens(spec: ModelSpec, anatomy: Anatomy, share: Share, tokens: int) -> Share:
+def with_kv_tokens(spec: ModelSpec, anatomy: ModelShape, share: Share, tokens: int) -> Share:
     """The share with the nearest KV budget that makes sense, and its memory estimated anew."""
     if share.kv_tokens:
         context = _context(spec, anatomy)
@@ -104,7 +104,7 @@ def with_kv_tokens(spec: ModelSpec, anatomy: Anatomy, share: Share, tokens: int)
 
 
 def fit_share(
-    spec: ModelSpec, anatomy: Anatomy, share: Share, budget_bytes: float, grow: bool = False
+    spec: ModelSpec, anatomy: ModelShape, share: Share, budget_bytes: float, grow: bool = False
 ) -> Share:
     """The largest KV budget within `budget_bytes`; the smallest, if even that does not fit.
 
@@ -126,7 +126,7 @@ def standalone_share(spec: ModelSpec, device: Device | None = None) -> Share:
 
     Raises LoadError or PlanError.
     """
-    anatomy = read_anatomy(spec)
+    anatomy = read_shape(spec)
     runtimes = hardware.installed_runtimes()
     gpus = hardware.gpu_memory_bytes()
     device = device or choose_device(spec, anatomy, bool(gpus), runtimes)
@@ -140,7 +140,7 @@ def standalone_share(spec: ModelSpec, device: Device | None = None) -> Share:
     return fit_share(spec, anatomy, share, min(gpus) * share.num_gpus * USABLE_MEMORY)
 
 
-def _context(spec: ModelSpec, anatomy: Anatomy) -> int:
+def _context(spec: ModelSpec, anatomy: ModelShape) -> int:
     limit = anatomy.context_limit
     if spec.max_context and spec.max_context > limit:
         raise PlanError(f"max_context is {spec.max_context}, above the model's limit of {limit}")
@@ -151,7 +151,7 @@ def _context(spec: ModelSpec, anatomy: Anatomy) -> int:
     return spec.max_context or limit
 
 
-def _dtype(spec: ModelSpec, anatomy: Anatomy, backend: Backend, device: Device) -> Dtype:
+def _dtype(spec: ModelSpec, anatomy: ModelShape, backend: Backend, device: Device) -> Dtype:
     if spec.dtype != "auto":
         return spec.dtype
     if device == "cpu" or backend == "onnx":

@@ -12,7 +12,7 @@ from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDep
 from deployments.errors import FleetError
 from deployments.settings import Settings, refuse_unknown_keys
 from deployments.specs import ModelSpec
-from serve_app.cluster import ClusterSpec
+from serve_app.planning.nodes import ClusterSpec
 
 IMPORT_PATH = "serve_app.graph:build"
 INGRESS = "ingress"

@@ -12,12 +12,12 @@ from deployments.chat import Chat
 from deployments.gpt import Gpt
 from deployments.reranker import Reranker
 from deployments.specs import Kind
-from serve_app.board import BoardClient
-from serve_app.cluster import live_cluster
+from serve_app.telemetry.stats_actor import StatsClient
+from serve_app.planning.nodes import live_cluster
 from serve_app.config import INGRESS, FleetConfig, parse_args
 from serve_app.ingress import Ingress
-from serve_app.plan import ModelPlan
-from serve_app.planner import make_plan
+from serve_app.planning.plan import ModelPlan
+from serve_app.planning.planner import make_plan
 
 _DEPLOYMENTS: dict[Kind, type] = {"chat": Chat, "reranker": Reranker, "action": Action, "gpt": Gpt}
 # A few requests wait inside the replica, so that a freed slot is refilled on the very next step.
@@ -64,7 +64,7 @@ def _bind_model(name: str, config: FleetConfig, plan: ModelPlan) -> serve.Applic
         **options,
     )
     shares = (plan.share, *plan.fallback_shares)
-    return deployment.bind(name, config.models[name], shares, BoardClient().post_report)
+    return deployment.bind(name, config.models[name], shares, StatsClient().post_report)
 
 
 def _lifecycle(config: FleetConfig) -> dict[str, Any]:

@@ -23,11 +23,11 @@ from serve_app.api import (
     vllm_score,
 )
 from serve_app.config import FleetConfig
-from serve_app.fleet import Fleet
-from serve_app.plan import Plan
-from serve_app.wire.access import ApiKeys
-from serve_app.wire.problems import Json, detail_error, openai_error, to_problem
-from serve_app.wire.routing import dialect
+from serve_app.routing.model_table import Fleet
+from serve_app.planning.plan import Plan
+from serve_app.http.auth import ApiKeys
+from serve_app.http.errors import Json, detail_error, openai_error, to_problem
+from serve_app.http.dialect import dialect
 
 _NAMED_IN_PATH = (chat, rerank, tei, action, gpt)
 _NAMED_IN_BODY = (openai, tokens, cohere, vllm_score)
@@ -90,7 +90,7 @@ async def _named(name: str) -> None:
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
-    word_error = openai_error if "/v1/" in request.url.path else detail_error
-    response = word_error(to_problem(error))
+    format_error = openai_error if "/v1/" in request.url.path else detail_error
+    response = format_error(to_problem(error))
     response.headers.update(getattr(error, "headers", None) or {})
     return response

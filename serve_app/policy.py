@@ -3,7 +3,7 @@
     autoscaling_policy: {policy_function: serve_app.policy:FleetPolicy}
 
 Its `policy_kwargs` are the keys of `demand.Timing`. The plan comes in, and the reasons go out,
-through the board, on a thread: the controller's loop must never wait.
+through the stats actor, on a thread: the controller's loop must never wait.
 """
 
 import logging
@@ -17,15 +17,15 @@ import ray
 from ray._private.state import actors
 from ray.serve.config import AutoscalingContext
 
-from serve_app.autoscaler import decide
-from serve_app.board import find_board
-from serve_app.demand import Reading, Terms, Timing, Track
-from serve_app.plan import Plan
+from serve_app.autoscaling.arbitration import decide
+from serve_app.telemetry.stats_actor import find_stats_actor
+from serve_app.autoscaling.demand import LoadSample, ScalingLimits, Timing, DemandHistory
+from serve_app.planning.plan import Plan
 
 logger = logging.getLogger("ray.serve")
 
 _DECIDE_EVERY_S = 1.0  # Serve calls ten times as often
-_BOARD_TIMEOUT_S = 10.0
+_STATS_TIMEOUT_S = 10.0
 _NO_DELAYS = {"upscale_delay_s": 0, "downscale_delay_s": 0, "downscale_to_zero_delay_s": 0}
 
 Change = tuple[str, int, str]  # deployment, replicas, reason
@@ -41,7 +41,7 @@ class ClusterNews:
 class FleetPolicy:
     def __init__(self, **timing: float) -> None:
         self._timing = Timing(**timing)
-        self._tracks: dict[str, Track] = {}
+        self._histories: dict[str, DemandHistory] = {}
         self._targets: dict[str, int] = {}
         self._decided_at = 0.0
         self._news = ClusterNews()
@@ -78,7 +78,7 @@ class FleetPolicy:
             if not self._exchange.done():
                 return news
             if error := self._exchange.exception():
-                logger.warning("The fleet's policy cannot reach its board: %r", error)
+                logger.warning("The fleet's policy cannot reach its stats actor: %r", error)
             else:
                 news = self._exchange.result()
         self._exchange = self._thread.submit(_exchange, app_name, self._unsent)
@@ -87,25 +87,25 @@ class FleetPolicy:
 
     def _decide(self, contexts: Mapping[str, AutoscalingContext], now: float) -> list[Change]:
         plan = self._news.plan
-        terms = {name: _terms(context, plan) for name, context in contexts.items()}
-        readings = {name: _reading(context, self._news) for name, context in contexts.items()}
-        decisions, self._tracks = decide(
-            terms, _capacity(plan), readings, self._tracks, now, self._timing
+        limits = {name: _limits(context, plan) for name, context in contexts.items()}
+        samples = {name: _sample(context, self._news) for name, context in contexts.items()}
+        decisions, self._histories = decide(
+            limits, _capacity(plan), samples, self._histories, now, self._timing
         )
         # Compared with its own last word, because Serve wakes a model without asking.
         changes = [
             (name, decision.replicas, decision.reason)
             for name, decision in decisions.items()
-            if decision.replicas != self._targets.get(name, readings[name].target)
+            if decision.replicas != self._targets.get(name, samples[name].target)
         ]
         self._targets = {name: decision.replicas for name, decision in decisions.items()}
         return changes
 
 
 def _exchange(app_name: str, changes: list[Change]) -> ClusterNews:
-    board = find_board(app_name)
-    calls = [board.record_scaling.remote(*change) for change in changes]
-    plan = ray.get([board.get_plan.remote(), *calls], timeout=_BOARD_TIMEOUT_S)[0]
+    stats = find_stats_actor(app_name)
+    calls = [stats.record_scaling.remote(*change) for change in changes]
+    plan = ray.get([stats.get_plan.remote(), *calls], timeout=_STATS_TIMEOUT_S)[0]
     # A policy's context does not tell a replica that is loading from one that has no place.
     pending = _replicas(app_name, "PENDING_CREATION")
     # One with a process has its place, and stays pending while it imports its code.
@@ -131,7 +131,7 @@ def _capacity(plan: Plan | None) -> dict[str, float]:
     return gpus | {"cpus": plan.cpus, "ram_gib": plan.ram_bytes / (1 << 30)}
 
 
-def _terms(context: AutoscalingContext, plan: Plan | None) -> Terms:
+def _limits(context: AutoscalingContext, plan: Plan | None) -> ScalingLimits:
     model = plan.models.get(context.deployment_name) if plan else None
     takes = {}
     if model:
@@ -140,7 +140,7 @@ def _terms(context: AutoscalingContext, plan: Plan | None) -> Terms:
     elif plan:
         takes = {"cpus": plan.ingress.num_cpus}
     assert context.config is not None
-    return Terms(
+    return ScalingLimits(
         min_replicas=context.capacity_adjusted_min_replicas,
         max_replicas=context.capacity_adjusted_max_replicas,
         target_load=context.config.target_ongoing_requests,
@@ -151,11 +151,11 @@ def _terms(context: AutoscalingContext, plan: Plan | None) -> Terms:
     )
 
 
-def _reading(context: AutoscalingContext, news: ClusterNews) -> Reading:
+def _sample(context: AutoscalingContext, news: ClusterNews) -> LoadSample:
     by_replica = (context.aggregated_metrics or {}).get("latency_ms", {})
     latencies = [latency for latency in by_replica.values() if latency]
     starting = max(0, context.target_num_replicas - context.current_num_replicas)
-    return Reading(
+    return LoadSample(
         target=context.target_num_replicas,
         running=context.current_num_replicas,
         ongoing=context.total_num_requests,

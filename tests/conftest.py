@@ -4,6 +4,8 @@ import tempfile
 
 import pytest
 
+pytest_plugins = ["tests.support.model_fixtures"]
+
 
 def pytest_configure(config):
     """Keep the tests' conversions and exports out of the user's cache."""

@@ -16,7 +16,7 @@ from benchmarks.compare.workloads import NEW_TOKENS, Target, Workload
 from deployments.errors import FleetError
 from serve_app.bench.client import BenchError, Client
 from serve_app.bench.load import summarise
-from serve_app.local_ray import HOST, free_port
+from serve_app.local.local_ray import HOST, free_port
 
 _PATH = re.compile(r"(?<=[\s'\"(=])/[\w.-]+/[^\s'\"]+")
 

@@ -47,7 +47,7 @@ def _folder(source: str) -> Path:
 
 def _gguf() -> Path:
     """The very file that Fleetserve converts SmolLM2 to, and then loads."""
-    from deployments.backends.gguf_convert import cached_conversion
+    from deployments.backends.llama.convert import cached_conversion
 
     return cached_conversion(Source.of(BaseSpec(source=SMOL)), "q8_0")
 
@@ -78,7 +78,7 @@ def _vllm(source: str, name: str, workloads: Sequence[work.Workload], *flags: st
 
     def command(port: int, _: Path) -> Command:
         if not (VLLM_VENV / "stamp").exists():
-            raise Missing("run tests/vllm/install.sh")
+            raise Missing("run tests/support/install_vllm.sh")
         arguments = [VLLM_VENV / "bin/python", "-m", "vllm.entrypoints.cli.main", "serve"]
         arguments += [_folder(source), "--served-model-name", name, "--dtype", "float32", *flags]
         arguments += ["--host", "127.0.0.1", "--port", port]

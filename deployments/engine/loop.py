@@ -15,7 +15,7 @@ from torch import Tensor
 from deployments.engine import sampler
 from deployments.engine.grammar import Grammar
 from deployments.engine.interfaces import STEP_TOKENS, Job, Runner, Tokenizer
-from deployments.engine.reply import Outbox, Reply
+from deployments.engine.job_state import Outbox, Reply
 from deployments.engine.scheduler import Fork, Scheduler, Sequence, Step
 from deployments.errors import DeadlineExceeded, EngineFailure, FleetError, InvalidRequest
 from deployments.protocol import Activity, Delta

@@ -19,7 +19,7 @@ from deployments.protocol import (
 )
 from deployments.specs import ActionSpec, Share, TextSpec
 from deployments.text.constraints import build_grammar
-from deployments.text.shield import Shield, unmark
+from deployments.text.control_token_escape import ControlTokenEscape, unmark
 from deployments.text.template import ChatTemplate, Rendered
 
 MAX_CHARS_PER_TOKEN = 32  # a text longer than this allows is refused without being tokenised
@@ -35,10 +35,10 @@ class TextModel:
         self._defaults = spec.default_sampling()
         self._eos_ids = self.tokenizer.eos_ids | set(spec.eos_token_ids)
         self._worker = worker
-        self._shield = Shield(self.tokenizer)
+        self._escape = ControlTokenEscape(self.tokenizer)
         self.template: ChatTemplate | None = None
         if source := spec.chat_template or self.tokenizer.chat_template:
-            self.template = ChatTemplate(source, self.tokenizer.template_tokens, self._shield)
+            self.template = ChatTemplate(source, self.tokenizer.template_tokens, self._escape)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
         """The reply's deltas. The first carries the Opening. Closing the generator aborts."""
@@ -120,7 +120,7 @@ class TextModel:
             rendered = self.template.render(prompt)
         elif isinstance(prompt, GameState):
             assert isinstance(self._spec, ActionSpec)
-            state = self._shield.mark(prompt.text)
+            state = self._escape.mark(prompt.text)
             rendered = Rendered(self._spec.prompt_template.replace("{state}", state))
         elif isinstance(prompt, str):
             rendered = Rendered(prompt)
@@ -131,7 +131,7 @@ class TextModel:
         if (chars := len(unmark(rendered.text))) > MAX_CHARS_PER_TOKEN * self.max_context:
             raise _too_long(f"{chars} characters", f"the context holds {self.max_context}", prompt)
         if not isinstance(prompt, str):
-            return self._shield.encode(rendered.text), rendered
+            return self._escape.encode(rendered.text), rendered
         # Whoever sends a bare prompt is writing the template, so its control tokens count.
         return self.tokenizer.encode(prompt, add_bos=add_bos), rendered
 

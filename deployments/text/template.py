@@ -8,7 +8,7 @@ from jinja2 import TemplateError
 from deployments.errors import InvalidRequest
 from deployments.protocol import Conversation, ToolFormat
 from deployments.text import tools
-from deployments.text.shield import Shield, unmark
+from deployments.text.control_token_escape import ControlTokenEscape, unmark
 from deployments.text.tools import Message
 
 # The renderer's own arguments. A client must not replace the template, for one.
@@ -20,26 +20,26 @@ _RESERVED = frozenset(
 
 @dataclass(frozen=True)
 class Rendered:
-    text: str  # still marked: encode it with the Shield
+    text: str  # still marked: encode it with the ControlTokenEscape
     tool_format: ToolFormat | None = None
     in_reasoning: bool = False  # the text ends between the think tags
 
 
 class ChatTemplate:
     def __init__(
-        self, templates: str | Mapping[str, str], tokens: Mapping[str, str], shield: Shield
+        self, templates: str | Mapping[str, str], tokens: Mapping[str, str], escape: ControlTokenEscape
     ) -> None:
         named = {"default": templates} if isinstance(templates, str) else templates
         self._default = named.get("default") or next(iter(named.values()))
         self._with_tools = named.get("tool_use", self._default)
         self._tool_format = tools.detect_format(self._with_tools)
         self._tokens = tokens
-        self._shield = shield
+        self._escape = escape
 
     def render(self, conversation: Conversation) -> Rendered:
         if clash := sorted(conversation.template_kwargs.keys() & {*_RESERVED, *self._tokens}):
             raise InvalidRequest(f"'{clash[0]}' cannot be set here", "chat_template_kwargs")
-        mark = self._shield.mark
+        mark = self._escape.mark
         # Templates find a past reply's reasoning by its markers, so those stay.
         messages = [mark(m, keep_markers=m["role"] == "assistant") for m in conversation.messages]
         offered = mark(conversation.tools)
@@ -81,7 +81,7 @@ class ChatTemplate:
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
             **self._tokens,
-            **self._shield.mark(conversation.template_kwargs),
+            **self._escape.mark(conversation.template_kwargs),
         )
         return texts[0]
 

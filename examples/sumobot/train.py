@@ -15,7 +15,7 @@ import typer
 from torch.nn.functional import cross_entropy
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from deployments.backends.gguf_convert import convert
+from deployments.backends.llama.convert import convert
 from deployments.sources import Source
 from deployments.specs import SUMO_PROMPT, ActionSpec
 from examples.sumobot.arena import ARENA_RADIUS, BOT_RADIUS, Bot, State

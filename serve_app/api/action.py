@@ -7,14 +7,14 @@ from fastapi import Request
 from deployments.action_table import ActionTable
 from deployments.protocol import GameState, GenerateRequest
 from deployments.specs import ActionSpec
-from serve_app.fleet import public_source
-from serve_app.wire.limits import Body
-from serve_app.wire.openapi import DETAIL_ERRORS, example
-from serve_app.wire.problems import Json, Problem, detail_error
-from serve_app.wire.routing import dialect, fleet_of, model_for
+from serve_app.routing.model_table import public_source
+from serve_app.http.limits import Body
+from serve_app.http.openapi import DETAIL_ERRORS, example
+from serve_app.http.errors import Json, Problem, detail_error
+from serve_app.http.dialect import dialect, fleet_of, model_for
 
 
-def _word_error(problem: Problem) -> Json:
+def _format_error(problem: Problem) -> Json:
     if problem.status < 429:  # asking again would not help
         return detail_error(problem)
     return Json({"error": problem.message, "message": "Failed to process request", "action": {}})
@@ -22,7 +22,7 @@ def _word_error(problem: Problem) -> Json:
 
 routes = dialect("Action")
 routes.responses = DETAIL_ERRORS
-_query = dialect("Action", _word_error)
+_query = dialect("Action", _format_error)
 _query.responses = {status: DETAIL_ERRORS[status] for status in (400, 401, 404, 413, 415)}
 
 
@@ -57,7 +57,7 @@ routes.routes += _query.routes
 async def stats(request: Request) -> Json:
     """`num_workers` is how many queries the running replicas work on at once."""
     model, fleet = model_for(request, "action"), fleet_of(request)
-    replicas = (await fleet.standings())[model.name].replicas
+    replicas = (await fleet.healths())[model.name].replicas
     (view,) = await fleet.views([model.name])
     return Json(
         {

@@ -8,13 +8,13 @@ from fastapi import Request, Response
 from pydantic import Field
 
 from deployments.protocol import Delta, GenerateRequest
-from serve_app.wire.limits import Seed
-from serve_app.wire.messages import ConversationBody
-from serve_app.wire.openapi import DETAIL_ERRORS, example
-from serve_app.wire.problems import Json
-from serve_app.wire.replies import ReplyParser
-from serve_app.wire.routing import dialect, model_for
-from serve_app.wire.streams import EventStream, data_frame
+from serve_app.http.limits import Seed
+from serve_app.http.messages import ConversationBody
+from serve_app.http.openapi import DETAIL_ERRORS, example
+from serve_app.http.errors import Json
+from serve_app.http.output_parser import ReplyParser
+from serve_app.http.dialect import dialect, model_for
+from serve_app.http.sse import EventStream, data_frame
 
 routes = dialect("Chat")
 routes.responses = DETAIL_ERRORS

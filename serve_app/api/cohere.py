@@ -9,22 +9,22 @@ from pydantic import BaseModel, Field
 
 from deployments.errors import InvalidRequest
 from deployments.protocol import ScoreRequest, best_first
-from serve_app.wire.limits import MAX_DOCUMENTS, Body
-from serve_app.wire.problems import Json, Problem
-from serve_app.wire.routing import dialect, model_for
+from serve_app.http.limits import MAX_DOCUMENTS, Body
+from serve_app.http.errors import Json, Problem
+from serve_app.http.dialect import dialect, model_for
 
 MAX_RANK_FIELDS = 64
 
 Document = str | dict[str, Any]
 
 
-def _word_error(problem: Problem) -> Json:
+def _format_error(problem: Problem) -> Json:
     """Cohere's clients read `message`, and Jina's `detail`."""
     body = {"message": problem.message, "detail": problem.message}
     return problem.response(body, 400 if problem.status == 422 else None)
 
 
-routes = dialect("Cohere and Jina", _word_error)
+routes = dialect("Cohere and Jina", _format_error)
 
 
 class RelevantSpans(BaseModel):

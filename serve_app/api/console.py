@@ -6,8 +6,8 @@ from pathlib import PurePath
 
 from fastapi import HTTPException, Request, Response
 
-from serve_app.fleet import KINDS
-from serve_app.wire.routing import dialect, model_for
+from serve_app.routing.model_table import KINDS
+from serve_app.http.dialect import dialect, model_for
 
 routes = dialect("Console", public=True)
 

@@ -10,14 +10,14 @@ from pydantic import Field
 
 from deployments.protocol import GenerateRequest
 from deployments.specs import GptSpec
-from serve_app.board import ModelView
-from serve_app.fleet import public_source
-from serve_app.router import Model
-from serve_app.wire.limits import MAX_PROMPTS, Body, Seed, StopStrings
-from serve_app.wire.openapi import DETAIL_ERRORS, example
-from serve_app.wire.problems import Json
-from serve_app.wire.routing import dialect, fleet_of, model_for
-from serve_app.wire.streams import EventStream, data_frame
+from serve_app.telemetry.stats_actor import ModelView
+from serve_app.routing.model_table import public_source
+from serve_app.routing.router import Model
+from serve_app.http.limits import MAX_PROMPTS, Body, Seed, StopStrings
+from serve_app.http.openapi import DETAIL_ERRORS, example
+from serve_app.http.errors import Json
+from serve_app.http.dialect import dialect, fleet_of, model_for
+from serve_app.http.sse import EventStream, data_frame
 
 routes = dialect("Native GPT")
 routes.responses = DETAIL_ERRORS

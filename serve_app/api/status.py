@@ -9,12 +9,12 @@ from fastapi import Request, Response
 from fastapi.responses import RedirectResponse
 
 from deployments.errors import Unavailable
-from serve_app.board import ModelView
+from serve_app.telemetry.stats_actor import ModelView
 from serve_app.config import INGRESS
-from serve_app.fleet import KINDS, Fleet, Standing, hide_paths, public_source
-from serve_app.router import Model
-from serve_app.wire.problems import Json
-from serve_app.wire.routing import dialect, fleet_of, model_for
+from serve_app.routing.model_table import KINDS, Fleet, ModelHealth, hide_paths, public_source
+from serve_app.routing.router import Model
+from serve_app.http.errors import Json
+from serve_app.http.dialect import dialect, fleet_of, model_for
 
 routes = dialect("Fleet")
 probes = dialect("Fleet", public=True)
@@ -43,20 +43,20 @@ async def live() -> Json:
 async def health(request: Request) -> Json:
     """200 once every model has its minimum of warmed-up replicas, and 503 until then."""
     fleet = fleet_of(request)
-    standings, views = await fleet.standings(), await _views_if_any(fleet, list(fleet.models))
+    healths, views = await fleet.healths(), await _views_if_any(fleet, list(fleet.models))
     models = {}
-    for name, standing in standings.items():
+    for name, state in healths.items():
         facts = views[name].facts if name in views else {}
         planned = fleet.models[name].plan.backend if name in fleet.models else None
-        notes = {"error": standing.error, "fallback_reason": facts.get("fallback_reason")}
+        notes = {"error": state.error, "fallback_reason": facts.get("fallback_reason")}
         models[name] = {
-            "status": standing.status,
+            "status": state.status,
             "backend": facts.get("backend", planned),
-            "replicas": standing.replicas,
+            "replicas": state.replicas,
             **{key: hide_paths(text) for key, text in notes.items() if text},
         }
-    ready = all(standing.ready for standing in standings.values())
-    failed = any(standing.status == "failed" for standing in standings.values())
+    ready = all(state.ready for state in healths.values())
+    failed = any(state.status == "failed" for state in healths.values())
     status = "healthy" if ready else "degraded" if failed else "starting"
     return Json({"status": status, "model_loaded": ready, "models": models}, 200 if ready else 503)
 
@@ -76,13 +76,13 @@ async def describe(request: Request) -> Response:
 async def plan(request: Request) -> Json:
     """The plan, with each model's current replicas, load, latency and last scaling decision."""
     fleet = fleet_of(request)
-    standings, views = await fleet.standings(), await _views_if_any(fleet, [*fleet.models, INGRESS])
+    healths, views = await fleet.healths(), await _views_if_any(fleet, [*fleet.models, INGRESS])
     document = fleet.plan.model_dump(mode="json")
-    document["failed"] = {name: each.error for name, each in standings.items() if each.error}
+    document["failed"] = {name: each.error for name, each in healths.items() if each.error}
     document["dashboard_url"] = fleet.dashboard_url
     document["scalings"] = [asdict(scaling) for scaling in await fleet.latest_scalings()]
     for name, entry in document["models"].items():
-        entry |= {"status": standings[name].status, "replicas": standings[name].replicas}
+        entry |= {"status": healths[name].status, "replicas": healths[name].replicas}
         if view := views.get(name):
             entry |= {"backend": view.facts.get("backend", entry["backend"]), "load": _load(view)}
     for name, view in views.items():
@@ -94,7 +94,7 @@ async def plan(request: Request) -> Json:
 @routes.get("/models/{name}/")
 async def describe_model(name: str, request: Request) -> Json:
     model = model_for(request, *KINDS)
-    standing = (await fleet_of(request).standings())[model.name]
+    state = (await fleet_of(request).healths())[model.name]
     return Json(
         {
             "name": model.name,
@@ -102,7 +102,7 @@ async def describe_model(name: str, request: Request) -> Json:
             "kind": model.spec.kind,
             "model": public_source(model.spec),
             "status": "running",
-            **_capacity(model, standing),
+            **_capacity(model, state),
         }
     )
 
@@ -111,25 +111,25 @@ async def describe_model(name: str, request: Request) -> Json:
 async def model_health(name: str, request: Request) -> Json:
     """In the shape that clients of the model's kind expect."""
     model, fleet = model_for(request, *KINDS), fleet_of(request)
-    standing = (await fleet.standings())[model.name]
+    state = (await fleet.healths())[model.name]
     view = (await _views_if_any(fleet, [model.name])).get(model.name)
     facts, running = (view.facts, view.activity.running) if view else ({}, 0)
     body = {
-        "status": "healthy" if standing.ready else standing.status,
-        "model_loaded": standing.ready,
+        "status": "healthy" if state.ready else state.status,
+        "model_loaded": state.ready,
         "active_workers": running,
         "queue_size": max(0, view.in_flight - running) if view else 0,
-        **_capacity(model, standing),
+        **_capacity(model, state),
     }
     if model.spec.kind == "gpt":
         body["test_generation"] = facts.get("test_generation")
     if model.spec.kind == "reranker":
         body |= {key: facts.get(key) for key in _RERANKER_FACTS} | {
-            "status": "ok" if standing.ready else standing.status,
+            "status": "ok" if state.ready else state.status,
             "uptime_seconds": time.time() - fleet.started_at,
             "model": public_source(model.spec),
         }
-    return Json(body, 200 if standing.ready else 503)
+    return Json(body, 200 if state.ready else 503)
 
 
 async def _views_if_any(fleet: Fleet, names: list[str]) -> dict[str, ModelView]:
@@ -140,9 +140,9 @@ async def _views_if_any(fleet: Fleet, names: list[str]) -> dict[str, ModelView]:
         return {}
 
 
-def _capacity(model: Model, standing: Standing) -> dict[str, Any]:
+def _capacity(model: Model, state: ModelHealth) -> dict[str, Any]:
     share = model.plan.share
-    return {"device": share.device, "max_workers": share.max_concurrency * standing.replicas}
+    return {"device": share.device, "max_workers": share.max_concurrency * state.replicas}
 
 
 def _load(view: ModelView) -> dict[str, Any]:

@@ -8,18 +8,18 @@ from pydantic import Field
 from deployments.errors import InvalidRequest
 from deployments.protocol import ScoreRequest, best_first
 from deployments.settings import AnyCase
-from serve_app.wire.limits import MAX_DOCUMENTS, Body
-from serve_app.wire.problems import Json, Problem
-from serve_app.wire.routing import dialect, model_for
+from serve_app.http.limits import MAX_DOCUMENTS, Body
+from serve_app.http.errors import Json, Problem
+from serve_app.http.dialect import dialect, model_for
 
 
-def _word_error(problem: Problem) -> Json:
+def _format_error(problem: Problem) -> Json:
     usual = "validation" if problem.status < 500 else "backend"
     kind = {429: "overloaded", 503: "unhealthy"}.get(problem.status, usual)
     return problem.response({"error": problem.message, "error_type": kind})
 
 
-routes = dialect("Text Embeddings Inference", _word_error)
+routes = dialect("Text Embeddings Inference", _format_error)
 
 
 class TeiRerankBody(Body):

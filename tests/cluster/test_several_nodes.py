@@ -15,7 +15,7 @@ import httpx
 import pytest
 
 from serve_app.config import POLICY, with_defaults
-from serve_app.local_ray import LocalRay, free_port
+from serve_app.local.local_ray import LocalRay, free_port
 from tests.support.fleet import document_for, wait_for
 from tests.support.models import save_tiny_chat_model
 

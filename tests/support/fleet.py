@@ -15,7 +15,7 @@ import openai
 import yaml
 
 from serve_app.config import IMPORT_PATH
-from serve_app.local_ray import free_port
+from serve_app.local.local_ray import free_port
 
 
 def document_for(models, **args):

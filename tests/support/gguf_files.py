@@ -4,11 +4,11 @@ import gguf
 import numpy as np
 import torch
 
-from deployments.backends.gguf_convert import convert
-from deployments.backends.llama import LlamaRunner
-from deployments.backends.llama_model import LlamaModel
+from deployments.backends.llama.convert import convert
+from deployments.backends.llama.generate import LlamaRunner
+from deployments.backends.llama.model import LlamaModel
 from deployments.sources import Source
-from tests.runner_suite import KV_TOKENS, SLOTS
+from tests.support.runner_suite import KV_TOKENS, SLOTS
 from tests.support.models import cpu_share, tiny_model
 from tests.support.tiny_tokenizers import VOCAB_SIZE, save_byte_level
 

@@ -7,10 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from deployments.errors import InvalidRequest
 from deployments.protocol import Constraint, GenerateRequest, Prompt, Sampling
-from serve_app.wire import limits
-from serve_app.wire.limits import Body, SchemaSized, Seed, StopString, StopStrings
-from serve_app.wire.messages import ConversationBody
-from serve_app.wire.openapi import example
+from serve_app.http import limits
+from serve_app.http.limits import Body, SchemaSized, Seed, StopString, StopStrings
+from serve_app.http.messages import ConversationBody
+from serve_app.http.openapi import example
 
 Schema = Annotated[dict[str, Any], SchemaSized]
 Regex = Annotated[str, Field(min_length=1), SchemaSized]

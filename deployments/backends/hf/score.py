@@ -1,0 +1,104 @@
+"""Rerankers of every family on transformers, behind the shared batcher."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+)
+
+from deployments.backends.hf.fused_encoder import FusedEncoder, can_fuse
+from deployments.backends.hf.weights import load_pretrained
+from deployments.backends.hf.kalm import DEFAULT_CACHE_BYTES, Kalm
+from deployments.torch_runtime.packed_linear import pack_linears
+from deployments.scoring.batcher import BatchingScorer, pad
+from deployments.scoring.checkpoint import Checkpoint
+from deployments.scoring.formats import KalmFormat, Qwen3Format
+from deployments.scoring.interfaces import EncodedPair, Forward, Scorer
+from deployments.scoring.schedule import BATCH_LIMITS
+from deployments.specs import RerankerSpec, Share
+
+# Their heads read the first token only, and their layers end in `attention.output` and an MLP.
+_BERT_LAYOUTS = frozenset({"bert", "roberta", "xlm-roberta", "camembert", "electra"})
+
+
+def load(spec: RerankerSpec, share: Share) -> Scorer:
+    checkpoint = Checkpoint.fetch(spec, share)
+    layout = checkpoint.format
+    model = load_pretrained(_auto_class(checkpoint), checkpoint.folder, spec, share)
+    pack_linears(model.base_model)
+    forward: Forward
+    if isinstance(layout, KalmFormat):
+        cache_bytes = share.kv_bytes or DEFAULT_CACHE_BYTES
+        forward = Kalm(model, layout, spec.encoder_chunk_size, cache_bytes)
+    elif isinstance(layout, Qwen3Format):
+        forward = YesNoDecoder(model, layout)
+    else:
+        forward = CrossEncoder(model, layout.pad_id)
+    limits = BATCH_LIMITS[share.device]
+    return BatchingScorer(layout, forward, limits, checkpoint.facts(limits.pairs))
+
+
+def _auto_class(checkpoint: Checkpoint) -> Any:
+    if checkpoint.format.family == "kalm":
+        return AutoModelForSeq2SeqLM
+    if checkpoint.format.family == "qwen3" and not checkpoint.is_classifier:
+        return AutoModelForCausalLM
+    return AutoModelForSequenceClassification
+
+
+def read_margins(logits: Tensor) -> list[float]:
+    """[pairs, 1] is the margin already; [pairs, 2] is no and yes."""
+    logits = logits.float()
+    return (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).tolist()
+
+
+class CrossEncoder:
+    def __init__(self, model: Any, pad_id: int) -> None:
+        self._model = model
+        self._pad_id = pad_id
+        self._fused = FusedEncoder(model) if can_fuse(model) else None
+        skip_unread_tokens(model)
+
+    @torch.inference_mode()
+    def __call__(self, pairs: Sequence[EncodedPair]) -> list[float]:
+        inputs = {
+            name: torch.from_numpy(array).to(self._model.device)
+            for name, array in pad(pairs, self._pad_id).items()
+        }
+        return read_margins(self._fused(inputs) if self._fused else self._model(**inputs).logits)
+
+
+def skip_unread_tokens(model: Any) -> None:
+    """After the last attention only the first token matters, which saves most of that layer."""
+    if model.config.model_type in _BERT_LAYOUTS and not model.config.chunk_size_feed_forward:
+        output = model.base_model.encoder.layer[-1].attention.output
+        output.register_forward_pre_hook(_keep_first_token)
+
+
+def _keep_first_token(_: nn.Module, states: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(state[:, :1].contiguous() for state in states)
+
+
+class YesNoDecoder:
+    """A causal model, of whose head only the rows for `no` and `yes` are kept."""
+
+    def __init__(self, model: Any, layout: Qwen3Format) -> None:
+        self._body = model.base_model
+        self._pad_id = layout.pad_id
+        if head := model.get_output_embeddings():
+            self._head = head.weight.detach()[[layout.no_id, layout.yes_id]].float()
+        else:
+            self._head = model.score.weight.detach().float()
+
+    @torch.inference_mode()
+    def __call__(self, pairs: Sequence[EncodedPair]) -> list[float]:
+        ids = torch.from_numpy(pad(pairs, self._pad_id)["input_ids"]).to(self._body.device)
+        # No mask: padding is on the right, where a causal model does not look.
+        states = self._body(input_ids=ids, use_cache=False).last_hidden_state
+        last = states[range(len(pairs)), [len(pair.ids) - 1 for pair in pairs]]  # [pairs, width]
+        return read_margins(last.to(self._head) @ self._head.T)

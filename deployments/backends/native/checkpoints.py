@@ -1,0 +1,205 @@
+"""Reads Hugging Face GPT-2, nanoGPT and OpenLLM checkpoints into one form.
+
+Sizes and biases come from the tensors. Settings add only what tensors cannot say, and a size that
+they state must agree. Every error names the file at fault, and no pickle's code is ever run.
+"""
+
+import json
+import pickle
+import re
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from deployments.backends.native.gpt import Gpt, GptConfig
+from deployments.errors import LoadError
+
+Family = Literal["gpt2", "nanogpt", "openllm"]
+Settings = dict[str, Any]
+
+_WRAPPERS = re.compile(r"^(_orig_mod\.|module\.|transformer\.)+")  # torch.compile, DDP, the trunk
+_SAVED_MASKS = (".attn.bias", ".attn.masked_bias")
+_PROJECTIONS = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")
+_GELUS: dict[str, Literal["none", "tanh"]] = {
+    "gelu": "none",
+    "gelu_new": "tanh",
+    "gelu_fast": "tanh",
+    "gelu_pytorch_tanh": "tanh",
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    family: Family
+    config: GptConfig
+    tensors: dict[str, Tensor]  # by `Gpt`'s names; without `lm_head.weight` if the head is tied
+
+
+def read_checkpoint(paths: list[Path]) -> Checkpoint:
+    """`paths` is one weight file, or the shards of one model."""
+    path = paths[0]
+    saved = {key: value for shard in paths for key, value in _read_file(shard).items()}
+    tensors = _unwrap(saved)
+    sizes = _measure(tensors, path)
+    is_transposed = tensors["h.0.attn.c_attn.weight"].shape[0] == sizes["n_embd"]
+    family: Family = "gpt2" if is_transposed else "nanogpt" if "model_args" in saved else "openllm"
+
+    stated = _stated_settings(saved, path, family)
+    for file, settings in stated.items():
+        for key, size in sizes.items():
+            if settings.get(key) not in (None, size):
+                raise LoadError(
+                    f"{file} says that {key} is {settings[key]}, but in {path.name} it is {size}"
+                )
+    n_head = _count_heads(stated, sizes["n_embd"], path)
+
+    gelu: Literal["none", "tanh"] = "none"
+    norm_eps = 1e-5
+    if family == "gpt2":
+        gelu, norm_eps = _gpt2_options(stated, tensors, path)
+        tensors |= {name: t.t() for name, t in tensors.items() if name.endswith(_PROJECTIONS)}
+    if "lm_head.weight" in tensors and tensors["lm_head.weight"].equal(tensors["wte.weight"]):
+        del tensors["lm_head.weight"]
+    config = GptConfig(**sizes, n_head=n_head, gelu_approximation=gelu, norm_eps=norm_eps)
+    return Checkpoint(path, family, config, tensors)
+
+
+def build_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Gpt:
+    """The model on the CPU, with copies of the tensors. None of its weights is ever random."""
+    tensors = checkpoint.tensors
+    with torch.device("meta"):
+        model = Gpt(checkpoint.config)
+    is_tied = "lm_head.weight" not in tensors
+    # A checkpoint may have no bias of some kind, but then it has none in any layer.
+    kinds = {_kind(name) for name in tensors}
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear | nn.LayerNorm) and _kind(f"{name}.bias") not in kinds:
+            module.register_parameter("bias", None)
+
+    shapes = {name: weight.shape for name, weight in model.named_parameters()}
+    if is_tied:
+        del shapes["lm_head.weight"]
+    for name in sorted(shapes.keys() | tensors.keys()):
+        if name not in tensors:
+            raise LoadError(f"{checkpoint.path} has no {name}")
+        if name not in shapes:
+            raise LoadError(f"{checkpoint.path} has {name}, which is no part of a GPT-2 layout")
+        if tensors[name].shape != shapes[name]:
+            found, wanted = tuple(tensors[name].shape), tuple(shapes[name])
+            raise LoadError(f"{name} in {checkpoint.path} has the shape {found}, not {wanted}")
+
+    copies = {
+        name: torch.empty(tensor.shape, dtype=dtype).copy_(tensor.detach())
+        for name, tensor in tensors.items()
+    }
+    model.load_state_dict(copies, strict=False, assign=True)
+    if is_tied:
+        model.lm_head.weight = model.wte.weight
+    return model.requires_grad_(False).eval()
+
+
+def _kind(name: str) -> str:
+    return re.sub(r"^h\.\d+\.", "", name)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        # Mapped, so that an optimiser's state, twice the size of the model, is never read.
+        saved = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        found = re.search(r"GLOBAL (\S+)", str(error))
+        raise LoadError(
+            f"{path} holds {found[1] if found else 'something'} besides tensors and plain data, "
+            "and loading that could run code. Save the state dict alone"
+        ) from error
+    except (SafetensorError, RuntimeError, OSError, EOFError, LookupError, ValueError) as error:
+        raise LoadError(f"{path} is damaged: {error}") from error
+    if not isinstance(saved, dict):
+        raise LoadError(f"{path} holds no state dict")
+    return saved
+
+
+def _unwrap(saved: dict[str, Any]) -> dict[str, Tensor]:
+    wrapped = (saved.get(key) for key in ("model_state_dict", "model"))
+    state = next((state for state in wrapped if isinstance(state, dict)), saved)
+    tensors = {
+        _WRAPPERS.sub("", name): tensor
+        for name, tensor in state.items()
+        if isinstance(tensor, Tensor) and not name.endswith(_SAVED_MASKS)
+    }
+    if "wte.weight" not in tensors and "lm_head.weight" in tensors:
+        tensors["wte.weight"] = tensors["lm_head.weight"]  # safetensors keeps one of a tied pair
+    return tensors
+
+
+def _measure(tensors: dict[str, Tensor], path: Path) -> dict[str, int]:
+    for name in ("wte.weight", "wpe.weight", "h.0.attn.c_attn.weight", "h.0.mlp.c_fc.weight"):
+        if name not in tensors or tensors[name].ndim != 2:
+            raise LoadError(f"{path} has no matrix {name}, so it is not in the GPT-2 layout")
+    vocab_size, n_embd = tensors["wte.weight"].shape
+    return {
+        "vocab_size": vocab_size,
+        "block_size": len(tensors["wpe.weight"]),
+        "n_layer": len({name.split(".")[1] for name in tensors if name.startswith("h.")}),
+        "n_embd": n_embd,
+        "n_inner": tensors["h.0.mlp.c_fc.weight"].numel() // n_embd,
+    }
+
+
+def _stated_settings(saved: dict[str, Any], path: Path, family: Family) -> dict[Path, Settings]:
+    """The model's settings, by the file that states them."""
+    if family == "nanogpt":
+        stated = {path: saved["model_args"]}  # its `config` is the training script's
+    else:
+        stated = {path: saved.get("config") or {}}
+        if (file := path.with_name("config.json")).is_file():
+            try:
+                stated[file] = json.loads(file.read_bytes())  # Python reads `Infinity`
+            except ValueError as error:
+                raise LoadError(f"{file} is not JSON: {error}") from error
+    for file, settings in stated.items():
+        if not isinstance(settings, dict) or not isinstance(settings.get("model_config", {}), dict):
+            raise LoadError(f"the settings in {file} are not a mapping")
+        stated[file] = settings | settings.get("model_config", {})
+        if family == "gpt2":
+            stated[file]["block_size"] = settings.get("n_positions")
+    return stated
+
+
+def _count_heads(stated: dict[Path, Settings], n_embd: int, path: Path) -> int:
+    counts = {file: settings["n_head"] for file, settings in stated.items() if "n_head" in settings}
+    if not counts:
+        raise LoadError(f"{path} needs a config.json beside it that gives n_head")
+    n_head, *others = counts.values()
+    if others and others != [n_head]:
+        raise LoadError(f"{path} says that n_head is {n_head}, but config.json says {others[0]}")
+    if not isinstance(n_head, int) or n_head < 1 or n_embd % n_head:
+        raise LoadError(f"n_head in {next(iter(counts))} is {n_head!r}; it must divide {n_embd}")
+    return n_head
+
+
+def _gpt2_options(
+    stated: dict[Path, Settings], tensors: dict[str, Tensor], path: Path
+) -> tuple[Literal["none", "tanh"], float]:
+    """The GELU and the norms' epsilon. Variants that the native model lacks are refused."""
+    file, settings = list(stated.items())[-1]
+    activation = settings.get("activation_function", "gelu_new")
+    for key, unsupported in {
+        "activation_function": activation not in _GELUS,
+        "scale_attn_weights": not settings.get("scale_attn_weights", True),
+        "scale_attn_by_inverse_layer_idx": settings.get("scale_attn_by_inverse_layer_idx"),
+    }.items():
+        if unsupported:
+            raise LoadError(f"{file} sets {key} to {settings[key]}. Use `backend: transformers`")
+    if not settings.get("tie_word_embeddings", True) and "lm_head.weight" not in tensors:
+        raise LoadError(f"{path} has no lm_head.weight, and {file.name} says that it is not tied")
+    return _GELUS[activation], settings.get("layer_norm_epsilon", 1e-5)

@@ -1,0 +1,85 @@
+"""The native backend: our own GPT module on the batching engine. It hands GGUF files on."""
+
+import torch
+
+from deployments.backends.native.fused_gpt import FusedGpt, can_fuse
+from deployments.backends.native.checkpoints import Checkpoint, build_model, read_checkpoint
+from deployments.tokenization.hf import HfTokenizer
+from deployments.torch_runtime.packed_linear import pack_linears
+from deployments.torch_runtime.paged_kv import PagedRunner
+from deployments.torch_runtime.quantization import quantize
+from deployments.tokenization.sentence_piece import SentencePieceTokenizer
+from deployments.engine.interfaces import LoadedModel, Tokenizer
+from deployments.engine.loop import BatchingEngine
+from deployments.errors import LoadError
+from deployments.sources import Source
+from deployments.specs import Share, TextSpec
+
+_NANOGPT_TOKENIZER = "openai-community/gpt2"
+_MAX_PADDING_ROWS = 128  # trainers round the vocabulary up, such as 50257 to 50304
+
+
+def load(spec: TextSpec, share: Share) -> LoadedModel:
+    source = Source.of(spec)
+    if (name := source.weight_files(source.list_files())[0]).endswith(".gguf"):
+        from deployments.backends.native import gguf_decoder  # late: it loads llama.cpp, for its tokenizer
+
+        return gguf_decoder.load(spec, share, source.fetch() / name)
+    runner, tokenizer, facts = load_parts(spec, share)
+    return LoadedModel(
+        BatchingEngine(runner, tokenizer, share), tokenizer, runner.vocab_size, facts
+    )
+
+
+def load_parts(spec: TextSpec, share: Share) -> tuple[PagedRunner, Tokenizer, dict[str, int]]:
+    """The runner, its tokenizer and the facts for `/info`."""
+    source = Source.of(spec)
+    folder = source.fetch()
+    checkpoint = read_checkpoint([folder / f for f in source.weight_files(source.list_files())])
+    config = checkpoint.config
+    if share.max_context > config.block_size:
+        raise LoadError(
+            f"max_context is {share.max_context}, but {checkpoint.path} has only "
+            f"{config.block_size} positions"
+        )
+    tokenizer = _load_tokenizer(checkpoint, spec.local_files_only)
+    model = build_model(checkpoint, getattr(torch, share.dtype))
+    del checkpoint  # unmaps the file before packing makes copies
+    facts = {
+        "n_layer": config.n_layer,
+        "n_head": config.n_head,
+        "n_embd": config.n_embd,
+        "block_size": config.block_size,
+        "parameters": sum(weight.numel() for weight in model.parameters()),
+    }
+    # Still on the CPU, since a GPU's share may have room only for the quantised weights.
+    quantize(model, spec.quantization, share.device)
+    pack_linears(model.to(share.device))
+    forward = FusedGpt(model) if can_fuse(model) else model
+    return PagedRunner(forward, config.vocab_size, share.kv_tokens, share.device), tokenizer, facts
+
+
+def _load_tokenizer(checkpoint: Checkpoint, local_files_only: bool) -> Tokenizer:
+    folder, rows = checkpoint.path.parent, checkpoint.config.vocab_size
+    tokenizer: Tokenizer
+    if checkpoint.family == "openllm":
+        name = "tokenizer.model"
+        tokenizer = SentencePieceTokenizer(folder / name)
+    elif checkpoint.family == "nanogpt" and not (folder / "tokenizer.json").is_file():
+        name = f"the tokenizer of {_NANOGPT_TOKENIZER}"
+        gpt2 = Source(repo_id=_NANOGPT_TOKENIZER, local_files_only=local_files_only)
+        gpt2.fetch_file("config.json")  # names the tokenizer's class
+        tokenizer = HfTokenizer.load(gpt2.fetch_file("tokenizer.json").parent)
+    else:
+        name = "tokenizer.json"
+        tokenizer = HfTokenizer.load(folder)
+
+    # The wrong tokenizer would give nonsense and no error. A control token added late is harmless.
+    is_larger = tokenizer.piece(rows) and rows not in tokenizer.control_tokens.values()
+    is_smaller = not tokenizer.piece(max(0, rows - _MAX_PADDING_ROWS))
+    if is_larger or is_smaller:
+        raise LoadError(
+            f"{name} does not belong to {checkpoint.path}: it has "
+            f"{'more' if is_larger else 'far fewer'} tokens than the model's {rows}"
+        )
+    return tokenizer

@@ -1,0 +1,179 @@
+"""A Q8_0 GGUF file of the Llama or Qwen family, on Fleetserve's own CPU kernels.
+
+The weights stay as the file's 8-bit codes. Activations are rounded to 16 bits where llama.cpp has
+8, and the KV cache is float32. A setting or a tensor that it would not compute with is refused,
+never ignored.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from deployments.kernels.cpu.build import load_kernels
+from deployments.torch_runtime.fused_layers import FusedLayers, Layer
+from deployments.backends.llama.model import LlamaModel, rehearse
+from deployments.backends.llama.tokenizer import LlamaTokenizer
+from deployments.torch_runtime.packed_linear import PackedLinear, Packer
+from deployments.torch_runtime.paged_kv import Batch, PagedRunner
+from deployments.engine.interfaces import LoadedModel
+from deployments.engine.loop import BatchingEngine
+from deployments.errors import LoadError
+from deployments.sizing.tensor_headers import parse_gguf
+from deployments.sources import Source
+from deployments.specs import Share, TextSpec
+
+_GROUP = 32
+_Q8_0 = np.dtype([("scale", "<f2"), ("codes", "i1", _GROUP)])
+_HARMLESS_KEYS = {"vocab_size", "rope.scaling.original_context_length", "rope.scaling.finetuned"}
+
+
+def load(spec: TextSpec, share: Share, path: Path) -> LoadedModel:
+    rehearse(path)
+    model = GgufDecoder(path)
+    tokenizer = LlamaTokenizer(LlamaModel(path, "cpu", vocabulary_only=True))
+    runner = PagedRunner(model, model.vocab_size, share.kv_tokens, "cpu")
+    facts = {"model_path": Source.of(spec).public_name(spec.source), **model.facts}
+    return LoadedModel(BatchingEngine(runner, tokenizer, share), tokenizer, model.vocab_size, facts)
+
+
+class _File:
+    """Each setting and tensor is taken out as it is read, so that what is left can be refused."""
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as stream:
+            header = parse_gguf(stream)
+            start = stream.tell() + -stream.tell() % header.metadata.get("general.alignment", 32)
+        self._data = np.memmap(path, np.uint8, "r", start)
+        self.architecture = header.metadata["general.architecture"]
+        self.vocab_size = len(header.metadata["tokenizer.ggml.tokens"])
+        self.tensors = header.tensors
+        self.settings = {
+            key.partition(".")[2]: value
+            for key, value in header.metadata.items()
+            if key.startswith(f"{self.architecture}.")
+        }
+
+    def vector(self, name: str, length: int) -> Tensor:
+        return torch.tensor(self._take(name, "F32", length).view(np.float32))
+
+    def matrix(self, name: str, rows: int, columns: int) -> NDArray[Any]:
+        """[rows, groups], still in the file."""
+        return self._take(name, "Q8_0", rows, columns).view(_Q8_0).reshape(rows, columns // _GROUP)
+
+    def _take(self, name: str, dtype: str, *shape: int) -> NDArray[np.uint8]:
+        info = self.tensors.pop(name)
+        if (info.dtype, info.shape) != (dtype, shape):
+            raise ValueError(f"{name} is {info.dtype} {info.shape}, not {dtype} {shape}")
+        data = np.asarray(self._data[info.offset_bytes : info.offset_bytes + info.size_bytes])
+        if len(data) < info.size_bytes:
+            raise ValueError(f"it ends within {name}")
+        return data
+
+
+class GgufDecoder:
+    def __init__(self, path: Path) -> None:
+        if not (kernels := load_kernels()):
+            raise LoadError("native needs Linux and gcc to run GGUF. Use `backend: llama_cpp`")
+        try:
+            self._read(_File(path), Packer(kernels))
+        except (ValueError, KeyError, EOFError, ZeroDivisionError) as error:
+            cause = f"it has no {error.args[0]}" if isinstance(error, KeyError) else error
+            raise LoadError(
+                f"native cannot run {path}: {cause}. Use `backend: llama_cpp`"
+            ) from None
+
+    def __call__(self, batch: Batch) -> Tensor:
+        groups = self._embedding[batch.token_ids.numpy()]
+        x = torch.from_numpy(groups["codes"] * groups["scale"].astype(np.float32)[..., None])
+        angles = (batch.positions[:, None] * self._frequencies).repeat(1, 2)
+        x = self._layers.decode(x.flatten(1), batch, (angles.cos(), angles.sin()))
+        return self._head(self._norm(x))
+
+    def _read(self, file: _File, packer: Packer) -> None:
+        setting: Callable[..., Any] = file.settings.pop
+        width, inner = setting("embedding_length"), setting("feed_forward_length")
+        heads, epsilon = (
+            setting("attention.head_count"),
+            setting("attention.layer_norm_rms_epsilon"),
+        )
+        kv_heads = setting("attention.head_count_kv", heads)
+        size = setting("attention.key_length", width // heads)
+        if heads % kv_heads or size % 2:
+            raise ValueError(f"{heads} heads of {size} cannot share {kv_heads} keys")
+        for key in ("attention.value_length", "rope.dimension_count"):
+            if setting(key, size) != size:
+                raise ValueError(f"its {key} is not the size of a head")
+
+        def norm(name: str, length: int = width) -> nn.Module:
+            module = nn.RMSNorm(length, epsilon)
+            module.weight.data = file.vector(f"{name}.weight", length)
+            return module
+
+        def linear(name: str, rows: int, columns: int, rotates: bool = False) -> PackedLinear:
+            order = np.arange(rows)
+            if rotates and file.architecture == "llama":  # its pairs are neighbours, not halves
+                order = order.reshape(-1, size // 2, 2).swapaxes(1, 2).ravel()
+            has_bias = f"{name}.bias" in file.tensors
+            bias = file.vector(f"{name}.bias", rows)[order] if has_bias else None
+            return _pack(packer, file.matrix(f"{name}.weight", rows, columns)[order], bias)
+
+        def layer(block: str) -> Layer:
+            norms_heads = file.architecture == "qwen3"
+            return Layer(
+                projections=(
+                    linear(f"{block}.attn_q", heads * size, width, rotates=True),
+                    linear(f"{block}.attn_k", kv_heads * size, width, rotates=True),
+                    linear(f"{block}.attn_v", kv_heads * size, width),
+                ),
+                output=linear(f"{block}.attn_output", width, heads * size),
+                gate=linear(f"{block}.ffn_gate", inner, width),
+                up=linear(f"{block}.ffn_up", inner, width),
+                down=linear(f"{block}.ffn_down", width, inner),
+                attention_norm=norm(f"{block}.attn_norm"),
+                mlp_norm=norm(f"{block}.ffn_norm"),
+                query_norm=norm(f"{block}.attn_q_norm", size) if norms_heads else None,
+                key_norm=norm(f"{block}.attn_k_norm", size) if norms_heads else None,
+            )
+
+        self.vocab_size = file.vocab_size
+        self.facts = {
+            "n_layer": setting("block_count"),
+            "n_head": heads,
+            "n_embd": width,
+            "block_size": setting("context_length"),
+            "parameters": sum(tensor.elements for tensor in file.tensors.values()),
+        }
+        layers = [layer(f"blk.{index}") for index in range(self.facts["n_layer"])]
+        self._layers = FusedLayers(layers, heads, "silu", epsilon)
+        # A copy, so that the file is unmapped.
+        self._embedding = file.matrix("token_embd.weight", self.vocab_size, width).copy()
+        self._norm = norm("output_norm")
+        is_tied = "output.weight" not in file.tensors
+        self._head = (
+            _pack(packer, self._embedding) if is_tied else linear("output", self.vocab_size, width)
+        )
+        self._frequencies = _frequencies(file, size)
+        if unread := sorted({*file.tensors, *file.settings} - _HARMLESS_KEYS):
+            raise ValueError(f"it has {unread[0]}")
+
+
+def _pack(packer: Packer, groups: NDArray[Any], bias: Tensor | None = None) -> PackedLinear:
+    codes, scales = (np.ascontiguousarray(groups[field]) for field in ("codes", "scale"))
+    return packer.pack(torch.from_numpy(codes).flatten(1), bias, torch.from_numpy(scales))
+
+
+def _frequencies(file: _File, size: int) -> Tensor:
+    """The angle by which each pair of a head turns from one position to the next."""
+    frequencies = 1 / file.settings.pop("rope.freq_base", 1e4) ** (torch.arange(0, size, 2) / size)
+    if "rope_freqs.weight" in file.tensors:  # Llama 3's scaling
+        frequencies /= file.vector("rope_freqs.weight", size // 2)
+    scaling = file.settings.pop("rope.scaling.type", "linear")
+    factor = file.settings.pop("rope.scaling.factor", 1) or 1
+    if scaling not in ("none", "linear"):
+        raise ValueError(f"its rope scaling is {scaling}")
+    return frequencies / factor if scaling == "linear" else frequencies

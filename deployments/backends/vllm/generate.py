@@ -1,0 +1,173 @@
+"""An Engine on vLLM. vLLM schedules and samples; tokens become text here, as on every backend."""
+
+import asyncio
+import logging
+import time
+import uuid
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from llguidance import LLTokenizer
+
+from deployments.backends.vllm import launch
+from deployments.tokenization.hf import HfTokenizer
+from deployments.backends.vllm.translate import VllmReply, sampling_arguments
+from deployments.engine.grammar import Grammar
+from deployments.engine.interfaces import STEP_TOKENS, Job, LoadedModel, Tokenizer
+from deployments.engine.loop import STALL_S
+from deployments.errors import DeadlineExceeded, EngineFailure, FleetError, InvalidRequest
+from deployments.protocol import Activity, Delta
+from deployments.sources import Source
+from deployments.specs import Share, TextSpec
+
+logger = logging.getLogger(__name__)
+
+
+def load(spec: TextSpec, share: Share) -> LoadedModel:
+    folder = Source.of(spec).fetch()
+    tokenizer = HfTokenizer.load(folder, spec.trust_remote_code)
+    tokenizer.piece(0)  # builds a table, which would later block the event loop
+    generating = {
+        "runner": "generate",
+        "enable_prefix_caching": None if spec.prefix_reuse else False,  # None: wherever it works
+        "max_num_seqs": share.max_concurrency,
+        "max_num_batched_tokens": STEP_TOKENS[share.device] + share.max_concurrency,
+        "structured_outputs_config": {"backend": "guidance"},  # Job.grammar is in its syntax
+        "generation_config": "vllm",  # a job has all its settings; take none from the checkpoint
+    }
+    arguments = launch.engine_arguments(spec, share, folder, generating)
+    steps = StepLog(share.kv_tokens)
+    llm = launch.start(arguments, share, [lambda config, engine_index: steps])
+    vocab_size = llm.model_config.get_vocab_size()
+    return LoadedModel(VllmEngine(llm, tokenizer, vocab_size, steps), tokenizer, vocab_size)
+
+
+class StepLog:
+    """One of vLLM's stat loggers: it is told about every step of the engine's process."""
+
+    def __init__(self, kv_tokens: int) -> None:
+        self.activity = Activity()
+        self.progress_s = time.monotonic()
+        self._kv_tokens = kv_tokens
+
+    def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
+        self.progress_s = time.monotonic()
+        preempted = iteration_stats.num_preempted_reqs if iteration_stats else 0
+        self.activity = replace(self.activity, preempted=self.activity.preempted + preempted)
+        if scheduler_stats:
+            self.activity = replace(
+                self.activity,
+                running=scheduler_stats.num_running_reqs,
+                batch_size=scheduler_stats.num_running_reqs,
+                kv_used_tokens=round(scheduler_stats.kv_cache_usage * self._kv_tokens),
+            )
+
+    def log_engine_initialized(self) -> None:
+        """vLLM requires this method."""
+
+
+class VllmEngine:
+    def __init__(self, llm: Any, tokenizer: Tokenizer, vocab_size: int, steps: StepLog) -> None:
+        self._llm = llm
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._steps = steps
+        self._aborted = 0
+
+    async def generate(self, job: Job) -> AsyncGenerator[Delta, None]:
+        if job.grammar and job.resume_ids:
+            raise EngineFailure("the reply was interrupted, and vLLM cannot resume mid-grammar")
+        if job.deadline is not None and job.deadline <= time.time():
+            raise DeadlineExceeded("the deadline passed before the reply began")
+        if job.grammar or job.resume_ids:  # compiling or replaying would block the event loop
+            reply = await asyncio.to_thread(self._build_reply, job)
+        else:
+            reply = self._build_reply(job)
+        request_id = uuid.uuid4().hex
+        delta = Delta(prompt_tokens=len(job.prompt_ids), completion_tokens=len(job.resume_ids))
+        try:
+            with _explaining_errors():
+                outputs = await self._submit(job, request_id)
+            yield delta
+            while not delta.finish_reason:
+                with _explaining_errors():
+                    async with asyncio.timeout(job.deadline and job.deadline - time.time()):
+                        output = await outputs.get()
+                if output.prompt_logprobs:  # a long prompt's take a while
+                    delta = await asyncio.to_thread(reply.read, output)
+                else:
+                    delta = reply.read(output)
+                if delta.finish_reason and not output.finished:
+                    await self._abort(request_id)  # vLLM knows nothing of stop strings
+                yield delta
+        except (GeneratorExit, asyncio.CancelledError):
+            self._aborted += not delta.finish_reason
+            raise
+        finally:
+            if not delta.finish_reason:
+                await self._abort(request_id)
+
+    def activity(self) -> Activity:
+        stepping = self._steps.activity
+        waiting = max(0, self._llm.get_num_unfinished_requests() - stepping.running)
+        return replace(stepping, waiting=waiting, aborted=self._aborted)
+
+    def check_health(self) -> None:
+        if self._llm.errored:
+            raise EngineFailure("vLLM's engine has died")
+        silent_s = time.monotonic() - self._steps.progress_s
+        if silent_s > STALL_S and self._llm.get_num_unfinished_requests():
+            raise EngineFailure(f"vLLM has been in one step for over {STALL_S} s")
+
+    def close(self) -> None:
+        self._llm.shutdown()
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        return self._tokenizer.grammar_vocabulary(self._vocab_size, sorted(self._tokenizer.eos_ids))
+
+    def _build_reply(self, job: Job) -> VllmReply:
+        grammar = Grammar(self._vocabulary, job.grammar) if job.grammar else None
+        return VllmReply(job, self._tokenizer, grammar)
+
+    async def _submit(self, job: Job, request_id: str) -> Any:
+        """Unlike vLLM's `generate`, this returns once the job is accepted. `get()` its outputs."""
+        from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+        params = SamplingParams(
+            **sampling_arguments(job, self._tokenizer, self._vocab_size),
+            structured_outputs=job.grammar and StructuredOutputsParams(grammar=job.grammar),
+            output_kind=RequestOutputKind.DELTA,
+        )
+        prompt: dict[str, Any] = {"prompt_token_ids": [*job.prompt_ids, *job.resume_ids]}
+        if not job.grammar:
+            # Marked as ready, it is checked on this loop. Otherwise that happens on vLLM's thread,
+            # which suits a grammar, and where this job would queue behind one.
+            prompt["type"] = "token"
+        if not self._llm.get_num_unfinished_requests():
+            self._steps.progress_s = time.monotonic()  # idle time is not a stall
+        return await self._llm.add_request(request_id, prompt, params)
+
+    async def _abort(self, request_id: str) -> None:
+        with suppress(Exception):  # a dead engine has nothing to abort
+            await self._llm.abort(request_id)
+
+
+@contextmanager
+def _explaining_errors() -> Iterator[None]:
+    from vllm.exceptions import VLLMValidationError
+
+    try:
+        yield
+    except TimeoutError:
+        raise DeadlineExceeded("the deadline passed before the reply ended") from None
+    except VLLMValidationError as error:
+        raise InvalidRequest(f"vLLM refused the request: {error}", error.parameter) from None
+    except FleetError:
+        raise
+    except Exception as error:
+        logger.exception("vLLM failed on a request")
+        raise EngineFailure(f"vLLM failed on this request ({type(error).__name__})") from None

@@ -1,0 +1,110 @@
+"""Starts vLLM's async engine within a replica's share. Only `start` needs vLLM installed."""
+
+import math
+import os
+import secrets
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from deployments.errors import LoadError
+from deployments.hardware import cpu_count
+from deployments.specs import BaseSpec, Share
+
+OWNER_PID_VARIABLE = "FLEETSERVE_VLLM_OWNER_PID"
+
+# vLLM's own default for a whole GPU. The rest is for CUDA contexts, which it does not count.
+_USABLE_FRACTION = 0.92
+# vLLM holds back one block of the cache, and rounds the longest sequence up to whole blocks.
+_BLOCK_SLACK_TOKENS = 2 * 128
+# An encoder has no KV cache, but given no size, vLLM would claim most of the machine's memory.
+_NO_CACHE_BYTES = 2**20
+
+
+def engine_arguments(
+    spec: BaseSpec, share: Share, folder: Path, task_arguments: Mapping[str, Any]
+) -> dict[str, Any]:
+    """For AsyncEngineArgs: the share's, then the task's, then the spec's `engine_args`."""
+    if spec.quantization not in (None, "gptq", "awq"):
+        raise LoadError(f"vLLM cannot apply {spec.quantization}. Use gptq, awq or another backend")
+    gpus = max(1, math.ceil(share.num_gpus))
+    arguments: dict[str, Any] = {
+        "model": str(folder),
+        "dtype": share.dtype,
+        "quantization": spec.quantization,
+        "max_model_len": share.max_context,
+        "tensor_parallel_size": gpus,
+        # Left to itself, vLLM sizes the cache from free memory, where it takes what another
+        # engine allocates at the same moment for its own use.
+        "kv_cache_memory_bytes": _cache_bytes(share) // gpus,
+        "trust_remote_code": spec.trust_remote_code,
+        "disable_log_stats": True,
+        "worker_extension_cls": "deployments.backends.vllm.parent_watchdog.ParentWatchdog",
+    }
+    if share.device == "cuda":
+        # Even with the cache sized, vLLM refuses to start unless this much of the GPU is free.
+        fraction = share.num_gpus / gpus or 1
+        arguments["gpu_memory_utilization"] = round(_USABLE_FRACTION * fraction, 6)
+    if gpus > 1:
+        arguments["distributed_executor_backend"] = "mp"  # the replica holds the GPUs already
+    arguments |= task_arguments
+    for key, value in spec.engine_args.items():
+        ours = arguments.get(key)
+        both_tables = isinstance(ours, dict) and isinstance(value, dict)
+        arguments[key] = {**arguments[key], **value} if both_tables else value
+    return arguments
+
+
+def environment(share: Share) -> dict[str, str]:
+    """The variables that vLLM reads, here and in the processes that it starts."""
+    variables = {
+        "VLLM_NO_USAGE_STATS": "1",
+        # All of an engine's processes are on one node. Without an address, vLLM would open a
+        # socket towards the internet to find its own.
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a replica has threads, so a fork is unsafe
+        OWNER_PID_VARIABLE: str(os.getpid()),
+    }
+    if share.device == "cpu":
+        variables |= {
+            "OMP_NUM_THREADS": str(share.threads or cpu_count()),
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or all replicas take the same cores
+            # The model runs in the engine's process, and not in a further one that it polls.
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        }
+    return variables
+
+
+def start(
+    arguments: Mapping[str, Any], share: Share, stat_loggers: Sequence[Callable[..., Any]] = ()
+) -> Any:
+    """A running AsyncLLM. Its `shutdown()` ends its processes, and so does this process's end."""
+    os.environ.update(environment(share))
+    os.environ.pop("VLLM_CPU_KVCACHE_SPACE", None)  # it would override kv_cache_memory_bytes
+    try:
+        from vllm import AsyncEngineArgs
+        from vllm.platforms import current_platform
+        from vllm.v1.engine.async_llm import AsyncLLM
+    except ImportError as error:
+        remedy = "Install Fleetserve with its `vllm` extra"
+        raise LoadError(f"cannot import vLLM ({error}). {remedy}") from error
+    if current_platform.device_type != share.device:
+        raise LoadError(f"this build of vLLM cannot run on the {share.device} here")
+    try:
+        # With its default seed, every replica would draw the same unseeded replies.
+        parsed = AsyncEngineArgs(**{"seed": secrets.randbits(31), **arguments})
+    except TypeError as error:
+        raise LoadError(f"vLLM does not accept `engine_args`: {error}") from error
+    try:
+        return AsyncLLM.from_engine_args(parsed, stat_loggers=list(stat_loggers))
+    except Exception as error:
+        raise LoadError(f"vLLM did not start; the replica's log has more: {error}") from error
+
+
+def _cache_bytes(share: Share) -> int:
+    if not share.kv_bytes or not share.kv_tokens:
+        return share.kv_bytes or _NO_CACHE_BYTES
+    tokens = max(share.kv_tokens, share.max_context + _BLOCK_SLACK_TOKENS)
+    return share.kv_bytes * tokens // share.kv_tokens

@@ -1,0 +1,1 @@
+"""Fleetserve's own kernels."""

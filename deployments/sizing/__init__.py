@@ -1,0 +1,1 @@
+"""A model's shape and memory, read from its config and its tensor headers."""

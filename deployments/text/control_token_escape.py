@@ -1,0 +1,56 @@
+"""Keeps the text of a control token, when a client sends it, from acting as that token.
+
+Untrusted text is marked before it goes into a template. `encode` then reads the template's own
+control tokens as tokens, and spells the marked ones out.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from deployments.engine.interfaces import MARKERS, Tokenizer
+
+# Goes after the first character of a control token. Digits pass any template filter unchanged.
+_MARK = str(secrets.randbits(128))
+
+
+class ControlTokenEscape:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        controls = tokenizer.control_tokens.keys()
+        self._split = re.compile(f"({_any_of(controls)})").split
+        self._starts = {
+            False: re.compile(f"(?={_any_of(controls)}).", re.DOTALL),
+            True: re.compile(f"(?={_any_of(controls - MARKERS)}).", re.DOTALL),
+        }
+
+    def mark(self, value: Any, keep_markers: bool = False) -> Any:
+        """A copy of a JSON value with the control tokens in all its strings marked."""
+        if isinstance(value, str):
+            return self._starts[keep_markers].sub(rf"\g<0>{_MARK}", value)
+        if isinstance(value, Mapping):
+            return {self.mark(k): self.mark(v, keep_markers) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.mark(item, keep_markers) for item in value]
+        return value
+
+    def encode(self, text: str) -> list[int]:
+        if _MARK not in text:
+            return self._tokenizer.encode(text)
+        ids = []
+        for index, part in enumerate(self._split(text)):
+            if index % 2:
+                ids.append(self._tokenizer.control_tokens[part])
+            elif part:
+                ids += self._tokenizer.encode(unmark(part), controls=False)
+        return ids
+
+
+def unmark(text: str) -> str:
+    return text.replace(_MARK, "")
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    longest_first = sorted(filter(None, texts), key=len, reverse=True)
+    return "|".join(map(re.escape, longest_first)) or "(?!)"

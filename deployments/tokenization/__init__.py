@@ -1,0 +1,1 @@
+"""Implementations of the Tokenizer interface that several backends share."""

@@ -1,0 +1,1 @@
+"""What the torch backends share: the KV pool, attention, packed and quantised layers."""

@@ -1,0 +1,159 @@
+"""A pass over a finished torch model that stores its linear layers as 8- or 4-bit integers.
+
+Only weights are quantised. Activations get no scales, so nothing that one request computes with
+depends on its batch-mates. The kernels here are torch's own, the ones that torchao calls. On a CPU,
+`packed_linear` then takes int8 layers over where it can.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers.pytorch_utils import Conv1D
+
+from deployments.errors import LoadError
+from deployments.hardware import return_freed_memory
+from deployments.specs import Quantization
+
+BLOCK = 32
+"""int4 has a scale and an offset for each run of this many weights."""
+
+# torch vectorises its integer kernels for bfloat16 only: on float32 they are 5 to 14 times slower.
+_KERNEL_DTYPE = torch.bfloat16
+_KERNEL_MAX_ROWS = 12  # with more, expanding the weights once beats the int8 kernel
+_SLAB_WEIGHTS = {"cpu": 1 << 20, "cuda": 1 << 24}  # expanded at a time; on a CPU, within its cache
+
+
+class QuantizedLinear(nn.Module):
+    """Multiplies by expanding its codes to floats, a slab of output rows at a time."""
+
+    codes: Tensor
+    scales: Tensor
+    bias: Tensor | None
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.out_features, self.in_features = weight.shape
+        self.dtype = weight.dtype
+        codes, scales = self._compress(weight.float())
+        self.register_buffer("codes", codes)
+        self.register_buffer("scales", scales)
+        self.register_buffer("bias", bias)
+
+    @property
+    def weight(self) -> Tensor:
+        """For the few models that read a layer's weights instead of calling it."""
+        return self._expand(slice(None), self.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, self.in_features).to(self.codes.device)
+        out = self._multiply(rows).view(*x.shape[:-1], self.out_features)
+        return out if self.bias is None else out.add_(self.bias)
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        height = max(1, _SLAB_WEIGHTS[x.device.type] // self.in_features)
+        parts = [
+            linear(x, self._expand(slice(top, top + height), x.dtype))
+            for top in range(0, self.out_features, height)
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def _compress(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    def _expand(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        raise NotImplementedError
+
+
+class Int8Linear(QuantizedLinear):
+    """weight = code × its row's scale."""
+
+    def _compress(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        scales = _storable(weight.abs().amax(dim=1) / 127)  # [out]
+        codes = (weight / scales[:, None]).round_().clamp_(-127, 127)
+        return codes.to(torch.int8).contiguous(), scales
+
+    def _expand(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        return self.codes[rows].to(dtype).mul_(self.scales[rows, None].to(dtype))
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        if not (x.is_cpu and 0 < len(x) <= _KERNEL_MAX_ROWS):
+            return super()._multiply(x)
+        narrow = x.to(_KERNEL_DTYPE).contiguous()
+        return torch._weight_int8pack_mm(narrow, self.codes, self.scales).to(x.dtype)
+
+
+class Int4Linear(QuantizedLinear):
+    """weight = (code - 8) × its block's scale + its block's offset. Two codes share a byte."""
+
+    def _compress(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        codes, scales = _round_to_4_bits(weight)
+        return (codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), scales
+
+    def _expand(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        pairs = self.codes[rows]
+        codes = torch.stack([pairs >> 4, pairs & 15], dim=-1).view(len(pairs), -1, BLOCK)
+        scale, offset = self.scales[rows].to(dtype).split(1, dim=-1)
+        return torch.addcmul(offset, codes.to(dtype).sub_(8), scale).flatten(1)
+
+
+class CpuInt4Linear(QuantizedLinear):
+    """The numbers of an Int4Linear, in the private layout of torch's CPU kernel."""
+
+    def _compress(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        codes, scales = _round_to_4_bits(weight)
+        packed = torch._convert_weight_to_int4pack_for_cpu(codes.int().contiguous(), 1)
+        return packed, scales.transpose(0, 1).contiguous()
+
+    def _expand(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        return self._multiply(torch.eye(self.in_features, dtype=dtype)).T[rows]
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        narrow = x.to(_KERNEL_DTYPE).contiguous()
+        return torch._weight_int4pack_mm_for_cpu(narrow, self.codes, BLOCK, self.scales).to(x.dtype)
+
+
+def _round_to_4_bits(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """uint8 [out, in] codes, and [out, blocks, 2] scales and offsets."""
+    blocks = weight.unflatten(1, (-1, BLOCK))
+    low, high = blocks.aminmax(dim=-1, keepdim=True)
+    scale = _storable((high - low) / 15)
+    offset = (low + 8 * scale).to(_KERNEL_DTYPE)
+    codes = ((blocks - offset) / scale).round_().add_(8).clamp_(0, 15)
+    return codes.flatten(1).to(torch.uint8), torch.cat([scale, offset], dim=-1)
+
+
+def _storable(scales: Tensor) -> Tensor:
+    """Rounded before the codes are chosen, so that they make up for it; and never zero."""
+    return scales.clamp(min=1e-12).to(_KERNEL_DTYPE)
+
+
+def linear_weight(module: nn.Module) -> Tensor | None:
+    """The [out, in] weights of a plain linear layer, or None for any other module."""
+    if type(module) is Conv1D:  # GPT-2's name for a transposed nn.Linear
+        return module.get_parameter("weight").data.T
+    return module.weight.data if type(module) is nn.Linear else None
+
+
+def quantize(model: nn.Module, scheme: Quantization | None, device: str | None = None) -> None:
+    """Replace the model's linear layers in place. None does nothing.
+
+    With `device`, each layer moves there as it is compressed, so a GPU never holds all the floats.
+    Embeddings, mixture-of-experts tensors, and layers too small or odd for the kernels stay as
+    they are. An output head is never coarser than int8.
+    """
+    if scheme is None:
+        return
+    if scheme not in ("int8", "int4"):
+        raise LoadError(f"a float model can be quantised to int8 or int4, not to {scheme}")
+    for name in [name for name, _ in model.named_modules()]:
+        module = model.get_submodule(name)
+        weight = linear_weight(module)
+        if weight is None or weight.shape[0] < BLOCK or weight.shape[1] % BLOCK:
+            continue
+        weight = weight.to(device)
+        layer: type[QuantizedLinear] = Int8Linear
+        if scheme == "int4" and not name.endswith("head") and weight.shape[0] % 16 == 0:
+            layer = CpuInt4Linear if weight.is_cpu else Int4Linear
+        bias = module.get_parameter("bias").data.to(device) if module.bias is not None else None
+        model.set_submodule(name, layer(weight, bias))
+    return_freed_memory()

@@ -1,0 +1,1 @@
+"""How many replicas each deployment should have. Pure functions."""

@@ -1,0 +1,169 @@
+"""The `fleetserve` command. Each subcommand imports what it needs, so that `--help` is quick."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from pydantic import TypeAdapter, ValidationError
+from rich.console import Console
+from rich.markup import escape
+
+from deployments.errors import FleetError
+from deployments.settings import Bytes
+
+app = typer.Typer(
+    help="One URL in front of a mixed fleet of models.", no_args_is_help=True, add_completion=False
+)
+console = Console(highlight=False, soft_wrap=True)
+
+DEFAULT_CONFIG = Path(__file__).parents[1] / "default_config.yaml"
+Config = Annotated[
+    Path | None, typer.Argument(help="By default ./config.yaml, or without one the default fleet.")
+]
+Url = Annotated[str, typer.Argument(help="The fleet's API.")]
+ApiKey = Annotated[str | None, typer.Option(envvar="FLEETSERVE_API_KEY", help="If it needs one.")]
+
+
+@app.command()
+def up(
+    config: Config = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Of the API.")] = None,
+) -> None:
+    """Start a private local Ray and serve the fleet on it, until Ctrl-C."""
+    from serve_app.local import launcher
+    from serve_app.config import read_document
+
+    with _reporting_errors():
+        launcher.up(read_document(_or_default(config)), port, console)
+
+
+@app.command()
+def init(path: Annotated[Path, typer.Argument()] = Path("config.yaml")) -> None:
+    """Write a commented config of the default fleet."""
+    with _reporting_errors():
+        try:
+            with path.open("x") as file:
+                file.write(DEFAULT_CONFIG.read_text())
+        except OSError as error:
+            raise FleetError(f"cannot write {path}: {error.strerror}") from None
+    console.print(f"Wrote {escape(str(path))}")
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of the config, for an editor."""
+    from serve_app.config import json_schema
+
+    typer.echo(json.dumps(json_schema(), indent=2))
+
+
+@app.command()
+def plan(
+    config: Config = None,
+    gpus: Annotated[int | None, typer.Option(min=0, help="Plan for this many GPUs.")] = None,
+    gpu_memory: Annotated[str | None, typer.Option(help="Of each, such as 24GiB.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Print what each model would get, without loading any weights."""
+    from serve_app.planning import nodes
+    from serve_app.config import fleet_application, parse_args, read_document
+    from serve_app.cli.plan_view import render_plan
+    from serve_app.planning.planner import make_plan
+
+    if bool(gpus) != bool(gpu_memory):
+        raise typer.BadParameter("--gpus and --gpu-memory go together")
+    with _reporting_errors():
+        fleet = parse_args(fleet_application(read_document(_or_default(config)))["args"])
+        if gpus is not None:
+            cluster = nodes.described_cluster(gpus, _parse_size(gpu_memory) if gpu_memory else 0)
+        else:
+            cluster = (
+                nodes.declared_cluster(fleet.cluster)
+                if fleet.cluster
+                else nodes.local_cluster()
+            )
+        made = make_plan(fleet.models, cluster)
+    if as_json:
+        typer.echo(made.model_dump_json(indent=2))
+    else:
+        console.print(render_plan(made), soft_wrap=False)
+    raise typer.Exit(1 if made.failed else 0)
+
+
+@app.command()
+def status(url: Url = "http://127.0.0.1:8000", api_key: ApiKey = None) -> None:
+    """Show the replicas, load and latency of each model of a running fleet."""
+    from serve_app.cli.status_view import fetch_plan, render_status
+
+    with _reporting_errors():
+        console.print(render_status(fetch_plan(url, api_key)), soft_wrap=False)
+
+
+@app.command()
+def bench(
+    url: Url = "http://127.0.0.1:8000",
+    model: Annotated[list[str] | None, typer.Option(help="Only this one. Repeatable.")] = None,
+    streams: Annotated[int, typer.Option(min=1, help="Requests in flight.")] = 16,
+    requests: Annotated[int, typer.Option(min=1, help="That each stream sends in turn.")] = 2,
+    tokens: Annotated[int, typer.Option(min=1, help="New tokens in each reply.")] = 48,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    api_key: ApiKey = None,
+) -> None:
+    """Load each model of a running fleet in turn, and report its throughput and latency."""
+    import asyncio
+    import json
+
+    from serve_app.bench.fleet import Load, choose_models, measure_models, render_figures
+    from serve_app.cli.status_view import fetch_plan
+
+    with _reporting_errors():
+        kinds = choose_models(fetch_plan(url, api_key), model or [])
+    figures = asyncio.run(measure_models(url, api_key, kinds, Load(streams, requests, tokens)))
+    if as_json:
+        typer.echo(json.dumps(figures, indent=2))
+    else:
+        console.print(render_figures(figures), soft_wrap=False)
+    raise typer.Exit(1 if any("error" in each for each in figures.values()) else 0)
+
+
+@app.command()
+def convert(
+    source: Annotated[str, typer.Argument(help="A hub id or a folder of safetensors.")],
+    out: Annotated[Path, typer.Argument(help="The .gguf file to write.")],
+    quantization: Annotated[str, typer.Option(help="Such as q8_0, q4_0 or f16.")] = "q8_0",
+    revision: Annotated[str | None, typer.Option(help="A hub branch, tag or commit.")] = None,
+) -> None:
+    """Convert a Llama or Qwen2 family model to GGUF."""
+    from deployments.backends import gguf_convert
+    from deployments.sources import Source
+    from deployments.specs import BaseSpec
+
+    with _reporting_errors():
+        files = Source.of(BaseSpec(source=source, revision=revision))
+        gguf_convert.convert(files, out, quantization.lower())
+    console.print(f"Wrote {escape(str(out))} ({out.stat().st_size / 2**20:.0f} MiB)")
+
+
+def _or_default(config: Path | None) -> Path:
+    return config or (Path("config.yaml") if Path("config.yaml").exists() else DEFAULT_CONFIG)
+
+
+def _parse_size(text: str) -> int:
+    try:
+        return int(TypeAdapter(Bytes).validate_python(text))
+    except ValidationError:
+        raise typer.BadParameter(f"--gpu-memory: '{text}' is not a size such as 24GiB") from None
+
+
+@contextmanager
+def _reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except FleetError as error:
+        Console(stderr=True, highlight=False, soft_wrap=True).print(
+            f"[red]Error:[/] {escape(str(error))}"
+        )
+        raise typer.Exit(1) from None

@@ -1,0 +1,90 @@
+"""The plan for a terminal: a table of deployments, and a picture of each GPU's shares."""
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate, cycle, groupby
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from serve_app.planning.plan import ModelPlan, Plan, PoolPlan
+from serve_app.planning.model_needs import gib
+
+_BAR_COLUMNS = 56
+_COLOURS = ("cyan", "green", "yellow", "magenta", "blue", "red")
+
+
+def render_plan(plan: Plan) -> RenderableType:
+    colours = dict(zip(plan.models, cycle(_COLOURS)))
+    parts: list[RenderableType] = [_table(plan, colours)]
+    for name, pool in plan.pools.items():
+        models = {key: model for key, model in plan.models.items() if model.pool == name}
+        parts += _picture(pool, models, colours)
+    for name, model in plan.models.items():
+        parts += [Text(f"{name}: {note}", "yellow") for note in model.notes]
+    parts += [Text(f"{name} cannot load: {why}", "red") for name, why in plan.failed.items()]
+    return Group(*parts)
+
+
+def _table(plan: Plan, colours: Mapping[str, str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    for title in ("Model", "Backend", "Device"):
+        table.add_column(title, overflow="fold")
+    for title in ("GPUs", "CPUs", "Memory", "Context", "KV", "Replicas"):
+        table.add_column(title, justify="right", no_wrap=True)
+    for name, model in plan.models.items():
+        table.add_row(
+            Text(name, colours[name]),
+            model.backend,
+            model.share.device,
+            f"{model.num_gpus:g}",
+            f"{model.num_cpus:.3g}",
+            gib(model.memory_bytes),
+            str(model.share.max_context),
+            str(model.share.kv_tokens or ""),
+            f"{model.min_replicas}-{model.max_replicas}",
+        )
+    ingress = plan.ingress
+    replicas = f"{ingress.min_replicas}-{ingress.max_replicas}"
+    table.add_row("ingress", "", "cpu", "0", f"{ingress.num_cpus:.3g}", "", "", "", replicas)
+    return table
+
+
+def _picture(
+    pool: PoolPlan, models: Mapping[str, ModelPlan], colours: Mapping[str, str]
+) -> Iterator[Text]:
+    size = f" of {gib(pool.gpu_memory_bytes)}" if pool.gpu_memory_bytes else ""
+    yield Text(f"\nGPUs{size}, at the minimum replicas (Ray may arrange them otherwise):")
+    first = 0
+    for shares, alike in groupby(_arrange(pool, models)):
+        count = len(list(alike))
+        label = f"{first}-{first + count - 1}" if count > 1 else str(first)
+        first += count
+        free = max(0, 1 - sum(share for _, share in shares))
+        yield Text.assemble(f"GPU {label:<6}", _bar(shares, colours), f" {free:4.0%} free")
+
+
+def _arrange(pool: PoolPlan, models: Mapping[str, ModelPlan]) -> list[list[tuple[str, float]]]:
+    """One placement of the minimum replicas: largest first, each on the first node with room."""
+    nodes: list[list[list[tuple[str, float]]]] = [
+        [[] for _ in range(gpus)] for gpus in pool.gpus_per_node
+    ]
+    for name, model in sorted(models.items(), key=lambda item: -item[1].num_gpus):
+        share, count = min(model.num_gpus, 1), max(1, int(model.num_gpus))
+        for _ in range(model.min_replicas):
+            for node in nodes:
+                roomy = [gpu for gpu in node if sum(s for _, s in gpu) + share <= 1 + 1e-9]
+                if len(roomy) >= count:
+                    for gpu in sorted(roomy, key=lambda gpu: -sum(s for _, s in gpu))[:count]:
+                        gpu.append((name, share))
+                    break
+    return [gpu for node in nodes for gpu in node]
+
+
+def _bar(shares: list[tuple[str, float]], colours: Mapping[str, str]) -> Text:
+    bar = Text()
+    for (name, _), end in zip(shares, accumulate(share for _, share in shares), strict=True):
+        if (width := round(end * _BAR_COLUMNS) - len(bar)) > 0:
+            bar.append(f"|{name}".ljust(width, "=")[:width], f"reverse {colours[name]}")
+    return Text.assemble(bar, ("." * (_BAR_COLUMNS - len(bar)), "dim"))

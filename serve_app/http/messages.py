@@ -1,0 +1,164 @@
+"""OpenAI's messages and tools, which other dialects borrow, and their form for chat templates."""
+
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, model_validator
+from pydantic_core import from_json
+
+from deployments.errors import InvalidRequest
+from deployments.protocol import Conversation
+from serve_app.http.limits import MAX_MESSAGES, MAX_TOOLS, Body, SchemaSized
+
+
+class ContentPart(BaseModel):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+    @model_validator(mode="after")
+    def _check_is_text(self) -> "ContentPart":
+        if self.type not in ("text", "refusal"):
+            raise ValueError(f"'{self.type[:40]}' content is not supported: send text only")
+        if getattr(self, self.type) is None:
+            raise ValueError(f"needs '{self.type}'")
+        return self
+
+
+class FunctionCall(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+    def for_template(self) -> dict[str, Any]:
+        """Templates serialise the arguments themselves, so a JSON string would be quoted twice."""
+        arguments: Any = self.arguments
+        if isinstance(arguments, str):
+            with suppress(ValueError):  # a model once wrote them, and may see its own mistake
+                arguments = from_json(arguments or "{}", allow_inf_nan=False)
+        return {"name": self.name, "arguments": arguments}
+
+
+class CustomCall(BaseModel):
+    name: str
+    input: str
+
+
+class PastCall(BaseModel):
+    id: str = ""
+    function: FunctionCall | None = None
+    custom: CustomCall | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        function = self.function
+        if function is None:
+            if self.custom is None:
+                raise InvalidRequest("a tool call needs 'function'", "messages")
+            function = FunctionCall(name=self.custom.name, arguments={"input": self.custom.input})
+        return {"id": self.id, "type": "function", "function": function.for_template()}
+
+
+class Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[PastCall] | None = None
+    function_call: FunctionCall | None = None
+    tool_call_id: str | None = None
+    audio: Any = None
+
+    @model_validator(mode="after")
+    def _check_content(self) -> "Message":
+        if self.audio is not None:
+            raise ValueError("'audio' is not supported: send text only")
+        if self.content is None and self.role not in ("assistant", "function"):
+            raise ValueError(f"a {self.role} message needs 'content'")
+        return self
+
+    def for_template(self) -> dict[str, Any]:
+        role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
+        content = self.content or self.refusal or ""
+        if not isinstance(content, str):
+            content = "\n".join(getattr(part, part.type) for part in content)
+        message: dict[str, Any] = {"role": role, "content": content}
+        message |= self.model_dump(include={"name", "reasoning_content"}, exclude_none=True)
+        legacy = [PastCall(function=self.function_call)] if self.function_call else []
+        if role == "assistant" and (calls := self.tool_calls or legacy):
+            message["tool_calls"] = [call.for_template() for call in calls]
+        if role == "tool":
+            message["tool_call_id"] = self.tool_call_id or ""
+        return message
+
+
+class Function(BaseModel):
+    name: str = Field(max_length=256, pattern=r"^[\w.:/-]+$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionName(BaseModel):
+    name: str
+
+
+class NamedTool(BaseModel):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class AllowedTools(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool] = Field(min_length=1)
+
+
+class AllowedToolsChoice(BaseModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class ConversationBody(Body):
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS), SchemaSized] | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedToolsChoice | None = None
+    parallel_tool_calls: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    """Go on with the last message, in place of starting a new one."""
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def conversation(self) -> Conversation:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise InvalidRequest("cannot go with add_generation_prompt", "continue_final_message")
+        choice = self.tool_choice
+        if len({tool.function.name for tool in self.tools or ()}) < len(self.tools or ()):
+            raise InvalidRequest("two tools have the same name", "tools")
+        tools = {tool.function.name: tool for tool in self.tools or () if choice != "none"}
+        required = choice == "required" or isinstance(choice, NamedTool)
+        if isinstance(choice, NamedTool | AllowedToolsChoice):
+            named = [choice] if isinstance(choice, NamedTool) else choice.allowed_tools.tools
+            names = [tool.function.name for tool in named]
+            if unknown := [name for name in names if name not in tools]:
+                raise InvalidRequest(f"'{unknown[0]}' is not among the tools", "tool_choice")
+            tools = {name: tools[name] for name in names}
+            required = isinstance(choice, NamedTool) or choice.allowed_tools.mode == "required"
+        if required and not tools:
+            raise InvalidRequest("a call is required, but there are no tools", "tool_choice")
+        return Conversation(
+            messages=[message.for_template() for message in self.messages],
+            tools=[tool.model_dump(exclude_none=True) for tool in tools.values()],
+            tool_required=required,
+            parallel_tool_calls=not (
+                self.parallel_tool_calls is False or isinstance(choice, NamedTool)
+            ),
+            add_generation_prompt=not (
+                self.add_generation_prompt is False or self.continue_final_message
+            ),
+            continue_final_message=self.continue_final_message,
+            template_kwargs=self.chat_template_kwargs or {},
+        )

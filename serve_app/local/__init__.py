@@ -1,0 +1,1 @@
+"""`fleetserve up`: a private Ray on this machine, behind HAProxy."""

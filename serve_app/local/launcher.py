@@ -1,0 +1,163 @@
+"""`fleetserve up`: fetch the models, start a private Ray, deploy the config and report on it."""
+
+import json
+import os
+import re
+import signal
+import time
+from contextlib import suppress
+from typing import Any
+
+import httpx
+from rich.console import Console
+from rich.markup import escape
+
+from deployments.errors import LoadError
+from deployments.sources import Source
+from deployments.specs import Kind
+from serve_app.local import haproxy
+from serve_app.planning.nodes import local_cluster
+from serve_app.config import INGRESS, FleetConfig, fleet_application, parse_args, with_defaults
+from serve_app.routing.model_table import load_failure
+from serve_app.local.local_ray import HOST, LaunchError, LocalRay, port_problem
+from serve_app.planning.planner import make_plan
+from serve_app.http.auth import OPEN_WARNING, ApiKeys, is_loopback
+
+_USUAL_DASHBOARD_PORT = 8265
+_WATCH_PERIOD_S = 10
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_EXAMPLES: dict[Kind, tuple[str, Any]] = {
+    "chat": ("/chat", {"messages": [{"role": "user", "content": "Hello!"}]}),
+    "gpt": ("/generate", {"prompt": "Once upon a time", "max_length": 32}),
+    "reranker": ("/rerank", {"query": "Capital of France?", "documents": ["London", "Paris"]}),
+    "action": ("/query", {"state": "AngleToEnemy=8.11"}),
+}
+
+
+def up(document: dict[str, Any], port: int | None, console: Console) -> None:
+    """Serve until Ctrl-C or SIGTERM. Raises a FleetError if the fleet cannot serve at all."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, _stop_once)
+    with suppress(KeyboardInterrupt):
+        _Launch(with_defaults(document, port), console).run()
+    console.print("Stopped.")
+
+
+def _stop_once(*_: object) -> None:
+    for number in _STOP_SIGNALS:  # a second Ctrl-C must not cut the clean-up short
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+class _Launch:
+    def __init__(self, document: dict[str, Any], console: Console) -> None:
+        self._document = document
+        self._console = console
+        application = fleet_application(document)
+        self._app_name = application.get("name", "default")
+        self._config: FleetConfig = parse_args(application["args"])
+        self._host, self._port = (document["http_options"][key] for key in ("host", "port"))
+        host = HOST if self._host in ("0.0.0.0", "::") else self._host
+        prefix = (application.get("route_prefix") or "").rstrip("/")
+        self._url = f"http://{f'[{host}]' if ':' in host else host}:{self._port}{prefix}"
+        self._keys = ApiKeys(self._config, os.environ | application["runtime_env"]["env_vars"])
+        self._ready: set[str] = set()
+        self._failed: set[str] = set()
+
+    def run(self) -> None:
+        if problem := port_problem(self._host, self._port):
+            where = f"port {self._port} of {self._host}"
+            raise LaunchError(f"cannot listen on {where}: {problem}. Choose another with --port")
+        if not self._keys and not is_loopback(self._host):
+            self._console.print(f"[yellow]Warning:[/] {OPEN_WARNING}")
+        self._fetch_and_plan()
+
+        dashboard_port = 0 if port_problem(HOST, _USUAL_DASHBOARD_PORT) else _USUAL_DASHBOARD_PORT
+        if obstacle := haproxy.obstacle(self._host):
+            self._console.print(f"[dim]Using Ray's slower HTTP proxy: {escape(obstacle)}[/]")
+        self._console.print("Starting Ray")
+        with LocalRay(dashboard_port=dashboard_port, with_haproxy=not obstacle) as ray:
+            fleet_application(self._document)["args"].setdefault("dashboard_url", ray.dashboard_url)
+            ray.deploy(self._document)
+            with self._console.status("") as spinner:
+                while loading := self._look(ray) or ([] if self._answers() else [INGRESS]):
+                    spinner.update(f"Loading {', '.join(loading)}")
+                    time.sleep(0.5)
+            self._announce(ray)
+            while True:
+                time.sleep(_WATCH_PERIOD_S)
+                self._look(ray)
+
+    def _fetch_and_plan(self) -> None:
+        """Here the user sees the downloads, and a refusal comes before anything has started."""
+        plan = make_plan(self._config.models, local_cluster())
+        for name, cause in plan.failed.items():
+            self._fail(name, cause)
+        for name, model in plan.models.items():
+            source = Source.of(self._config.models[name])
+            if source.on_disk() is None:
+                self._console.print(f"Downloading {escape(str(source))}")
+                with suppress(LoadError):  # its replica tries again, and reports the cause
+                    source.fetch()
+            for note in model.notes:
+                self._console.print(f"[dim]{name}: {escape(note)}[/]")
+        self._check_any_left()
+
+    def _look(self, ray: LocalRay) -> list[str]:
+        """Report what has changed, and return the deployments that are still starting."""
+        try:
+            application = ray.applications().get(self._app_name)
+        except httpx.HTTPError:  # a busy dashboard is no reason to stop serving
+            application = None
+        if application is None:
+            return [INGRESS]
+        deployments = application["deployments"]
+        if application["status"] == "DEPLOY_FAILED" and not deployments:
+            raise LaunchError(f"the fleet cannot be built: {_last_error(application['message'])}")
+        for name, deployment in deployments.items():
+            if cause := load_failure(deployment["status"], deployment["message"]):
+                if deployment["status"] in ("DEPLOY_FAILED", "UNHEALTHY"):
+                    self._fail(name, cause)
+            elif deployment["status"] == "HEALTHY" and name not in self._ready:
+                self._ready.add(name)
+                if name != INGRESS:
+                    state = "is loaded" if deployment["replicas"] else "starts on its first request"
+                    self._console.print(f"[green]✓[/] {name} {state}")
+        self._check_any_left()
+        starting = [name for name in deployments if name not in self._ready | self._failed]
+        return starting if deployments else [INGRESS]
+
+    def _answers(self) -> bool:
+        with suppress(httpx.HTTPError):
+            return httpx.get(f"{self._url}/live", trust_env=False).is_success
+        return False
+
+    def _fail(self, name: str, cause: str) -> None:
+        if name not in self._failed:
+            self._failed.add(name)
+            self._console.print(f"[red]✗[/] {name} cannot load: {escape(cause)}")
+
+    def _check_any_left(self) -> None:
+        never_served = self._failed - self._ready
+        if INGRESS in never_served or (never_served and never_served >= set(self._config.models)):
+            raise LaunchError("nothing is left to serve")
+
+    def _announce(self, ray: LocalRay) -> None:
+        lines = [
+            "\n[bold]Fleetserve is ready.[/] Ctrl-C stops it.",
+            f"  API        {self._url}",
+            f"  Dashboard  {ray.dashboard_url}",
+            f"  Its token  cat {ray.token_path}",
+            f"  Logs       {ray.logs / 'serve'}",
+        ]
+        kinds = {spec.kind: name for name, spec in reversed(self._config.models.items())}
+        if kind := next((k for k in _EXAMPLES if kinds.get(k) in self._ready), None):
+            route, body = _EXAMPLES[kind]
+            key = ' -H "Authorization: Bearer $KEY"' if self._keys else ""
+            curl = f"curl -N {self._url}{route}{key} -H 'Content-Type: application/json'"
+            lines.append(escape(f"\nTry: {curl} -d '{json.dumps(body)}'"))
+        self._console.print("\n".join(lines))
+
+
+def _last_error(traceback: str) -> str:
+    return re.split(r"^[\w.]+Error: ", traceback, flags=re.MULTILINE)[-1].strip()

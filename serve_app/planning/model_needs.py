@@ -1,0 +1,125 @@
+"""Works out what each model needs of a cluster, and what it runs with once that is granted."""
+
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from deployments.sizing.model_shape import ModelShape, read_shape
+from deployments.errors import LoadError
+from deployments.shares import (
+    USABLE_MEMORY,
+    PlanError,
+    choose_backend,
+    choose_device,
+    fit_share,
+    wanted_share,
+    with_kv_tokens,
+)
+from deployments.specs import ModelSpec, Share
+from deployments.sizing.compatibility import spans_gpus
+from serve_app.planning.nodes import Cluster
+
+KV_CAPS = (1 << 40, *(n << shift for shift in range(17, 9, -1) for n in (3, 2)))
+"""KV budgets, in tokens, to hold every model to in turn until the fleet fits."""
+
+_HOST_RAM_BYTES = 1536 << 20  # of a replica whose model is on a GPU
+_MOST_GPUS = 16  # on one node
+
+
+def gib(size_bytes: float) -> str:
+    return f"{size_bytes / (1 << 30):.1f} GiB"
+
+
+@dataclass(frozen=True)
+class SizedModel:
+    name: str
+    spec: ModelSpec
+    shape: ModelShape
+    wanted: tuple[Share, ...]  # of its backend, then of each fallback
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.wanted[0].device == "cuda"
+
+    @property
+    def reserves_gpu(self) -> bool:
+        return self.on_gpu or bool(self.spec.gpu_fraction)
+
+    def memory_bytes(self, kv_cap: int, gpus: float = 0) -> int:
+        """Enough for its backend, and for each fallback with its least KV."""
+        first, *fallbacks = (replace(share, num_gpus=gpus) for share in self.wanted)
+        shares = [with_kv_tokens(self.spec, self.shape, first, min(first.kv_tokens, kv_cap))]
+        shares += [with_kv_tokens(self.spec, self.shape, share, 0) for share in fallbacks]
+        return int(self.spec.memory or max(share.memory_bytes for share in shares))
+
+    def ram_bytes(self, kv_cap: int) -> int:
+        return _HOST_RAM_BYTES if self.on_gpu else self.memory_bytes(kv_cap)
+
+    def gpus_needed(self, gpu_memory_bytes: int, kv_cap: int) -> float | None:
+        """GPUs of this size for one replica, not rounded. None if it cannot run on them."""
+        usable_bytes = gpu_memory_bytes * USABLE_MEMORY
+        if fraction := self.spec.gpu_fraction:
+            fits = not self.on_gpu or self.memory_bytes(0, fraction) <= fraction * usable_bytes
+            return fraction if fits else None
+        # A larger KV budget is never the reason to take another whole GPU.
+        for gpus in range(1, _MOST_GPUS + 1):
+            if self.spans(gpus) and self.memory_bytes(0, gpus) <= gpus * usable_bytes:
+                return gpus if gpus > 1 else min(1, self.memory_bytes(kv_cap) / usable_bytes)
+        return None
+
+    def spans(self, gpus: int) -> bool:
+        return all(spans_gpus(self.spec, self.shape, s.backend, gpus) for s in self.wanted)
+
+    def shares(self, gpus: float, budget_bytes: float, threads: int | None) -> tuple[Share, ...]:
+        """Its backend's share, then each fallback's. On a GPU, KV takes what is left over."""
+        granted = (replace(share, num_gpus=gpus, threads=threads) for share in self.wanted)
+        return tuple(
+            fit_share(self.spec, self.shape, share, budget_bytes, grow=self.on_gpu)
+            for share in granted
+        )
+
+
+def size_models(
+    specs: Mapping[str, ModelSpec], cluster: Cluster
+) -> tuple[list[SizedModel], dict[str, str]]:
+    """The models that can be read, and why each of the others cannot."""
+    with ThreadPoolExecutor(max_workers=8) as threads:
+        readings = {name: threads.submit(_read_with_retries, spec) for name, spec in specs.items()}
+    sized, failed = [], {}
+    for name, reading in readings.items():
+        try:
+            sized.append(size_model(name, specs[name], reading.result(), cluster))
+        except LoadError as error:
+            failed[name] = str(error)
+    return sized, failed
+
+
+def size_model(name: str, spec: ModelSpec, shape: ModelShape, cluster: Cluster) -> SizedModel:
+    has_gpu = any(node.gpus and node.gpu_memory_bytes for node in cluster.nodes)
+    device = choose_device(spec, shape, has_gpu, cluster.runtimes)
+    if device == "cuda" and not has_gpu:
+        raise PlanError(
+            f"{name}: device is cuda, but no node has an NVIDIA GPU. Set `device: cpu`, or "
+            "describe the nodes that are yet to start in args.cluster"
+        )
+    if device == "cuda" and spec.gpu_fraction == 0:
+        raise PlanError(f"{name}: device is cuda, so gpu_fraction cannot be 0")
+    wanted = []
+    for backend in (choose_backend(spec, shape, device, cluster.runtimes), *spec.fallback):
+        try:
+            wanted.append(wanted_share(spec, shape, backend, device))
+        except PlanError as error:
+            raise PlanError(f"{name}{' (fallback)' if wanted else ''}: {error}") from error
+    return SizedModel(name, spec, shape, tuple(wanted))
+
+
+def _read_with_retries(spec: ModelSpec) -> ModelShape:
+    for _ in range(spec.load_retries):
+        try:
+            return read_shape(spec)
+        except LoadError as error:
+            if not error.transient:
+                raise
+            time.sleep(spec.load_retry_delay_s)
+    return read_shape(spec)

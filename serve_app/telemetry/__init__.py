@@ -1,0 +1,1 @@
+"""Request metrics, and the actor that pools the figures of all processes."""

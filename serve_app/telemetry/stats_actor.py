@@ -1,0 +1,184 @@
+"""The one named actor on which a fleet's processes post what they know.
+
+Replicas post their activity, the ingress its counts and the plan, and the policy its decisions.
+Reading it gives whole-model figures and wakes no model. Serving never depends on it.
+"""
+
+import asyncio
+import logging
+import statistics
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayError
+
+from deployments.errors import Unavailable
+from deployments.protocol import Activity, ReplicaReport, p90
+from serve_app.planning.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+# The actor is detached, so it outlives an upgrade, and it unpickles its arguments by module path.
+# Raise this when its methods or their types change: the old actor is then left to exit by itself.
+_INTERFACE = 2
+_SILENCE_S = 5  # a replica that has not posted for this long is taken to be gone
+_RATE_WINDOW_S = 10
+_LATENCY_WINDOW_S = 60
+_ABANDONED_S = 900  # without an ingress for this long, the application has been deleted
+_CALL_TIMEOUT_S = 10
+
+
+@dataclass
+class Counts:
+    """What one ingress has seen of one model since it last posted."""
+
+    totals: Counter[str] = field(default_factory=Counter)
+    latencies_s: list[float] = field(default_factory=list)  # to the first token or score
+    in_flight: int = 0
+
+
+@dataclass(frozen=True)
+class Scaling:
+    deployment: str
+    replicas: int
+    reason: str
+    at: float  # seconds since the epoch
+
+
+@dataclass(frozen=True)
+class ModelView:
+    """A whole model: all its replicas, through all ingresses."""
+
+    totals: Counter[str]
+    facts: Mapping[str, Any]  # the latest, which outlive a scale to zero
+    reporting: int  # replicas
+    activity: Activity
+    cache_size: int
+    memory_percent: float
+    in_flight: int
+    requests_per_s: float
+    tokens_per_s: float
+    latency_p50_ms: float | None
+    latency_p90_ms: float | None
+    last_scaling: Scaling | None
+
+
+class StatsActor:
+    def __init__(self) -> None:
+        self._plan: Plan | None = None
+        self._planned_at = 0.0
+        self._posted_s = time.monotonic()
+        self._reports: dict[str, tuple[float, ReplicaReport]] = {}  # by worker
+        self._facts: dict[str, Mapping[str, Any]] = {}
+        self._totals: dict[str, Counter[str]] = defaultdict(Counter)
+        self._recent: dict[str, deque[tuple[float, str, Counts]]] = defaultdict(deque)
+        self._scalings: dict[str, Scaling] = {}
+        self._latest_scalings: deque[Scaling] = deque(maxlen=20)  # newest first
+        self._watch = asyncio.get_event_loop().create_task(self._exit_when_abandoned())
+
+    async def get_plan(self) -> Plan | None:
+        return self._plan
+
+    async def post_plan(self, plan: Plan, planned_at: float) -> None:
+        if planned_at > self._planned_at:  # an ingress that is draining has an older one
+            self._plan, self._planned_at = plan, planned_at
+
+    async def post_counts(self, ingress: str, counts: Mapping[str, Counts]) -> float:
+        """Returns when the stats actor's plan was made, so that the caller can tell if it is stale."""
+        self._posted_s = now_s = time.monotonic()
+        for model, new in counts.items():
+            self._totals[model].update(new.totals)
+            recent = self._recent[model]
+            recent.append((now_s, ingress, new))
+            while recent[0][0] < now_s - _LATENCY_WINDOW_S:
+                recent.popleft()
+        self._reports = {w: r for w, r in self._reports.items() if r[0] > now_s - _SILENCE_S}
+        return self._planned_at
+
+    async def post_report(self, report: ReplicaReport) -> None:
+        self._reports[report.worker] = time.monotonic(), report
+        self._facts[report.model] = report.facts
+
+    async def record_scaling(self, deployment: str, replicas: int, reason: str) -> None:
+        self._scalings[deployment] = Scaling(deployment, replicas, reason, time.time())
+        self._latest_scalings.appendleft(self._scalings[deployment])
+
+    async def latest_scalings(self) -> list[Scaling]:
+        return list(self._latest_scalings)
+
+    async def view(self, model: str) -> ModelView:
+        now_s = time.monotonic()
+        reports = [report for _, report in self._reports.values() if report.model == model]
+        activity: Counter[str] = Counter()
+        for report in reports:
+            activity.update(asdict(report.activity))
+        rates: Counter[str] = Counter()
+        in_flight, latencies_ms = {}, []
+        for at_s, ingress, counts in self._recent[model]:
+            latencies_ms += [1000 * seconds for seconds in counts.latencies_s]
+            if at_s > now_s - _RATE_WINDOW_S:
+                rates.update(counts.totals)
+                in_flight[ingress] = counts.in_flight
+        return ModelView(
+            totals=self._totals[model],
+            facts=self._facts.get(model, {}),
+            reporting=len(reports),
+            activity=Activity(**activity),
+            cache_size=sum(report.facts.get("cache_size", 0) for report in reports),
+            memory_percent=max((report.memory_percent for report in reports), default=0),
+            in_flight=sum(in_flight.values()),
+            requests_per_s=rates["requests"] / _RATE_WINDOW_S,
+            tokens_per_s=rates["generated_tokens"] / _RATE_WINDOW_S,
+            latency_p50_ms=statistics.median(latencies_ms) if latencies_ms else None,
+            latency_p90_ms=p90(latencies_ms) if latencies_ms else None,
+            last_scaling=self._scalings.get(model),
+        )
+
+    async def _exit_when_abandoned(self) -> None:
+        while True:
+            await asyncio.sleep(_ABANDONED_S)
+            if time.monotonic() - self._posted_s > _ABANDONED_S:
+                ray.kill(ray.get_runtime_context().current_actor)
+
+
+def find_stats_actor(app_name: str) -> Any:
+    """The stats actor's handle. Starts it if need be, and can block briefly."""
+    options = ray.remote(StatsActor).options(
+        name=f"stats-{_INTERFACE}:{app_name}",
+        namespace="fleetserve",
+        get_if_exists=True,
+        lifetime="detached",
+        num_cpus=0,
+        resources={"node:__internal_head__": 0.001},  # so that no worker node is kept up for it
+        max_restarts=-1,
+    )
+    return options.remote()
+
+
+class StatsClient:
+    """Calls the stats actor from inside a replica, without ever blocking its event loop."""
+
+    def __init__(self) -> None:
+        self._stats: Any = None
+
+    async def call(self, method: str, *args: Any) -> Any:
+        try:
+            async with asyncio.timeout(_CALL_TIMEOUT_S):
+                if self._stats is None:
+                    app_name = serve.get_replica_context().app_name
+                    self._stats = await asyncio.to_thread(find_stats_actor, app_name)
+                return await getattr(self._stats, method).remote(*args)
+        except (RayError, TimeoutError, ValueError) as error:
+            logger.warning("The stats actor did not answer: %s", type(error).__name__)
+            self._stats = None
+            raise Unavailable("the fleet's figures are not available just now") from error
+
+    async def post_report(self, report: ReplicaReport) -> None:
+        with suppress(Unavailable):
+            await self.call("post_report", report)

@@ -1,0 +1,109 @@
+"""The native GPT on Hugging Face GPT-2 checkpoints, against plain transformers."""
+
+import asyncio
+from contextlib import closing
+from functools import partial
+
+import pytest
+import torch
+
+from deployments.backends.native import generate as native
+from deployments.backends.native.checkpoints import build_model, read_checkpoint
+from deployments.torch_runtime.paged_kv import PagedRunner
+from deployments.engine.interfaces import Chunk, Job
+from deployments.errors import LoadError
+from deployments.protocol import Sampling, merge
+from deployments.specs import GptSpec
+from tests.support.runner_suite import KV_TOKENS, RunnerSuite, random_tokens
+from tests.support.models import (
+    GPT2,
+    cpu_share,
+    hub_tokenizer,
+    plain_greedy,
+    plain_logits,
+    plain_model,
+    tiny_model,
+)
+
+STORY = (
+    "The old lighthouse keeper climbed the stairs every night at nine, counted the ships in the "
+    "bay, and wrote their names in a small green book that nobody else had ever been able to read"
+)
+
+
+def save_gpt2(folder, **settings):
+    model = tiny_model("gpt2", **settings)
+    for weight in model.parameters():
+        if weight.ndim == 1:  # biases and norms start as constants, which hides a mix-up
+            weight.data += 0.2 * torch.randn_like(weight)
+    model.save_pretrained(folder, max_shard_size="200KB")
+    return model
+
+
+def open_runner(folder, dtype=torch.float32):
+    model = build_model(read_checkpoint(sorted(folder.glob("*.safetensors"))), dtype)
+    return PagedRunner(model, model.config.vocab_size, KV_TOKENS, "cpu")
+
+
+class TestRunner(RunnerSuite):
+    @pytest.fixture
+    def reference(self, tmp_path):
+        return partial(plain_logits, save_gpt2(tmp_path))
+
+    @pytest.fixture
+    def runner(self, reference, tmp_path):
+        return open_runner(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype", "tolerance"),
+    [
+        ({"activation_function": "gelu", "layer_norm_epsilon": 0.01}, torch.float32, 2e-5),
+        ({"tie_word_embeddings": False, "n_inner": 96}, torch.float32, 2e-5),
+        ({}, torch.bfloat16, 0.1),
+    ],
+)
+def test_variants_of_gpt2(tmp_path, settings, dtype, tolerance):
+    text = random_tokens(0, 20)
+    expected = plain_logits(save_gpt2(tmp_path, **settings), text)
+    logits = open_runner(tmp_path, dtype).forward([Chunk(0, 0, text, 20)])
+    torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"activation_function": "relu"},
+        {"scale_attn_weights": False},
+        {"scale_attn_by_inverse_layer_idx": True},
+    ],
+)
+def test_a_variant_that_would_differ_is_refused(tmp_path, settings):
+    save_gpt2(tmp_path, **settings)
+    with pytest.raises(LoadError, match=f"config.json sets {next(iter(settings))}"):
+        open_runner(tmp_path)
+
+
+async def test_real_gpt2_is_greedy_like_transformers_alone_and_in_a_batch():
+    tokenizer, plain = hub_tokenizer(GPT2), plain_model(GPT2)
+    story = tokenizer.encode(STORY)
+    prompts = [story[index % 5 :][: 1 + 2 * index] for index in range(16)]
+    expected = [plain_greedy(plain, prompt, 6) for prompt in prompts]
+    loaded = native.load(GptSpec(source=GPT2), cpu_share("native"))
+    assert loaded.facts == {
+        "n_layer": 12,
+        "n_head": 12,
+        "n_embd": 768,
+        "block_size": 1024,
+        "parameters": plain.num_parameters(),
+    }
+
+    async def reply(prompt):
+        job = Job(prompt, 6, Sampling(temperature=0), loaded.tokenizer.eos_ids)
+        whole = merge([delta async for delta in loaded.engine.generate(job)])
+        assert whole.text == tokenizer.decode(whole.token_ids, skip_special_tokens=True)
+        return list(whole.token_ids)
+
+    with closing(loaded.engine):
+        assert await reply(prompts[-1]) == expected[-1]
+        assert await asyncio.gather(*map(reply, prompts)) == expected

@@ -1,0 +1,150 @@
+import platform
+
+import pytest
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+from deployments.kernels.cpu import build as cpu_kernels
+from deployments.backends.hf.fused_decoder import FusedDecoder
+from deployments.backends.hf.fused_encoder import FusedEncoder
+from deployments.torch_runtime.packed_linear import PackedLinear, Packer, pack_linears
+from deployments.torch_runtime.paged_kv import PagedRunner
+from deployments.torch_runtime.quantization import Int8Linear
+from deployments.engine.interfaces import Chunk
+from tests.support.runner_suite import random_tokens
+from tests.support.models import TINY, plain_logits, tiny_model
+
+needs_kernels = pytest.mark.skipif(not cpu_kernels.c_compiler(), reason="needs Linux and gcc")
+
+
+def disturbed(model):
+    """Norms start as ones and biases as zeros, which would hide a mix-up."""
+    for weight in model.parameters():
+        if weight.ndim == 1:
+            weight.add_(torch.randn_like(weight) / 2)
+    return model
+
+
+def packed(linear):
+    model = nn.Sequential(linear)
+    pack_linears(model)
+    return model[0]
+
+
+@needs_kernels
+@pytest.mark.parametrize("exact_in_bfloat16", [False, True])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (7, 5), (64, 33), (300, 1000)])
+@torch.inference_mode()
+def test_linear_equals_torch_and_ignores_batch_mates(inputs, outputs, exact_in_bfloat16):
+    torch.manual_seed(0)
+    linear = nn.Linear(inputs, outputs, bias=outputs != 33)
+    if exact_in_bfloat16:
+        linear.weight.copy_(linear.weight.bfloat16())
+    x = torch.randn(200, 2 * inputs)[:, ::2]
+    expected = linear(x)
+    layer = packed(linear)
+    assert layer.panels.element_size() == (2 if exact_in_bfloat16 else 4)
+    everything = layer(x[None])[0]
+    torch.testing.assert_close(everything, expected, atol=1e-5, rtol=0)
+    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 17, 97):
+        assert torch.equal(layer(x[:rows]), everything[:rows])
+    with pytest.raises(ValueError, match="float32 rows"):
+        layer(x.double())
+
+
+@needs_kernels
+@pytest.mark.parametrize("outputs", [32, 50])
+def test_int8_codes_give_the_product_with_their_expanded_weights(outputs):
+    torch.manual_seed(0)
+    coded, x = Int8Linear(torch.randn(outputs, 96), torch.randn(outputs)), torch.randn(20, 96)
+    layer = packed(coded)
+    assert layer.panels.element_size() == 1
+    torch.testing.assert_close(layer(x), x @ coded.weight.T + coded.bias, atol=1e-4, rtol=0)
+    assert torch.equal(layer(x[:1]), layer(x)[:1])
+
+
+@pytest.fixture(scope="module", params=["native", "x86-64-v3", "x86-64"])
+def packer(request):
+    """Each width of vector has code of its own, and a machine would run only its widest."""
+    if request.param != "native" and torch.backends.cpu.get_cpu_capability()[:3] != "AVX":
+        pytest.skip(f"needs AVX2, which this {platform.machine()} lacks")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu_kernels, "_FLAGS", (*cpu_kernels._FLAGS, f"-march={request.param}"))
+        return Packer(cpu_kernels.load_kernels.__wrapped__())
+
+
+@needs_kernels
+@pytest.mark.parametrize("inputs", [32, 4128])
+@pytest.mark.parametrize("form", ["float32", "bfloat16", "int8", "q8"])
+def test_every_form_of_weights_on_every_instruction_set(packer, form, inputs):
+    torch.manual_seed(0)
+    codes, bias = torch.randint(-128, 128, (50, inputs), dtype=torch.int8), torch.randn(50)
+    scales = torch.rand(50, inputs // 32 if form == "q8" else 1)
+    weight = (codes.view(*scales.shape, -1) * scales[..., None]).flatten(1)
+    weight = weight.bfloat16().float() if form == "bfloat16" else weight
+    stored = {"int8": (codes, bias, scales[:, 0]), "q8": (codes, bias, scales)}
+    layer = packer.pack(*stored.get(form, (weight, bias)))
+    x = torch.randn(130, inputs) * torch.logspace(0, 6, 130)[:, None]
+    x[3] = 0
+    expected, found = x.double() @ weight.double().T + bias, layer(x)
+    assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < 5e-5
+    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 17, 97):
+        assert torch.equal(layer(x[:rows]), found[:rows])
+    x[1, 5] = torch.nan
+    assert layer(x[:3]).isnan().sum(1).tolist() == [0, 50, 0]
+
+
+@needs_kernels
+def test_storing_weights_narrow_changes_no_bit():
+    torch.manual_seed(0)
+    weight, x = torch.randn(64, 80).bfloat16().float(), torch.randn(9, 80)
+    layers = [nn.Linear(80, 64, bias=False) for _ in range(2)]
+    for layer in layers:
+        layer.weight.data = weight.clone()
+    layers[1].weight.data[0, 0] += 1e-5  # so this one is stored whole
+    narrow, wide = map(packed, layers)
+    assert narrow.panels.nbytes * 2 == wide.panels.nbytes
+    assert torch.equal(narrow(x)[:, 1:], wide(x)[:, 1:])
+
+
+@needs_kernels
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@torch.no_grad()
+def test_fused_layers_equal_transformers(family):
+    model, text = disturbed(tiny_model(family)), random_tokens(0, 40)
+    model.model.layers[0].mlp.gate_proj.weight[:4] *= 500  # beyond the range of e^x
+    expected = plain_logits(model, text)
+    pack_linears(model)
+    runner = PagedRunner(FusedDecoder(model), 128, 64, "cpu")
+    assert runner.forward([Chunk(0, 0, text[:9], 0)]).shape == (0, 128)
+    found = runner.forward([Chunk(0, 9, text[9:], 31), Chunk(1, 0, text[:1], 1)])
+    torch.testing.assert_close(found, torch.cat([expected[9:], expected[:1]]), atol=1e-4, rtol=0)
+
+
+@needs_kernels
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "camembert"])
+@torch.no_grad()
+def test_the_fused_encoder_equals_transformers_at_every_length(family):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **TINY)
+    model = disturbed(AutoModelForSequenceClassification.from_config(config).eval())
+    mask = torch.arange(35) < torch.arange(1, 36)[:, None]
+    inputs = {
+        "input_ids": torch.randint(3, 128, mask.shape) * mask,
+        "attention_mask": mask.long(),
+        "token_type_ids": torch.randint(2, mask.shape),
+    }
+    expected = model(**inputs).logits
+    pack_linears(model.base_model)
+    torch.testing.assert_close(FusedEncoder(model)(inputs), expected, atol=1e-5, rtol=0)
+
+
+def test_without_a_compiler_torch_runs_it_and_the_log_says_why(monkeypatch, caplog):
+    monkeypatch.setattr(cpu_kernels, "c_compiler", lambda: None)
+    cpu_kernels.load_kernels.cache_clear()
+    try:
+        assert not isinstance(packed(nn.Linear(4, 4)), PackedLinear)
+    finally:
+        cpu_kernels.load_kernels.cache_clear()
+    assert "gcc" in caplog.text

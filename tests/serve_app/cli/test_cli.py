@@ -1,0 +1,78 @@
+import json
+import socket
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from serve_app.cli import DEFAULT_CONFIG, app
+from serve_app.local.local_ray import free_port
+from tests.support.fleet import Launched, document_for
+from tests.support.models import save_tiny_chat_model
+
+
+def fleetserve(*words):
+    return CliRunner().invoke(app, list(map(str, words)))
+
+
+@pytest.fixture
+def config(tmp_path):
+    models = {"tiny": {"kind": "chat", "source": str(save_tiny_chat_model(tmp_path / "tiny"))}}
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(document_for(models)))
+    return tmp_path / "c.yaml"
+
+
+def test_plan_for_other_gpus_as_json_and_as_a_table(config):
+    cluster = ("--gpus", 2, "--gpu-memory", "24 GiB")
+    model = json.loads(fleetserve("plan", config, *cluster, "--json").stdout)["models"]["tiny"]
+    assert (model["kind"], model["backend"], model["min_replicas"]) == ("chat", "transformers", 1)
+    assert 0 < model["num_gpus"] < 1 and model["memory_bytes"] and model["max_replicas"] > 1
+    assert "tiny" in fleetserve("plan", config, *cluster).stdout
+
+
+def test_plan_refusals_are_messages(config):
+    for words, cause in (
+        ((config, "--gpus", 1, "--gpu-memory", "100MiB"), "tiny"),
+        ((config, "--gpus", 1), "--gpu-memory"),
+        ((config, "--gpus", 1, "--gpu-memory", "big"), "24GiB"),
+        (("nowhere.yaml",), "cannot read nowhere.yaml"),
+    ):
+        result = fleetserve("plan", *words)
+        assert isinstance(result.exception, SystemExit) and cause in result.output
+
+
+def test_convert_writes_a_gguf_file(config):
+    out = config.with_name("tiny.gguf")
+    assert fleetserve("convert", config.with_name("tiny"), out).exit_code == 0
+    assert out.read_bytes().startswith(b"GGUF")
+
+
+def test_init_writes_the_default_config_and_overwrites_nothing(tmp_path):
+    path = tmp_path / "config.yaml"
+    assert fleetserve("init", path).exit_code == 0
+    assert path.read_text() == DEFAULT_CONFIG.read_text()
+    path.write_text("mine")
+    assert "exists" in fleetserve("init", path).output
+    assert path.read_text() == "mine"
+
+
+def test_status_shows_each_model_or_says_that_nothing_answers(fleet):
+    lines = fleetserve("status", fleet.url).stdout.splitlines()
+    assert any(line.split()[:3] == ["reranker", "healthy", "1"] for line in lines)
+    assert "no fleet answers" in fleetserve("status", f"http://127.0.0.1:{free_port()}").output
+
+
+def test_up_says_when_the_port_is_taken(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        launched = Launched(document_for({}), tmp_path, port=taken.getsockname()[1])
+        assert launched.process.wait(300) == 1
+    assert f"port {launched.port}" in launched.output and "--port" in launched.output
+
+
+def test_up_warns_of_an_open_port_and_stops_early_if_no_model_can_load(tmp_path):
+    document = document_for({"lost": {"kind": "gpt", "source": "/no/such/model"}})
+    launched = Launched(document | {"http_options": {"host": "0.0.0.0"}}, tmp_path)
+    assert launched.process.wait(300) == 1
+    assert "without API keys" in launched.output
+    assert launched.output.count("lost cannot load: /no/such/model does not exist") == 1
+    assert "Starting Ray" not in launched.output

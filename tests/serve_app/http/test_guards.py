@@ -1,0 +1,297 @@
+"""One fleet of tiny models behind API keys, some of them broken: access, limits and overload."""
+
+import json
+import signal
+import socket
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from serve_app.http import limits
+from tests.support.fleet import running_fleet, wait_for
+from tests.support.models import save_tiny_chat_model, save_tiny_reranker
+
+KEY, FILE_KEY = "key-from-the-environment", "key-from-the-file"
+ORIGIN = "https://game.example"
+HELLO = [{"role": "user", "content": "Hello"}]
+ENDLESS = {"prompt": "x", "max_tokens": 30_000, "ignore_eos": True, "stream": True}
+
+
+@pytest.fixture(scope="module")
+def fleet():
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        tiny = str(save_tiny_chat_model(folder / "tiny", max_position_embeddings=32768))
+        holed = save_tiny_chat_model(folder / "holed")
+        config = json.loads((holed / "config.json").read_text())
+        (holed / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+        (folder / "keys").write_text(f"\ufeff# staff\r\n{FILE_KEY}\r\n")
+        narrow = {"max_concurrency": 1, "max_queue": 1, "max_context": 32768}
+        unusable = {"backend": "onnx", "providers": ["NoSuchExecutionProvider"]}
+        models = {
+            "chat": {"kind": "chat", "source": tiny, **unusable, "fallback": ["transformers"]},
+            "narrow": {"kind": "action", "source": tiny, **narrow},
+            "reranker": {"kind": "reranker", "source": str(save_tiny_reranker(folder / "ranker"))},
+            "holed": {"kind": "chat", "source": str(holed)},
+            "absent": {"kind": "gpt", "source": str(folder / "absent")},
+        }
+        settings = {"api_keys_file": str(folder / "keys"), "cors_origins": [ORIGIN]}
+        with running_fleet(models, env={"FLEETSERVE_API_KEYS": f"{KEY}, other"}, **settings) as up:
+            up.http.headers["Authorization"] = f"Bearer {KEY}"
+            up.models_folder = name
+            yield up
+
+
+def chat(fleet, **body):
+    return fleet.http.post("/v1/chat/completions", json={"messages": HELLO, "max_tokens": 1} | body)
+
+
+def hold(fleet, stack, model, count=1):
+    """Start replies that last until `stack` closes, and never read them."""
+    for _ in range(count):
+        request = fleet.http.stream("POST", "/v1/completions", json=ENDLESS | {"model": model})
+        assert stack.enter_context(request).status_code == 200
+
+
+def wait_until_idle(fleet, model):
+    wait_for(lambda: not any(map(fleet.load(model).get, ("in_flight", "running", "waiting"))))
+
+
+def test_models_that_cannot_load_are_named_once_and_the_others_serve(fleet):
+    assert fleet.output.count("holed cannot load") == fleet.output.count("lacks 9 weights") == 1
+    assert fleet.output.count("absent cannot load") == fleet.output.count("does not exist") == 1
+    assert "Traceback" not in fleet.output
+    health = fleet.http.get("/health")
+    assert (health.status_code, health.json()["status"]) == (503, "degraded")
+    assert "lacks 9 weights" in health.json()["models"]["holed"]["error"]
+    assert chat(fleet).status_code == 200
+    for model in ("holed", "absent"):
+        refused = chat(fleet, model=model)
+        assert (refused.status_code, refused.headers["Retry-After"]) == (503, "5")
+        assert model in refused.json()["error"]["message"]
+
+
+def test_health_shows_a_fallback_and_its_reason(fleet):
+    model = fleet.http.get("/health").json()["models"]["chat"]
+    assert (model["status"], model["backend"]) == ("healthy", "transformers")
+    assert "NoSuchExecutionProvider" in model["fallback_reason"]
+
+
+def test_no_page_shows_a_server_path_or_a_key(fleet):
+    for route in ("/", "/health", "/plan", "/v1/models", "/stats", "/models/reranker/health"):
+        text = fleet.http.get(route).text
+        assert fleet.models_folder not in text and KEY not in text, route
+
+
+def test_every_route_but_the_probes_and_the_page_needs_a_key(fleet):
+    paths = fleet.http.get("/openapi.json").json()["paths"] | {"/openapi.json": ["get"]}
+    unlocked = set()
+    with httpx.Client(base_url=fleet.url, headers={"Authorization": "Bearer wrong"}) as stranger:
+        for path, methods in paths.items():
+            url = path.replace("{name}", "chat").replace("{model}", "chat")
+            for method in methods:
+                if stranger.request(method, url, json={}).status_code != 401:
+                    unlocked.add(path)
+    assert {"/live", "/health"} <= unlocked
+    assert all(path.endswith(("/live", "/health")) or "/index" in path for path in unlocked)
+
+
+def test_keys_come_from_the_variable_and_the_file(fleet):
+    for key in (KEY, FILE_KEY):
+        assert fleet.openai.with_options(api_key=key).models.list().data
+    with pytest.raises(openai.AuthenticationError):
+        fleet.openai.with_options(api_key="# staff").models.list()
+
+
+def test_cors_allows_only_the_configured_origin(fleet):
+    for origin, allowed in ((ORIGIN, ORIGIN), ("https://other.example", None)):
+        headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+        response = httpx.options(f"{fleet.url}/query", headers=headers)
+        assert response.headers.get("Access-Control-Allow-Origin") == allowed
+
+
+def test_hanging_up_stops_the_engine_and_frees_the_sequence(fleet):
+    aborted = fleet.load("chat")["aborted"]
+    with ExitStack() as stack:
+        hold(fleet, stack, "chat")
+        wait_for(lambda: fleet.load("chat")["kv_used_tokens"])
+    with pytest.raises(httpx.ReadTimeout):  # a whole response too
+        body = ENDLESS | {"model": "chat", "stream": False}
+        fleet.http.post("/v1/completions", json=body, timeout=3)
+    wait_for(lambda: fleet.load("chat")["aborted"] == aborted + 2)
+    wait_until_idle(fleet, "chat")
+    assert fleet.load("chat")["kv_used_tokens"] == 0
+
+
+def test_a_hang_up_is_seen_when_the_body_came_after_the_headers(fleet):
+    aborted = fleet.load("chat")["aborted"]
+    body = json.dumps(ENDLESS | {"model": "chat", "stream": False})
+    with socket.create_connection(("127.0.0.1", fleet.port)) as client:
+        headers = f"Host: fleet\r\nX-API-Key: {KEY}\r\nContent-Length: {len(body)}\r\n"
+        client.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n".encode())
+        time.sleep(0.3)
+        client.sendall(body.encode())
+        wait_for(lambda: fleet.load("chat")["kv_used_tokens"])
+    wait_for(lambda: fleet.load("chat")["aborted"] == aborted + 1)
+    wait_until_idle(fleet, "chat")
+
+
+def test_a_full_queue_is_refused_at_once_and_spares_other_models(fleet):
+    errors = fleet.http.get("/stats").json()["errors"]
+    with ExitStack() as stack:
+        hold(fleet, stack, "narrow", 2)
+        with ThreadPoolExecutor(8) as pool:
+            flood = pool.map(lambda _: chat(fleet, model="narrow"), range(40))
+            assert chat(fleet).status_code == 200
+            assert {(each.status_code, each.headers["Retry-After"]) for each in flood} == {
+                (429, "1")
+            }
+        with pytest.raises(openai.RateLimitError):
+            fleet.openai.with_options(api_key=KEY).completions.create(model="narrow", prompt="x")
+        query = fleet.http.post("/query", json={"state": "x"})
+        assert query.status_code == 200
+        assert query.json() == {
+            "error": "the queue of model 'narrow' is full",
+            "message": "Failed to process request",
+            "action": {},
+        }
+    assert fleet.http.get("/stats").json()["errors"] == errors + 42
+    wait_until_idle(fleet, "narrow")
+    assert fleet.http.post("/query", json={"state": "x"}).json()["action"]
+
+
+def test_a_request_that_waits_past_its_deadline_is_dropped(fleet):
+    with ExitStack() as stack:
+        hold(fleet, stack, "narrow")
+        assert chat(fleet, model="narrow", deadline_ms=100).status_code == 504
+        late = fleet.http.post("/query", json={"state": "x", "deadline_ms": 100}).json()
+        assert late["action"] == {} and "deadline" in late["error"]
+        wait_for(lambda: fleet.load("narrow")["waiting"] == 0)
+    wait_until_idle(fleet, "narrow")
+
+
+def test_a_deadline_that_passes_mid_stream_ends_it_with_an_error(fleet):
+    response = fleet.http.post(
+        "/v1/completions", json=ENDLESS | {"model": "chat", "deadline_ms": 3000}
+    )
+    *_, last = response.text.strip().split("\n\n")
+    assert response.status_code == 200
+    assert "deadline" in json.loads(last.removeprefix("data: "))["error"]["message"]
+
+
+def test_a_client_that_never_reads_blocks_nobody(fleet):
+    body = json.dumps(ENDLESS | {"model": "narrow", "max_tokens": 400, "logprobs": 20}).encode()
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
+    requests = fleet.load("narrow")["requests"]
+    with socket.socket() as deaf:
+        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        deaf.connect(("127.0.0.1", fleet.port))
+        deaf.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+        wait_for(lambda: fleet.load("narrow")["requests"] > requests)
+        assert chat(fleet, model="narrow").status_code == 200  # it needs the one slot
+    wait_until_idle(fleet, "narrow")
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+def schema_of(size_bytes):
+    schema = {"type": "boolean", "title": ""}
+    return schema | {"title": "x" * (size_bytes - len(json.dumps(schema, separators=",:")))}
+
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+BASES = {
+    CHAT: {"messages": HELLO, "max_tokens": 1},
+    TEXT: {"model": "chat", "prompt": "x", "max_tokens": 1},
+    "/rerank": {"query": "q"},
+}
+LIMITS = {
+    "MAX_JSON_DEPTH": (CHAT, "levels", lambda n: {"metadata": nested(n - 1)}),
+    "MAX_MESSAGES": (
+        CHAT,
+        "messages",
+        lambda n: {"messages": [{"role": "user", "content": ""}] * n},
+    ),
+    "MAX_DOCUMENTS": ("/rerank", "documents", lambda n: {"documents": ["d"] * n}),
+    "MAX_PROMPTS": (TEXT, "prompt", lambda n: {"prompt": ["x"] * n}),
+    "MAX_SAMPLES": (TEXT, "n", lambda n: {"n": n}),
+    "MAX_REPLIES": (TEXT, "n", lambda n: {"prompt": ["x"] * (n // (4 + n % 2)), "n": 4 + n % 2}),
+    "MAX_STOP_STRINGS": (CHAT, "stop", lambda n: {"stop": [f"<{i}>" for i in range(n)]}),
+    "MAX_STOP_CHARS": (CHAT, "stop", lambda n: {"stop": ["s" * n]}),
+    "MAX_TOOLS": (
+        CHAT,
+        "tools",
+        lambda n: {"tools": [{"function": {"name": f"f{i}"}} for i in range(n)]},
+    ),
+    "MAX_SCHEMA_BYTES": (CHAT, "guided_json", lambda n: {"guided_json": schema_of(n)}),
+    "MAX_TOP_LOGPROBS": (TEXT, "logprobs", lambda n: {"logprobs": n}),
+}
+
+
+def test_every_limit_is_tested():
+    assert {name for name in vars(limits) if name.startswith("MAX_")} == {*LIMITS, "MAX_BODY_BYTES"}
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_a_request_at_a_limit_is_served_and_one_past_it_is_refused_by_name(fleet, name):
+    route, blamed, build = LIMITS[name]
+    limit = getattr(limits, name)
+    under, over = (fleet.http.post(route, json=BASES[route] | build(n)) for n in (limit, limit + 1))
+    assert under.status_code == 200, under.text
+    assert over.status_code in (400, 422)
+    assert blamed in over.text and str(limit) in over.text
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_the_body_limit_holds_with_and_without_a_declared_length(fleet, chunked):
+    statuses = []
+    for size in (limits.MAX_BODY_BYTES, limits.MAX_BODY_BYTES + 1):
+        body = json.dumps(BASES[CHAT]).encode().ljust(size)
+        statuses.append(
+            fleet.http.post(CHAT, content=iter([body]) if chunked else body).status_code
+        )
+    assert statuses == [200, 413]
+
+
+def test_a_vast_prompt_is_refused_by_its_characters_before_it_is_tokenised(fleet):
+    error = chat(fleet, messages=[{"role": "user", "content": "word " * 3_000_000}]).json()["error"]
+    assert error["code"] == "context_length_exceeded"
+    assert "characters" in error["message"] and "32768" in error["message"]
+
+
+@pytest.mark.parametrize("body", [b"", b"{", b'{"state": NaN}', b'{"state": "\\ud800"}', b"\xff"])
+def test_malformed_json_is_a_clear_422(fleet, body):
+    response = fleet.http.post("/query", content=body)
+    assert response.status_code == 422
+    assert "invalid JSON" in response.text
+
+
+def test_ctrl_c_leaves_no_process_and_the_logs_had_ids_but_no_prompt_or_key(fleet):
+    secret = "a-very-private-prompt"
+    response = chat(fleet, messages=[{"role": "user", "content": secret}])
+    chat(fleet, messages=[{"role": secret, "content": secret}])
+    logs = fleet.token_path.parent / "session_latest" / "logs"
+
+    def flushed():
+        for _ in range(100):  # Ray's fast path writes its request log in batches
+            fleet.http.get("/live")
+        text = "".join(p.read_text(errors="replace") for p in logs.rglob("*") if p.is_file())
+        return response.headers["X-Request-Id"] in text and text
+
+    text = wait_for(flushed, 120)
+    assert secret not in text and KEY not in text and FILE_KEY not in text
+
+    started = psutil.Process(fleet.process.pid).children(recursive=True)
+    assert len(started) > 10
+    assert fleet.stop(signal.SIGINT) == 0
+    assert [p for p in started if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
+    assert not fleet.token_path.parent.exists()

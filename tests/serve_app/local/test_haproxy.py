@@ -1,0 +1,72 @@
+import os
+import resource
+import signal
+import sys
+from contextlib import suppress
+
+import httpx
+import psutil
+import pytest
+
+from serve_app.local import haproxy
+from serve_app.config import with_defaults
+from tests.support.fleet import Launched, document_for, wait_for
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray has HAProxy on Linux only")
+
+
+@pytest.mark.parametrize(
+    ("host", "open_files", "cause"),
+    [("127.0.0.1", 65536, "None"), ("0.0.0.0", 65536, "more ports"), ("127.0.0.1", 4096, "ulimit")],
+)
+def test_it_is_used_only_on_loopback_and_with_enough_files(monkeypatch, host, open_files, cause):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, open_files))
+    assert cause in str(haproxy.obstacle(host))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(haproxy.obstacle("127.0.0.1")), reason="HAProxy cannot run here")
+def test_it_serves_under_a_prefix_and_across_a_redeploy_and_a_crash(tmp_path):
+    document = document_for({"action": {"kind": "action", "source": "builtin:sumobot"}})
+    document["applications"][0]["route_prefix"] = "/game"
+    fleet = Launched(document, tmp_path)
+
+    def acts():
+        response = fleet.http.post("/game/query", json={"state": "AngleToEnemy=8.11"})
+        return response.is_success and response.json()["action"]
+
+    def acts_again():
+        with suppress(httpx.TransportError):  # a request that the ingress had when it died
+            return acts()
+
+    try:
+        fleet.wait_until_ready()
+        assert acts()
+        listeners = [
+            (process.name(), connection.laddr)
+            for process in psutil.Process(fleet.process.pid).children(recursive=True)
+            for connection in process.net_connections("tcp4")
+            if connection.status == psutil.CONN_LISTEN
+        ]
+        assert ("haproxy", ("127.0.0.1", fleet.port)) in listeners
+        (metrics_port,) = (port for _, (ip, port) in listeners if ip != "127.0.0.1")
+        metrics = httpx.get(f"http://127.0.0.1:{metrics_port}/metrics", trust_env=False)
+        assert metrics.status_code == 401
+
+        (old,) = fleet.pids("ingress")
+        document["applications"][0]["args"]["models"]["action"]["max_queue"] = 99
+        httpx.put(
+            f"{fleet.dashboard_url}/api/serve/applications/",
+            json=with_defaults(document, fleet.port),
+            headers={"Authorization": f"Bearer {fleet.token_path.read_text()}"},
+            timeout=60,
+            trust_env=False,
+        ).raise_for_status()
+        answers = []
+        wait_for(lambda: answers.append(acts()) or not psutil.pid_exists(old), 300)
+        assert all(answers)
+
+        os.kill(wait_for(lambda: fleet.pids("ingress"), 180)[0], signal.SIGKILL)
+        assert wait_for(acts_again, 180)
+    finally:
+        fleet.stop()
