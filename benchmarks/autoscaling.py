@@ -21,11 +21,11 @@ from benchmarks.simulated_cluster import FULL_SERVICE_S, STEP_S, Floats, Policy,
 from deployments.sizing.model_shape import from_config
 from deployments.specs import ChatSpec
 from serve_app.autoscaling.arbitration import decide
+from serve_app.autoscaling.demand import DemandHistory, LoadSample, ScalingLimits, Timing
+from serve_app.planning.model_needs import size_model
 from serve_app.planning.nodes import Cluster, Node
-from serve_app.autoscaling.demand import LoadSample, ScalingLimits, Timing, DemandHistory
 from serve_app.planning.plan import Plan
 from serve_app.planning.planner import plan_sized
-from serve_app.planning.model_needs import size_model
 
 FLEETS = ((4, 1), (16, 8), (100, 64))  # models, GPUs of 80 GiB
 WARM_UP_STEPS = int(600 / STEP_S)

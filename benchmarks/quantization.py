@@ -22,9 +22,10 @@ from typing import Any
 import psutil
 
 from deployments.engine.interfaces import Engine, Job
-from deployments.loading import GENERATORS, load_model
+from deployments.loading import load_model
 from deployments.protocol import Delta, Sampling, merge
 from deployments.shares import standalone_share
+from deployments.sizing.backend_descriptor import descriptor_of
 from deployments.sources import Source
 from deployments.specs import ChatSpec
 
@@ -91,7 +92,7 @@ async def tokens_per_s(engine: Engine, streams: int, rng: random.Random) -> floa
 
 
 def measure(row: str, tokens: list[int], timing: bool) -> dict[str, float]:
-    importlib.import_module(f"deployments.backends.{GENERATORS[spec_of(row).backend]}")
+    importlib.import_module(descriptor_of(spec_of(row).backend).loader("generate"))
     libraries_bytes = psutil.Process().memory_info().rss
     engine, rng = load_engine(row), random.Random(0)
 

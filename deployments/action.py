@@ -2,17 +2,16 @@
 
 from collections.abc import AsyncGenerator
 from dataclasses import replace
-from typing import Any
 
 from deployments.action_table import ActionTable
-from deployments.engine.interfaces import Engine
+from deployments.engine.interfaces import Engine, LoadedModel
 from deployments.protocol import Constraint, Delta, GameState, GenerateRequest
 from deployments.replica import TextReplica
 from deployments.specs import ActionSpec
 
 
-class Action(TextReplica):
-    async def start(self, model: Any, spec: ActionSpec) -> Engine:
+class Action(TextReplica[ActionSpec]):
+    async def start(self, model: LoadedModel, spec: ActionSpec) -> Engine:
         self._table = ActionTable(spec)
         engine = await super().start(model, spec)
         # Proves that the grammar compiles, and leaves the template's opening in the prefix cache.

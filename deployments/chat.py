@@ -1,16 +1,16 @@
 """The chat deployment: a causal language model with its chat template."""
 
 import logging
-from typing import Any
 
-from deployments.engine.interfaces import Engine
+from deployments.engine.interfaces import Engine, LoadedModel
 from deployments.replica import TextReplica
+from deployments.specs import ChatSpec
 
 logger = logging.getLogger(__name__)
 
 
-class Chat(TextReplica):
-    async def start(self, model: Any, spec: Any) -> Engine:
+class Chat(TextReplica[ChatSpec]):
+    async def start(self, model: LoadedModel, spec: ChatSpec) -> Engine:
         engine = await super().start(model, spec)
         if self.model.template is None:
             logger.warning(

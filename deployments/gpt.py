@@ -5,16 +5,15 @@ from collections import OrderedDict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any
 
-from deployments.engine.interfaces import Engine
+from deployments.engine.interfaces import Engine, LoadedModel
 from deployments.protocol import Delta, GenerateRequest, merge
 from deployments.replica import TextReplica
 from deployments.specs import GptSpec
 
 
-class Gpt(TextReplica):
-    async def start(self, model: Any, spec: GptSpec) -> Engine:
+class Gpt(TextReplica[GptSpec]):
+    async def start(self, model: LoadedModel, spec: GptSpec) -> Engine:
         self._spec = spec
         self._cache: OrderedDict[bytes, Delta] = OrderedDict()  # least recently used first
         return await super().start(model, spec)
@@ -47,7 +46,7 @@ class Gpt(TextReplica):
         self._cache[key] = reply
         if len(self._cache) > self._spec.cache_size:
             self._cache.popitem(last=False)
-        self.facts["cache_size"] = len(self._cache)
+        self.info = replace(self.info, cache_size=len(self._cache))
 
 
 def _flagged(delta: Delta, from_cache: bool) -> Delta:

@@ -14,6 +14,7 @@ from deployments.errors import EngineFailure, InvalidRequest
 from deployments.loading import load_model
 from deployments.protocol import Conversation, Delta, GenerateRequest, Prompt, merge
 from deployments.shares import standalone_share
+from deployments.sizing.backend_descriptor import descriptors
 from deployments.specs import ChatSpec, GptSpec
 from deployments.text.model import TextModel
 
@@ -39,7 +40,7 @@ class LLM:
     """
 
     def __init__(self, source: str | os.PathLike[str], **settings: Any) -> None:
-        is_gpt = settings.get("kind") == "gpt" or settings.get("backend") == "native"
+        is_gpt = settings.get("kind") == "gpt" or _is_for_gpts(settings.get("backend"))
         self._spec = spec = (GptSpec if is_gpt else ChatSpec)(source=os.fspath(source), **settings)
         backends = (spec.backend, *spec.fallback)
         shares = [standalone_share(spec.model_copy(update={"backend": each})) for each in backends]
@@ -194,3 +195,7 @@ class LLM:
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C, so that the engine stops too
+
+
+def _is_for_gpts(backend: object) -> bool:
+    return any(each.name == backend and "gpt" in each.first_choice_for for each in descriptors())

@@ -8,43 +8,37 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic, TypeVar, overload
 
+from deployments.budgets import CUDA_CONTEXT_BYTES
+from deployments.engine.interfaces import LoadedModel
 from deployments.errors import LoadError
 from deployments.hardware import cpu_count, return_freed_memory
-from deployments.specs import Backend, ModelSpec, Share
+from deployments.scoring.interfaces import Scorer
+from deployments.sizing.backend_descriptor import BackendDescriptor, descriptor_of
+from deployments.specs import ModelSpec, RerankerSpec, Share, TextSpec
 
 logger = logging.getLogger(__name__)
 
-# Each is a module in `deployments.backends` with a `load(spec, share)`.
-GENERATORS: dict[Backend, str] = {
-    "transformers": "hf.generate",
-    "native": "native.generate",
-    "llama_cpp": "llama.generate",
-    "vllm": "vllm.generate",
-    "onnx": "onnx.generate",
-}
-SCORERS: dict[Backend, str] = {
-    "transformers": "hf.score",
-    "vllm": "vllm.score",
-    "onnx": "onnx.score",
-}
-_CUDA_CONTEXT_BYTES = 600 * 2**20
-_EXTRAS = {"vllm": "vllm", "onnx": "onnx"}
-_NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "ORT_DISABLE_TELEMETRY": "1"}
+AnyModel = LoadedModel | Scorer
+"""What a backend's `load(spec, share)` returns, for each task."""
+
+Model = TypeVar("Model", bound=AnyModel, covariant=True)
 
 
 @dataclass(frozen=True)
-class Loaded:
-    model: Any  # a Scorer for a reranker, else a LoadedModel
+class Loaded(Generic[Model]):
+    model: Model
     share: Share
     fallback_reason: str | None  # why the earlier backends were passed over
 
 
-def load_model(spec: ModelSpec, shares: Sequence[Share]) -> Loaded:
+@overload
+def load_model(spec: TextSpec, shares: Sequence[Share]) -> Loaded[LoadedModel]: ...
+@overload
+def load_model(spec: RerankerSpec, shares: Sequence[Share]) -> Loaded[Scorer]: ...
+def load_model(spec: ModelSpec, shares: Sequence[Share]) -> Loaded[AnyModel]:
     """Try each share's backend in turn: the planned one, then those of `fallback`."""
-    for name, value in _NO_TELEMETRY.items():
-        os.environ.setdefault(name, value)
     failures: list[str] = []
     for share in shares:
         if failures:
@@ -64,18 +58,18 @@ def load_model(spec: ModelSpec, shares: Sequence[Share]) -> Loaded:
     raise LoadError(" ".join("; ".join(failures).split()))
 
 
-def _load_with_retries(spec: ModelSpec, share: Share) -> Any:
-    modules = SCORERS if spec.kind == "reranker" else GENERATORS
-    retries = spec.load_retries
+def _load_with_retries(spec: ModelSpec, share: Share) -> AnyModel:
+    backend, retries = descriptor_of(share.backend), spec.load_retries
+    for name, value in backend.environment.items():
+        os.environ.setdefault(name, value)
     while True:
         try:
-            _hold_torch_to(share)
-            backend = importlib.import_module(f"deployments.backends.{modules[share.backend]}")
-            model = backend.load(spec, share)
+            _limit_torch(backend, share)
+            model: AnyModel = importlib.import_module(backend.loader(spec.task)).load(spec, share)
             return_freed_memory()
             return model
         except ModuleNotFoundError as error:
-            extra = _EXTRAS.get(share.backend)
+            extra = backend.extra
             remedy = f"; install Fleetserve with its `{extra}` extra" if extra else ""
             raise LoadError(f"{error.name} is not installed{remedy}") from error
         except LoadError as error:
@@ -86,20 +80,20 @@ def _load_with_retries(spec: ModelSpec, share: Share) -> Any:
         time.sleep(spec.load_retry_delay_s)
 
 
-def _hold_torch_to(share: Share) -> None:
+def _limit_torch(backend: BackendDescriptor, share: Share) -> None:
     import torch
 
     # Ray sets OMP_NUM_THREADS=1 for a fraction of a CPU, which would idle the other cores.
     torch.set_num_threads(share.threads or cpu_count())
-    # vLLM has limits of its own, and must be the first to touch CUDA.
-    if share.device != "cuda" or share.backend == "vllm":
+    # Another process has limits of its own, and must be the first to touch CUDA.
+    if share.device != "cuda" or backend.gpu_owner == "process":
         return
     if torch.cuda.is_available():
         if 0 < share.num_gpus < 1:
             # The limit counts torch's tensors only, so the CUDA context comes off the share.
-            context = _CUDA_CONTEXT_BYTES / torch.cuda.get_device_properties(0).total_memory
+            context = CUDA_CONTEXT_BYTES / torch.cuda.get_device_properties(0).total_memory
             torch.cuda.set_per_process_memory_fraction(share.num_gpus - context)
-    elif share.backend in ("transformers", "native"):
+    elif backend.gpu_owner == "torch":
         raise LoadError(
             "it was given a GPU, but this torch cannot use CUDA. Install a CUDA build of torch, "
             "or set `device: cpu`"

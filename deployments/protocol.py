@@ -1,9 +1,11 @@
-"""The plain data that crosses a deployment handle. No wire type gets this far."""
+"""The plain data that crosses a deployment handle. No HTTP type gets this far."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+from deployments.model_info import ModelInfo
 
 FinishReason = Literal["stop", "length"]
 ToolFormat = Literal["hermes", "llama3", "mistral", "mistral_args"]
@@ -186,7 +188,7 @@ class ReplicaReport:
     model: str
     worker: str
     activity: Activity
-    facts: Mapping[str, Any]  # its backend, and the fields of its kind's /health and /info
+    facts: ModelInfo
     memory_percent: float  # of its node
 
 

@@ -5,22 +5,28 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
-from typing import Any
+from dataclasses import replace
+from typing import Generic, TypeVar, cast
 
 import psutil
 from ray import serve
 from ray.serve import metrics
 
-from deployments.engine.interfaces import Engine
-from deployments.loading import load_model
+from deployments.engine.interfaces import Engine, LoadedModel
+from deployments.loading import AnyModel, load_model
+from deployments.model_info import ModelInfo, TextInfo
 from deployments.protocol import Delta, GenerateRequest, Prompt, ReplicaReport, merge, p90
 from deployments.scoring.interfaces import Scorer
-from deployments.specs import ModelSpec, Share
+from deployments.specs import ModelSpec, Share, TextSpec
 from deployments.text.model import TextModel
 
 Publish = Callable[[ReplicaReport], Awaitable[None]]
+Spec = TypeVar("Spec", bound=ModelSpec)
+Text = TypeVar("Text", bound=TextSpec)
+Model = TypeVar("Model", bound=AnyModel)
+Info = TypeVar("Info", bound=ModelInfo)
 
 _REPORT_PERIOD_S = 0.5  # while something changes
 _HEARTBEAT_S = 2.0
@@ -28,32 +34,32 @@ _EXIT_DELAY_S = 1.0  # for the failed health check to reach the controller's log
 _LATENCY_WINDOW_S = 10.0
 
 
-class Replica(ABC):
+class Replica(ABC, Generic[Spec, Model, Info]):
     """Ray Serve sends no request until the constructor has returned."""
 
+    info: Info
+
     async def __init__(  # type: ignore[misc]
-        self, name: str, spec: ModelSpec, shares: Sequence[Share], publish: Publish
+        self, name: str, spec: Spec, shares: Sequence[Share], publish: Publish
     ) -> None:
         self.name = name
         self.worker = serve.get_replica_context().replica_id.unique_id
-        loaded = await asyncio.to_thread(load_model, spec, shares)
+        loaded = await asyncio.to_thread(lambda: load_model(spec, shares))
         self.share = loaded.share
-        self.facts: dict[str, Any] = {
-            "backend": loaded.share.backend,
-            "fallback_reason": loaded.fallback_reason,
-            **loaded.model.facts,
-        }
         self._latencies: deque[tuple[float, float]] = deque(maxlen=1000)  # when, and how long
-        self._runtime = await self.start(loaded.model, spec)
+        self._runtime = await self.start(cast(Model, loaded.model), spec)
+        self.info = replace(
+            self.info, backend=loaded.share.backend, fallback_reason=loaded.fallback_reason
+        )
         await publish(self._report())
         self._reporting = asyncio.create_task(self._keep_reporting(publish))
 
     @abstractmethod
-    async def start(self, model: Any, spec: Any) -> Engine | Scorer:
-        """Take what the backend loaded, and warm it up."""
+    async def start(self, model: Model, spec: Spec) -> Engine | Scorer:
+        """Take what the backend loaded, warm it up, and set `info`."""
 
-    async def describe(self) -> Mapping[str, Any]:
-        return dict(self.facts)
+    async def describe(self) -> Info:
+        return self.info
 
     async def check_health(self) -> None:
         try:
@@ -79,7 +85,7 @@ class Replica(ABC):
 
     def _report(self) -> ReplicaReport:
         activity, memory_percent = self._runtime.activity(), round(psutil.virtual_memory().percent)
-        return ReplicaReport(self.name, self.worker, activity, dict(self.facts), memory_percent)
+        return ReplicaReport(self.name, self.worker, activity, self.info, memory_percent)
 
     async def _keep_reporting(self, publish: Publish) -> None:
         tags = {"model": self.name}
@@ -96,15 +102,13 @@ class Replica(ABC):
             await asyncio.sleep(_REPORT_PERIOD_S)
 
 
-class TextReplica(Replica):
+class TextReplica(Replica[Text, LoadedModel, TextInfo]):
     """The base of the three kinds that generate text."""
 
-    async def start(self, model: Any, spec: Any) -> Engine:
+    async def start(self, model: LoadedModel, spec: Text) -> Engine:
         self.model = TextModel(model, spec, self.share, self.worker)
-        self.facts |= {
-            "vocab_size": model.vocab_size,
-            "test_generation": await self.model.warm_up(),
-        }
+        sample = await self.model.warm_up()
+        self.info = replace(model.facts, vocab_size=model.vocab_size, test_generation=sample)
         return self.model.engine
 
     def reply(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:

@@ -2,15 +2,16 @@
 
 import time
 
+from deployments.model_info import RerankerInfo
 from deployments.protocol import PairScore, ScoreRequest
 from deployments.replica import Replica
 from deployments.scoring.interfaces import Scorer
 from deployments.specs import RerankerSpec
 
 
-class Reranker(Replica):
+class Reranker(Replica[RerankerSpec, Scorer, RerankerInfo]):
     async def start(self, model: Scorer, spec: RerankerSpec) -> Scorer:
-        self._scorer = model
+        self._scorer, self.info = model, model.info
         await model.score(ScoreRequest([("Hello", "Hello")]))
         return model
 

@@ -2,31 +2,27 @@
 
 `wanted_share` is what a model takes when memory is no object. `fit_share` and `with_kv_tokens`
 trade its KV budget, and a context that the user left open, against the memory that there is.
+The model's shape is passed as `anatomy`, a name that is public.
 """
 
 from bisect import bisect_right
 from dataclasses import replace
 
 from deployments import hardware
-from deployments.sizing.model_shape import ModelShape, read_shape
+from deployments.budgets import USABLE_MEMORY as USABLE_MEMORY
 from deployments.errors import FleetError
+from deployments.sizing.backend_descriptor import Runtimes, descriptor_of, installed_runtimes
+from deployments.sizing.compatibility import candidates, refusal, reranker_family
+from deployments.sizing.gguf_types import gguf_type as gguf_type
 from deployments.sizing.memory_estimate import estimate
-from deployments.sizing.memory_estimate import gguf_type as gguf_type
-from deployments.hardware import Runtimes
+from deployments.sizing.model_shape import ModelShape, read_shape
 from deployments.specs import Backend, Device, Dtype, ModelSpec, Share
-from deployments.sizing.compatibility import BACKENDS, FORMATS, refusal, reranker_family, spans_gpus
-
-USABLE_MEMORY = 0.92
-"""The part of a GPU or of RAM that is handed out. The driver and fragmentation take the rest."""
 
 LEAST_CONTEXT = 2048
 """A context that the user left open is lowered to fit, but no further than this."""
 
 _CONCURRENCY = {"cpu": 32, "cuda": 64}
 _KV_TOKENS_PER_REQUEST = {"cpu": 256, "cuda": 512}
-_ACTION_CONTEXT = 512
-_PAIR_TEMPLATE_TOKENS = 512  # a reranker's fixed text and instruction
-_LLAMA_MAX_SEQUENCES = 256
 
 
 class PlanError(FleetError):
@@ -39,21 +35,22 @@ def choose_backend(
     """The user's backend, or for `auto` the first that can run the model."""
     if spec.backend != "auto":
         return spec.backend
-    has_vllm = "vllm" in runtimes.on_gpu if device == "cuda" else runtimes.vllm_on_cpu
-    installed = [backend for backend in BACKENDS[spec.kind] if backend != "vllm" or has_vllm]
-    readers = [backend for backend in installed if anatomy.format in FORMATS[backend]] or installed
+    installed = [b for b in candidates(spec) if not b.is_optional or b.name in runtimes.on(device)]
+    readers = [b.name for b in installed if b.reads(spec, anatomy)] or [installed[0].name]
     return next((b for b in readers if not refusal(spec, anatomy, b, device)), readers[0])
 
 
-def choose_device(spec: ModelSpec, anatomy: ModelShape, has_gpu: bool, runtimes: Runtimes) -> Device:
+def choose_device(
+    spec: ModelSpec, anatomy: ModelShape, has_gpu: bool, runtimes: Runtimes
+) -> Device:
     """For `auto`, a GPU if there is one and the model's runtime was built for it."""
     if spec.device != "auto":
         return spec.device
     if not has_gpu or spec.gpu_fraction == 0:
         return "cpu"
     backend = choose_backend(spec, anatomy, "cuda", runtimes)
-    # vLLM that is missing altogether should fail with that reason, or hand over to `fallback`.
-    is_cpu_build = runtimes.vllm_on_cpu if backend == "vllm" else backend not in runtimes.on_gpu
+    # A runtime that is missing altogether should fail with that reason, or hand over to `fallback`.
+    is_cpu_build = backend in runtimes.on_cpu - runtimes.on_gpu
     return "cpu" if is_cpu_build and not spec.gpu_fraction else "cuda"
 
 
@@ -62,23 +59,21 @@ def wanted_share(spec: ModelSpec, anatomy: ModelShape, backend: Backend, device:
     if reason := refusal(spec, anatomy, backend, device):
         raise PlanError(reason)
     concurrency = spec.max_concurrency or _CONCURRENCY[device]
-    if backend == "llama_cpp" and concurrency > _LLAMA_MAX_SEQUENCES:
+    descriptor = descriptor_of(backend)
+    if concurrency > (most := descriptor.most_sequences or concurrency):
         raise PlanError(
-            f"max_concurrency is {concurrency}, but llama.cpp runs at most {_LLAMA_MAX_SEQUENCES} "
+            f"max_concurrency is {concurrency}, but {backend} runs at most {most} "
             "sequences. Lower it and add replicas"
         )
     gpus = spec.gpu_fraction or 0
     if gpus > 1 and gpus % 1:
         raise PlanError(f"gpu_fraction is {gpus:g}, but above 1 it must be a whole number")
-    if gpus > 1 and device == "cuda" and not spans_gpus(spec, anatomy, backend, int(gpus)):
+    if gpus > 1 and device == "cuda" and not descriptor.spans_gpus(spec, anatomy, int(gpus)):
         raise PlanError(
             f"{backend} cannot spread this model over {gpus:g} GPUs. vllm can, if they divide "
             f"its {anatomy.heads} attention heads"
         )
     context = _context(spec, anatomy)
-    keeps_kv = spec.kind != "reranker" or (
-        backend == "vllm" and reranker_family(spec, anatomy) == "qwen3"
-    )
     usual_tokens = min(context, _KV_TOKENS_PER_REQUEST[device]) * concurrency
     share = Share(
         backend=backend,
@@ -86,7 +81,7 @@ def wanted_share(spec: ModelSpec, anatomy: ModelShape, backend: Backend, device:
         dtype=_dtype(spec, anatomy, backend, device),
         max_context=context,
         max_concurrency=concurrency,
-        kv_tokens=max(context, usual_tokens) if keeps_kv else 0,
+        kv_tokens=max(context, usual_tokens) if descriptor.keeps_kv(spec, anatomy) else 0,
         num_gpus=gpus,
     )
     return with_kv_tokens(spec, anatomy, share, share.kv_tokens)
@@ -127,7 +122,7 @@ def standalone_share(spec: ModelSpec, device: Device | None = None) -> Share:
     Raises LoadError or PlanError.
     """
     anatomy = read_shape(spec)
-    runtimes = hardware.installed_runtimes()
+    runtimes = installed_runtimes()
     gpus = hardware.gpu_memory_bytes()
     device = device or choose_device(spec, anatomy, bool(gpus), runtimes)
     share = wanted_share(spec, anatomy, choose_backend(spec, anatomy, device, runtimes), device)
@@ -144,17 +139,15 @@ def _context(spec: ModelSpec, anatomy: ModelShape) -> int:
     limit = anatomy.context_limit
     if spec.max_context and spec.max_context > limit:
         raise PlanError(f"max_context is {spec.max_context}, above the model's limit of {limit}")
-    if spec.kind == "action":
-        limit = min(limit, _ACTION_CONTEXT)
-    if spec.kind == "reranker":
-        limit = min(limit, spec.query_max_length + spec.document_max_length + _PAIR_TEMPLATE_TOKENS)
-    return spec.max_context or limit
+    return spec.max_context or min(limit, spec.context_needed() or limit)
 
 
 def _dtype(spec: ModelSpec, anatomy: ModelShape, backend: Backend, device: Device) -> Dtype:
     if spec.dtype != "auto":
         return spec.dtype
-    if device == "cpu" or backend == "onnx":
+    if fixed := descriptor_of(backend).auto_dtype:
+        return fixed
+    if device == "cpu":
         return "float32"
     if anatomy.dtype == "float16" and reranker_family(spec, anatomy) == "kalm":
         return "bfloat16"

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
@@ -10,12 +10,32 @@ from deployments.protocol import Sampling
 from deployments.settings import AnyCase, Bytes, Settings
 
 Kind = Literal["chat", "reranker", "action", "gpt"]
-Backend = Literal["transformers", "native", "llama_cpp", "vllm", "onnx"]
+Task = Literal["generate", "score"]
+
+BACKEND_PACKAGES = {
+    "transformers": "deployments.backends.hf",
+    "native": "deployments.backends.native",
+    "llama_cpp": "deployments.backends.llama",
+    "onnx": "deployments.backends.onnx",
+    "vllm": "deployments.backends.vllm",
+}
+"""The registry of backends, in the order in which `backend: auto` tries them."""
+
+if TYPE_CHECKING:
+    Backend = str
+    _BackendOrAuto = str
+else:
+    Backend = Literal[*BACKEND_PACKAGES]
+    _BackendOrAuto = Literal["auto", Backend]
+
 Device = Literal["cpu", "cuda"]
 Dtype = Literal["float32", "float16", "bfloat16"]
 Quantization = Literal["int8", "int4", "gptq", "awq", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
 RerankerFamily = Literal["cross_encoder", "qwen3", "kalm"]
 EncoderChunkSize = Literal[1, 2, 4, 8, 16, 32]
+
+_ACTION_CONTEXT = 512
+_PAIR_TEMPLATE_TOKENS = 512  # a reranker's fixed text and instruction
 
 
 class Replicas(Settings):
@@ -38,7 +58,7 @@ class BaseSpec(Settings):
     """A hub id, a hub id with a file (`org/repo/file.gguf`), or a local path."""
     revision: str | None = None
     """The hub branch, tag or commit."""
-    backend: Annotated[Literal["auto", Backend], AnyCase] = "auto"
+    backend: Annotated[_BackendOrAuto, AnyCase] = "auto"
     """The runtime."""
     fallback: tuple[Annotated[Backend, AnyCase], ...] = ()
     """Backends to try, in order, when the first cannot load."""
@@ -81,6 +101,13 @@ class BaseSpec(Settings):
     providers: tuple[str, ...] = ()
     """ONNX Runtime's execution providers."""
 
+    task: ClassVar[Task]
+    kind_gguf_type: ClassVar[str | None] = None  # converted to this, unless the user names a type
+
+    def context_needed(self) -> int | None:
+        """The most tokens that the kind puts to a model, if it has a bound."""
+        return None
+
 
 class SamplingDefaults(Settings):
     """Sampling for requests that do not set their own. Unset keys keep the kind's default."""
@@ -112,6 +139,7 @@ class GenerativeSpec(BaseSpec):
     speculation: bool = True
     """Check guessed tokens several at a time, where that is faster. The reply is the same."""
 
+    task = "generate"
     kind_sampling: ClassVar[Sampling]
 
     def default_sampling(self) -> Sampling:
@@ -153,12 +181,16 @@ SUMO_ACTIONS = {
 class ActionSpec(GenerativeSpec):
     kind: Annotated[Literal["action"], AnyCase] = "action"
     kind_sampling = Sampling(temperature=0.1, top_p=0.95)
+    kind_gguf_type = "q8_0"
     prompt_template: str = SUMO_PROMPT
     """The prompt, with `{state}` where the game state goes."""
     actions: dict[str, Action] = Field(SUMO_ACTIONS, min_length=1)
     """The codes that the model may write."""
     max_actions: int = Field(3, ge=1)
     """The most codes in one answer."""
+
+    def context_needed(self) -> int:
+        return _ACTION_CONTEXT
 
     @field_validator("prompt_template")
     @classmethod
@@ -180,6 +212,7 @@ class ActionSpec(GenerativeSpec):
 
 class RerankerSpec(BaseSpec):
     kind: Annotated[Literal["reranker"], AnyCase] = "reranker"
+    task = "score"
     family: Annotated[Literal["auto", RerankerFamily], AnyCase] = "auto"
     """How a pair is put to the model. `auto` reads it from the architecture."""
     query_max_length: int = Field(512, ge=1)
@@ -188,6 +221,9 @@ class RerankerSpec(BaseSpec):
     """Tokens of a document that are read."""
     encoder_chunk_size: EncoderChunkSize = 4
     """KaLM: encoder states are averaged over runs of this many tokens."""
+
+    def context_needed(self) -> int:
+        return self.query_max_length + self.document_max_length + _PAIR_TEMPLATE_TOKENS
 
 
 def _kind_of(spec: Any) -> str | None:

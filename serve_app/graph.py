@@ -1,25 +1,21 @@
 """Builds the Ray Serve application: the ingress, and one autoscaling deployment per model."""
 
 import math
+import pkgutil
 import time
 from typing import Any
 
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from deployments.action import Action
-from deployments.chat import Chat
-from deployments.gpt import Gpt
-from deployments.reranker import Reranker
-from deployments.specs import Kind
-from serve_app.telemetry.stats_actor import StatsClient
-from serve_app.planning.nodes import live_cluster
+from deployments.kinds import KINDS
 from serve_app.config import INGRESS, FleetConfig, parse_args
 from serve_app.ingress import Ingress
+from serve_app.planning.nodes import live_cluster
 from serve_app.planning.plan import ModelPlan
 from serve_app.planning.planner import make_plan
+from serve_app.telemetry.stats_actor import StatsClient
 
-_DEPLOYMENTS: dict[Kind, type] = {"chat": Chat, "reranker": Reranker, "action": Action, "gpt": Gpt}
 # A few requests wait inside the replica, so that a freed slot is refilled on the very next step.
 _OVERBOOKING = 1.25
 _SPARE_INGRESS_REQUESTS = 1024  # for probes and refusals while every queue is full
@@ -48,14 +44,14 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 
 def _bind_model(name: str, config: FleetConfig, plan: ModelPlan) -> serve.Application:
-    options = _lifecycle(config)
-    if plan.kind == "chat" and plan.max_replicas > 1:
+    kind, options = KINDS[plan.kind], _lifecycle(config)
+    if kind.routes_by_prefix and plan.max_replicas > 1:
         options["request_router_config"] = RequestRouterConfig(
             request_router_class=_HASH_ROUTER,  # type: ignore[arg-type]
             request_router_kwargs={"num_fallback_replicas": plan.max_replicas - 1},
         )
     deployment = serve.deployment(
-        _DEPLOYMENTS[plan.kind],
+        pkgutil.resolve_name(kind.deployment),
         name=name,
         ray_actor_options=plan.actor_options(),
         autoscaling_config=plan.autoscaling_config(),

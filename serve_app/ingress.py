@@ -23,11 +23,11 @@ from serve_app.api import (
     vllm_score,
 )
 from serve_app.config import FleetConfig
-from serve_app.routing.model_table import Fleet
-from serve_app.planning.plan import Plan
 from serve_app.http.auth import ApiKeys
-from serve_app.http.errors import Json, detail_error, openai_error, to_problem
 from serve_app.http.dialect import dialect
+from serve_app.http.errors import Json, detail_error, openai_error, to_problem
+from serve_app.planning.plan import Plan
+from serve_app.routing.model_table import Fleet
 
 _NAMED_IN_PATH = (chat, rerank, tei, action, gpt)
 _NAMED_IN_BODY = (openai, tokens, cohere, vllm_score)

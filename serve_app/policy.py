@@ -18,9 +18,9 @@ from ray._private.state import actors
 from ray.serve.config import AutoscalingContext
 
 from serve_app.autoscaling.arbitration import decide
-from serve_app.telemetry.stats_actor import find_stats_actor
-from serve_app.autoscaling.demand import LoadSample, ScalingLimits, Timing, DemandHistory
+from serve_app.autoscaling.demand import DemandHistory, LoadSample, ScalingLimits, Timing
 from serve_app.planning.plan import Plan
+from serve_app.telemetry.stats_actor import find_stats_actor
 
 logger = logging.getLogger("ray.serve")
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
+from deployments.model_info import TextInfo
 from deployments.protocol import Activity, Delta, Sampling
 
 if TYPE_CHECKING:
@@ -119,4 +120,4 @@ class LoadedModel:
     engine: Engine
     tokenizer: Tokenizer
     vocab_size: int
-    facts: Mapping[str, Any] = field(default_factory=dict)  # for `/info`, such as n_layer
+    facts: TextInfo = field(default_factory=TextInfo)

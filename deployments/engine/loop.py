@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 STALL_S = 300  # far above the slowest honest step: a large model's prefill chunk on a CPU
 # A step of this many tokens is bound by reading the weights, so it takes little longer than a step
 # of one. Guesses fill the spare rows, and stop when real sequences need them.
-_CHEAP_ROWS = {"cpu": 12, "llama_cpp": 4, "cuda": 64}
+_CHEAP_ROWS = {"cpu": 12, "cuda": 64}
 # Each delta that is sent costs the replica, the ingress and the proxy about 2 ms of CPU, which on a
 # CPU node the model loses. So the more streams there are, the more tokens go in one.
 _PAUSE_PER_STREAM_S = 0.02
@@ -35,7 +35,12 @@ _LONGEST_PAUSE_S = {"cpu": 0.25, "cuda": 0.05}
 
 class BatchingEngine:
     def __init__(
-        self, runner: Runner, tokenizer: Tokenizer, share: Share, step_tokens: int | None = None
+        self,
+        runner: Runner,
+        tokenizer: Tokenizer,
+        share: Share,
+        step_tokens: int | None = None,
+        cheap_rows: int | None = None,
     ) -> None:
         self._runner = runner
         self._tokenizer = tokenizer
@@ -45,8 +50,7 @@ class BatchingEngine:
             step_tokens or STEP_TOKENS[share.device],
             runner.rewinds,
         )
-        slow_kernels = share.backend == "llama_cpp" and share.device == "cpu"
-        self._cheap_rows = _CHEAP_ROWS["llama_cpp" if slow_kernels else share.device]
+        self._cheap_rows = cheap_rows or _CHEAP_ROWS[share.device]
         self._longest_pause_s = _LONGEST_PAUSE_S[share.device]
         self._replies: dict[Sequence, Reply] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()

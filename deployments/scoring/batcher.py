@@ -1,7 +1,7 @@
 """A Scorer over any blocking `Forward`: one thread runs batches that all callers share.
 
 A backend fetches a Checkpoint, writes a Forward (`pad` makes its inputs), and returns
-`BatchingScorer(checkpoint.format, forward, limits, checkpoint.facts(limits.pairs))`.
+`BatchingScorer(checkpoint.format, forward, limits, checkpoint.info(limits.pairs))`.
 """
 
 import asyncio
@@ -9,15 +9,15 @@ import logging
 import math
 import threading
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from deployments.errors import DeadlineExceeded, EngineFailure
+from deployments.model_info import RerankerInfo
 from deployments.protocol import Activity, PairScore, ScoreRequest
 from deployments.scoring.formats import PairFormat
 from deployments.scoring.interfaces import EncodedPair, Forward
@@ -91,12 +91,12 @@ class BatchingScorer:
         pair_format: PairFormat,
         forward: Forward,
         limits: BatchLimits,
-        facts: Mapping[str, Any],
+        info: RerankerInfo,
         lanes: int = 1,
         stall_s: float = STALL_S,
     ) -> None:
         """`lanes` is how many batches run at once: more than 1 only if `forward` just waits."""
-        self.facts = facts
+        self.info = info
         self._format = pair_format
         self._forward = forward
         self._stall_s = stall_s

@@ -1,17 +1,17 @@
 """What a reranker deployment needs from a backend (Scorer), and what a model is given."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
+from deployments.model_info import RerankerInfo
 from deployments.protocol import Activity, PairScore, ScoreRequest
 
 
 class Scorer(Protocol):
     """Pairs in, margins out. Sigmoid, sorting and top-n happen once, above it."""
 
-    # For `/health`: query_max_length, document_max_length, max_model_len, batch_size and so on.
-    facts: Mapping[str, Any]
+    info: RerankerInfo
 
     async def score(self, request: ScoreRequest) -> list[PairScore]:
         """One score per pair, in input order. Cancelling drops the pairs that have not run."""

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from deployments.budgets import OFFSET_POSITIONS
 from deployments.errors import LoadError
 from deployments.sizing.tensor_headers import Header, TensorInfo, read_header
 from deployments.sources import Source
@@ -21,7 +22,6 @@ _NOT_WEIGHTS = re.compile(r"\.(attn\.bias|masked_bias|position_ids|inv_freq)$")
 _EMBEDDING = re.compile(r"embed|wte|wpe|token_embd")
 _TOKEN_EMBEDDING = re.compile(r"embed|wte|shared")
 _RECURRENT_LAYER = re.compile(r"conv|mamba|linear|recurrent|^M$")
-_PADDED_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")  # they count from pad + 1
 _NO_CONTEXT_LIMIT = 32768  # for recurrent and ALiBi models, which state none
 _GGUF_KEYS = {
     "num_hidden_layers": "block_count",
@@ -188,7 +188,7 @@ def _number(config: Config, *keys: str, default: int | None = None) -> int:
 def _context_limit(config: Config) -> int:
     keys = ("max_position_embeddings", "n_positions", "block_size", "max_seq_len", "seq_length")
     limit = _number(config, *keys, default=_NO_CONTEXT_LIMIT)
-    if config.get("model_type") in _PADDED_POSITIONS:
+    if config.get("model_type") in OFFSET_POSITIONS:
         return limit - _number(config, "pad_token_id", default=1) - 1
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if rope.get("rope_type", rope.get("type")) == "yarn":

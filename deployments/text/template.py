@@ -27,7 +27,10 @@ class Rendered:
 
 class ChatTemplate:
     def __init__(
-        self, templates: str | Mapping[str, str], tokens: Mapping[str, str], escape: ControlTokenEscape
+        self,
+        templates: str | Mapping[str, str],
+        tokens: Mapping[str, str],
+        escape: ControlTokenEscape,
     ) -> None:
         named = {"default": templates} if isinstance(templates, str) else templates
         self._default = named.get("default") or next(iter(named.values()))

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from sentencepiece import SentencePieceProcessor
 
-from deployments.tokenization.pieces import PieceTokenizer
 from deployments.errors import LoadError
+from deployments.tokenization.pieces import PieceTokenizer
 
 
 class SentencePieceTokenizer(PieceTokenizer):

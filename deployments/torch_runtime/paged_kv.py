@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from deployments.engine.interfaces import Chunk
 from deployments.kernels.cpu.attention import Layout
 from deployments.kernels.cpu.build import load_kernels
-from deployments.engine.interfaces import Chunk
 
 Cells = NDArray[np.int64]
 _NO_CELLS: Cells = np.empty(0, np.int64)

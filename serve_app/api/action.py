@@ -7,11 +7,11 @@ from fastapi import Request
 from deployments.action_table import ActionTable
 from deployments.protocol import GameState, GenerateRequest
 from deployments.specs import ActionSpec
-from serve_app.routing.model_table import public_source
+from serve_app.http.dialect import dialect, fleet_of, model_for
+from serve_app.http.errors import Json, Problem, detail_error
 from serve_app.http.limits import Body
 from serve_app.http.openapi import DETAIL_ERRORS, example
-from serve_app.http.errors import Json, Problem, detail_error
-from serve_app.http.dialect import dialect, fleet_of, model_for
+from serve_app.routing.model_table import public_source
 
 
 def _format_error(problem: Problem) -> Json:

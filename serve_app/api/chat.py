@@ -8,12 +8,12 @@ from fastapi import Request, Response
 from pydantic import Field
 
 from deployments.protocol import Delta, GenerateRequest
+from serve_app.http.dialect import dialect, model_for
+from serve_app.http.errors import Json
 from serve_app.http.limits import Seed
 from serve_app.http.messages import ConversationBody
 from serve_app.http.openapi import DETAIL_ERRORS, example
-from serve_app.http.errors import Json
 from serve_app.http.output_parser import ReplyParser
-from serve_app.http.dialect import dialect, model_for
 from serve_app.http.sse import EventStream, data_frame
 
 routes = dialect("Chat")

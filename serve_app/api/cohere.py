@@ -9,9 +9,9 @@ from pydantic import BaseModel, Field
 
 from deployments.errors import InvalidRequest
 from deployments.protocol import ScoreRequest, best_first
-from serve_app.http.limits import MAX_DOCUMENTS, Body
-from serve_app.http.errors import Json, Problem
 from serve_app.http.dialect import dialect, model_for
+from serve_app.http.errors import Json, Problem
+from serve_app.http.limits import MAX_DOCUMENTS, Body
 
 MAX_RANK_FIELDS = 64
 

@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from fastapi import HTTPException, Request, Response
 
-from serve_app.routing.model_table import KINDS
+from deployments.kinds import KINDS
 from serve_app.http.dialect import dialect, model_for
 
 routes = dialect("Console", public=True)

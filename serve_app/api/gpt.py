@@ -10,14 +10,14 @@ from pydantic import Field
 
 from deployments.protocol import GenerateRequest
 from deployments.specs import GptSpec
-from serve_app.telemetry.stats_actor import ModelView
-from serve_app.routing.model_table import public_source
-from serve_app.routing.router import Model
+from serve_app.http.dialect import dialect, fleet_of, model_for
+from serve_app.http.errors import Json
 from serve_app.http.limits import MAX_PROMPTS, Body, Seed, StopStrings
 from serve_app.http.openapi import DETAIL_ERRORS, example
-from serve_app.http.errors import Json
-from serve_app.http.dialect import dialect, fleet_of, model_for
 from serve_app.http.sse import EventStream, data_frame
+from serve_app.routing.model_table import public_source
+from serve_app.routing.router import Model
+from serve_app.telemetry.stats_actor import ModelView
 
 routes = dialect("Native GPT")
 routes.responses = DETAIL_ERRORS
@@ -145,13 +145,13 @@ async def metrics(request: Request) -> Json:
 async def info(request: Request) -> Json:
     model = model_for(request, "gpt")
     (view,) = await fleet_of(request).views([model.name])
-    facts = view.facts or await model.call("describe")  # only a model that has never run is woken
+    known = view.info or await model.call("describe")  # only a model that has never run is woken
     shape = ("vocab_size", "n_layer", "n_head", "n_embd", "parameters")
     return Json(
         {
             "model_name": public_source(model.spec),
-            **{name: facts.get(name) for name in shape},
-            "block_size": facts.get("block_size", model.plan.share.max_context),
+            **{name: known.get(name) for name in shape},
+            "block_size": known.get("block_size", model.plan.share.max_context),
             **_settings(model, view),
         }
     )

@@ -7,10 +7,10 @@ from pydantic import BaseModel, Field
 
 from deployments.errors import InvalidRequest
 from deployments.protocol import PairScore, ScoreRequest, best_first
+from serve_app.http.dialect import dialect, model_for
+from serve_app.http.errors import Json
 from serve_app.http.limits import MAX_DOCUMENTS, Body
 from serve_app.http.openapi import DETAIL_ERRORS, example
-from serve_app.http.errors import Json
-from serve_app.http.dialect import dialect, model_for
 
 routes = dialect("Rerank")
 routes.responses = DETAIL_ERRORS

@@ -9,18 +9,20 @@ from fastapi import Request, Response
 from fastapi.responses import RedirectResponse
 
 from deployments.errors import Unavailable
-from serve_app.telemetry.stats_actor import ModelView
+from deployments.kinds import KINDS
+from deployments.model_info import ModelInfo
 from serve_app.config import INGRESS
-from serve_app.routing.model_table import KINDS, Fleet, ModelHealth, hide_paths, public_source
-from serve_app.routing.router import Model
-from serve_app.http.errors import Json
 from serve_app.http.dialect import dialect, fleet_of, model_for
+from serve_app.http.errors import Json
+from serve_app.routing.model_table import Fleet, ModelHealth, hide_paths, public_source
+from serve_app.routing.router import Model
+from serve_app.telemetry.stats_actor import ModelView
 
 routes = dialect("Fleet")
 probes = dialect("Fleet", public=True)
 
 VERSION = version("fleetserve")
-_RERANKER_FACTS = (
+_RERANKER_FIELDS = (
     "query_max_length",
     "document_max_length",
     "encoder_chunk_size",
@@ -46,12 +48,12 @@ async def health(request: Request) -> Json:
     healths, views = await fleet.healths(), await _views_if_any(fleet, list(fleet.models))
     models = {}
     for name, state in healths.items():
-        facts = views[name].facts if name in views else {}
+        info = views[name].info if name in views else ModelInfo()
         planned = fleet.models[name].plan.backend if name in fleet.models else None
-        notes = {"error": state.error, "fallback_reason": facts.get("fallback_reason")}
+        notes = {"error": state.error, "fallback_reason": info.fallback_reason}
         models[name] = {
             "status": state.status,
-            "backend": facts.get("backend", planned),
+            "backend": info.backend or planned,
             "replicas": state.replicas,
             **{key: hide_paths(text) for key, text in notes.items() if text},
         }
@@ -84,7 +86,7 @@ async def plan(request: Request) -> Json:
     for name, entry in document["models"].items():
         entry |= {"status": healths[name].status, "replicas": healths[name].replicas}
         if view := views.get(name):
-            entry |= {"backend": view.facts.get("backend", entry["backend"]), "load": _load(view)}
+            entry |= {"backend": view.info.backend or entry["backend"], "load": _load(view)}
     for name, view in views.items():
         entry = document["ingress"] if name == INGRESS else document["models"][name]
         entry["last_scaling"] = view.last_scaling and asdict(view.last_scaling)
@@ -113,7 +115,7 @@ async def model_health(name: str, request: Request) -> Json:
     model, fleet = model_for(request, *KINDS), fleet_of(request)
     state = (await fleet.healths())[model.name]
     view = (await _views_if_any(fleet, [model.name])).get(model.name)
-    facts, running = (view.facts, view.activity.running) if view else ({}, 0)
+    info, running = (view.info, view.activity.running) if view else (ModelInfo(), 0)
     body = {
         "status": "healthy" if state.ready else state.status,
         "model_loaded": state.ready,
@@ -122,9 +124,9 @@ async def model_health(name: str, request: Request) -> Json:
         **_capacity(model, state),
     }
     if model.spec.kind == "gpt":
-        body["test_generation"] = facts.get("test_generation")
+        body["test_generation"] = info.get("test_generation")
     if model.spec.kind == "reranker":
-        body |= {key: facts.get(key) for key in _RERANKER_FACTS} | {
+        body |= {key: info.get(key) for key in _RERANKER_FIELDS} | {
             "status": "ok" if state.ready else state.status,
             "uptime_seconds": time.time() - fleet.started_at,
             "model": public_source(model.spec),

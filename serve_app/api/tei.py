@@ -8,9 +8,9 @@ from pydantic import Field
 from deployments.errors import InvalidRequest
 from deployments.protocol import ScoreRequest, best_first
 from deployments.settings import AnyCase
-from serve_app.http.limits import MAX_DOCUMENTS, Body
-from serve_app.http.errors import Json, Problem
 from serve_app.http.dialect import dialect, model_for
+from serve_app.http.errors import Json, Problem
+from serve_app.http.limits import MAX_DOCUMENTS, Body
 
 
 def _format_error(problem: Problem) -> Json:

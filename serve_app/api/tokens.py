@@ -4,12 +4,12 @@ from fastapi import Request
 from pydantic import BaseModel, Field
 
 from deployments.errors import InvalidRequest
-from serve_app.routing.model_table import GENERATIVE
+from serve_app.http.dialect import dialect, model_for
+from serve_app.http.errors import Json, openai_error
 from serve_app.http.limits import MAX_MESSAGES
 from serve_app.http.messages import ConversationBody, Message
 from serve_app.http.openapi import OPENAI_ERRORS, example
-from serve_app.http.errors import Json, openai_error
-from serve_app.http.dialect import dialect, model_for
+from serve_app.routing.model_table import GENERATIVE
 
 routes = dialect("Tokens", openai_error)
 routes.responses = OPENAI_ERRORS

@@ -9,9 +9,9 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from deployments.errors import InvalidRequest
 from deployments.protocol import PairScore, ScoreRequest
-from serve_app.http.limits import MAX_DOCUMENTS, Body
-from serve_app.http.errors import Json, openai_error
 from serve_app.http.dialect import dialect, model_for
+from serve_app.http.errors import Json, openai_error
+from serve_app.http.limits import MAX_DOCUMENTS, Body
 
 routes = dialect("vLLM score", openai_error)
 

@@ -15,7 +15,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from serve_app.autoscaling.demand import LoadSample, ScalingLimits, Timing, DemandHistory, needed, observe, wanted
+from serve_app.autoscaling.demand import (
+    DemandHistory,
+    LoadSample,
+    ScalingLimits,
+    Timing,
+    needed,
+    observe,
+    wanted,
+)
 
 # Moving a replica costs a start, and evening out an overload makes every model miss its target.
 _FAR_BUSIER = 8
@@ -60,7 +68,9 @@ def decide(
             growing.remove(name)
     for donor, taker in ledger.gifts:
         histories[taker] = replace(histories[taker], donors=histories[taker].donors | {donor})
-    return {name: Decision(ledger.counts[name], ledger.reasons[name]) for name in samples}, histories
+    return {
+        name: Decision(ledger.counts[name], ledger.reasons[name]) for name in samples
+    }, histories
 
 
 class _Ledger:

@@ -101,7 +101,11 @@ class DemandHistory:
 
 
 def observe(
-    history: DemandHistory | None, limits: ScalingLimits, sample: LoadSample, now: float, timing: Timing
+    history: DemandHistory | None,
+    limits: ScalingLimits,
+    sample: LoadSample,
+    now: float,
+    timing: Timing,
 ) -> DemandHistory:
     if history is None:  # nothing is known of the past, so assume that the replicas were needed
         history = DemandHistory(sample, now, limits.target_load, ((now, sample.target),), now, now)
@@ -153,7 +157,9 @@ def needed(history: DemandHistory, window_s: float, idle_s: float) -> int:
     return max(math.ceil(history.peak(window_s) / _KEEP_ABOVE), 1) if was_active else 0
 
 
-def _load(history: DemandHistory, limits: ScalingLimits, sample: LoadSample, now: float, timing: Timing) -> float:
+def _load(
+    history: DemandHistory, limits: ScalingLimits, sample: LoadSample, now: float, timing: Timing
+) -> float:
     load = history.load * 2 ** min((now - history.seen_at) / _LOAD_DOUBLES_S, 16)
     if limits.latency_target_ms and sample.latency_ms and sample.running:
         carried = sample.ongoing / sample.running

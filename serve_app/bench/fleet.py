@@ -11,12 +11,12 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from deployments.kinds import KINDS
 from deployments.specs import Kind
 from serve_app.bench import prompts
 from serve_app.bench.client import BenchError, Client, Sample
 from serve_app.bench.load import run_round, summarise
 
-_UNITS = {"chat": "tokens", "gpt": "tokens", "reranker": "pairs", "action": "actions"}
 _DOCUMENTS_PER_REQUEST = 10
 _TIMES = {"first_token_ms": "First token", "between_tokens_ms": "Between", "latency_ms": "Request"}
 
@@ -60,7 +60,7 @@ async def _measure(client: Client, model: str, kind: Kind, load: Load) -> dict[s
         messages = [{"role": "user", "content": f"{prompts.tag(rng)}. {prompts.question(rng)}"}]
         return await client.generate("/v1/chat/completions", greedy | {"messages": messages})
 
-    head = {"kind": kind, "unit": _UNITS[kind], "streams": load.streams}
+    head = {"kind": kind, "unit": KINDS[kind].unit, "streams": load.streams}
     seed = secrets.token_hex()  # or a second run would be answered from the first one's caches
     try:
         await call(Random())  # wakes a model that has scaled to zero

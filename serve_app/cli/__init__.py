@@ -33,8 +33,8 @@ def up(
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="Of the API.")] = None,
 ) -> None:
     """Start a private local Ray and serve the fleet on it, until Ctrl-C."""
-    from serve_app.local import launcher
     from serve_app.config import read_document
+    from serve_app.local import launcher
 
     with _reporting_errors():
         launcher.up(read_document(_or_default(config)), port, console)
@@ -68,9 +68,9 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Print what each model would get, without loading any weights."""
-    from serve_app.planning import nodes
-    from serve_app.config import fleet_application, parse_args, read_document
     from serve_app.cli.plan_view import render_plan
+    from serve_app.config import fleet_application, parse_args, read_document
+    from serve_app.planning import nodes
     from serve_app.planning.planner import make_plan
 
     if bool(gpus) != bool(gpu_memory):
@@ -81,9 +81,7 @@ def plan(
             cluster = nodes.described_cluster(gpus, _parse_size(gpu_memory) if gpu_memory else 0)
         else:
             cluster = (
-                nodes.declared_cluster(fleet.cluster)
-                if fleet.cluster
-                else nodes.local_cluster()
+                nodes.declared_cluster(fleet.cluster) if fleet.cluster else nodes.local_cluster()
             )
         made = make_plan(fleet.models, cluster)
     if as_json:

@@ -8,8 +8,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from serve_app.planning.plan import ModelPlan, Plan, PoolPlan
 from serve_app.planning.model_needs import gib
+from serve_app.planning.plan import ModelPlan, Plan, PoolPlan
 
 _BAR_COLUMNS = 56
 _COLOURS = ("cyan", "green", "yellow", "magenta", "blue", "red")

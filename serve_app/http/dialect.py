@@ -10,10 +10,10 @@ from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
 from deployments.specs import Kind
+from serve_app.http.errors import Json, Problem, detail_error, to_problem
+from serve_app.http.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH
 from serve_app.routing.model_table import Fleet
 from serve_app.routing.router import Model
-from serve_app.http.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH
-from serve_app.http.errors import Json, Problem, detail_error, to_problem
 
 
 def dialect(

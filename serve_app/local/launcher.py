@@ -13,25 +13,19 @@ from rich.console import Console
 from rich.markup import escape
 
 from deployments.errors import LoadError
+from deployments.kinds import KINDS
 from deployments.sources import Source
-from deployments.specs import Kind
-from serve_app.local import haproxy
-from serve_app.planning.nodes import local_cluster
 from serve_app.config import INGRESS, FleetConfig, fleet_application, parse_args, with_defaults
-from serve_app.routing.model_table import load_failure
-from serve_app.local.local_ray import HOST, LaunchError, LocalRay, port_problem
-from serve_app.planning.planner import make_plan
 from serve_app.http.auth import OPEN_WARNING, ApiKeys, is_loopback
+from serve_app.local import haproxy
+from serve_app.local.local_ray import HOST, LaunchError, LocalRay, port_problem
+from serve_app.planning.nodes import local_cluster
+from serve_app.planning.planner import make_plan
+from serve_app.routing.model_table import load_failure
 
 _USUAL_DASHBOARD_PORT = 8265
 _WATCH_PERIOD_S = 10
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_EXAMPLES: dict[Kind, tuple[str, Any]] = {
-    "chat": ("/chat", {"messages": [{"role": "user", "content": "Hello!"}]}),
-    "gpt": ("/generate", {"prompt": "Once upon a time", "max_length": 32}),
-    "reranker": ("/rerank", {"query": "Capital of France?", "documents": ["London", "Paris"]}),
-    "action": ("/query", {"state": "AngleToEnemy=8.11"}),
-}
 
 
 def up(document: dict[str, Any], port: int | None, console: Console) -> None:
@@ -151,8 +145,8 @@ class _Launch:
             f"  Logs       {ray.logs / 'serve'}",
         ]
         kinds = {spec.kind: name for name, spec in reversed(self._config.models.items())}
-        if kind := next((k for k in _EXAMPLES if kinds.get(k) in self._ready), None):
-            route, body = _EXAMPLES[kind]
+        if kind := next((k for k in KINDS if kinds.get(k) in self._ready), None):
+            route, body = KINDS[kind].example
             key = ' -H "Authorization: Bearer $KEY"' if self._keys else ""
             curl = f"curl -N {self._url}{route}{key} -H 'Content-Type: application/json'"
             lines.append(escape(f"\nTry: {curl} -d '{json.dumps(body)}'"))

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from deployments.shares import LEAST_CONTEXT, USABLE_MEMORY, PlanError
+from serve_app.planning.model_needs import KV_CAPS, SizedModel, gib
 from serve_app.planning.nodes import NODE_ID_LABEL, Node
 from serve_app.planning.placement import MOST_PER_GPU, UNIT, may_strand_on_gpus, units
-from serve_app.planning.model_needs import KV_CAPS, SizedModel, gib
 
 _FINEST_SHARE = UNIT // 100
 _ACCELERATOR_LABEL = "ray.io/accelerator-type"

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from deployments.sizing.model_shape import ModelShape, read_shape
 from deployments.errors import LoadError
 from deployments.shares import (
     USABLE_MEMORY,
@@ -16,8 +15,9 @@ from deployments.shares import (
     wanted_share,
     with_kv_tokens,
 )
+from deployments.sizing.backend_descriptor import descriptor_of
+from deployments.sizing.model_shape import ModelShape, read_shape
 from deployments.specs import ModelSpec, Share
-from deployments.sizing.compatibility import spans_gpus
 from serve_app.planning.nodes import Cluster
 
 KV_CAPS = (1 << 40, *(n << shift for shift in range(17, 9, -1) for n in (3, 2)))
@@ -69,7 +69,9 @@ class SizedModel:
         return None
 
     def spans(self, gpus: int) -> bool:
-        return all(spans_gpus(self.spec, self.shape, s.backend, gpus) for s in self.wanted)
+        return all(
+            descriptor_of(s.backend).spans_gpus(self.spec, self.shape, gpus) for s in self.wanted
+        )
 
     def shares(self, gpus: float, budget_bytes: float, threads: int | None) -> tuple[Share, ...]:
         """Its backend's share, then each fallback's. On a GPU, KV takes what is left over."""

@@ -7,9 +7,9 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from deployments import hardware
-from deployments.hardware import Runtimes
 from deployments.settings import Bytes, Settings
 from deployments.shares import USABLE_MEMORY, PlanError
+from deployments.sizing.backend_descriptor import Runtimes, installed_runtimes
 
 NODE_ID_LABEL = "ray.io/node-id"
 _PROBE_TIMEOUT_S = 120  # the probe's worker may have to build the app's runtime_env first
@@ -68,7 +68,7 @@ def local_cluster() -> Cluster:
     """This machine."""
     gpus = hardware.gpu_memory_bytes()
     node = Node(hardware.cpu_count(), _local_ram_bytes(), len(gpus), min(gpus, default=0))
-    return Cluster((node,), hardware.installed_runtimes())
+    return Cluster((node,), installed_runtimes())
 
 
 def described_cluster(gpus: int, gpu_memory_bytes: int) -> Cluster:
@@ -79,7 +79,7 @@ def described_cluster(gpus: int, gpu_memory_bytes: int) -> Cluster:
 
 def declared_cluster(declared: ClusterSpec) -> Cluster:
     """The nodes of `args.cluster`, whose runtimes are taken to be GPU builds."""
-    installed = hardware.installed_runtimes()
+    installed = installed_runtimes()
     has_vllm = "vllm" in installed.on_gpu if declared.vllm is None else declared.vllm
     on_gpu = Runtimes().on_gpu if has_vllm else Runtimes().on_gpu - {"vllm"}
     nodes = tuple(
@@ -109,7 +109,7 @@ def live_cluster(declared: ClusterSpec | None = None) -> Cluster:
         )
         for node in alive
     )
-    runtimes = hardware.installed_runtimes()
+    runtimes = installed_runtimes()
     if on_gpu := [found.on_gpu for _, found in probes.values()]:
         runtimes = replace(runtimes, on_gpu=on_gpu[0].intersection(*on_gpu))
     return Cluster(nodes, runtimes)
@@ -137,7 +137,7 @@ def _probe(nodes: list[dict[str, Any]]) -> dict[str, tuple[int, Runtimes]]:
 
 def _describe_gpus() -> tuple[int, Runtimes]:
     smallest = min(hardware.gpu_memory_bytes(visible_only=False), default=0)
-    return smallest, hardware.installed_runtimes()
+    return smallest, installed_runtimes()
 
 
 def _local_ram_bytes() -> int:

@@ -13,11 +13,11 @@ from functools import cache
 
 from deployments.shares import USABLE_MEMORY, PlanError
 from deployments.specs import ModelSpec
-from serve_app.planning.nodes import Cluster, Node
 from serve_app.planning.gpu_packing import Pool, label_selector, pack
+from serve_app.planning.model_needs import KV_CAPS, SizedModel, gib, size_models
+from serve_app.planning.nodes import Cluster, Node
 from serve_app.planning.placement import RAM_UNIT_BYTES, UNIT, Resources, find_stranded, units
 from serve_app.planning.plan import TARGET_LOAD, IngressPlan, ModelPlan, Plan, PoolPlan
-from serve_app.planning.model_needs import KV_CAPS, SizedModel, gib, size_models
 
 __all__ = ["PlanError", "make_plan", "plan_sized"]
 

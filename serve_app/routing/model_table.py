@@ -14,22 +14,16 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from deployments.errors import InvalidRequest, Unavailable, UnknownModel
+from deployments.kinds import KINDS, kinds_of
 from deployments.specs import Kind, ModelSpec
-from serve_app.telemetry.stats_actor import StatsClient, ModelView, Scaling
 from serve_app.config import FleetConfig
 from serve_app.planning.plan import Plan
 from serve_app.routing.router import Model
+from serve_app.telemetry.stats_actor import ModelView, Scaling, StatsClient
 
 logger = logging.getLogger(__name__)
 
-GENERATIVE: tuple[Kind, ...] = ("chat", "gpt", "action")
-KINDS: tuple[Kind, ...] = (*GENERATIVE, "reranker")
-_ROUTES: dict[Kind, str] = {
-    "chat": "/v1/chat/completions or /chat",
-    "reranker": "/v1/rerank or /rerank",
-    "action": "/query",
-    "gpt": "/v1/completions or /generate",
-}
+GENERATIVE = kinds_of("generate")
 _POST_PERIOD_S = 1.0
 # Asking the controller costs tens of milliseconds of CPU.
 _STATUS_MAX_AGE_S = 0.5
@@ -88,7 +82,9 @@ class Fleet:
                 raise UnknownModel(message, "model", "model_not_found")
             name = next((n for kind in kinds for n in same if self.specs[n].kind == kind), same[0])
         if (kind := self.specs[name].kind) not in kinds:
-            raise InvalidRequest(f"model '{name}' is of kind {kind}: use {_ROUTES[kind]}", "model")
+            raise InvalidRequest(
+                f"model '{name}' is of kind {kind}: use {KINDS[kind].routes}", "model"
+            )
         if name not in self.models:
             raise Unavailable(f"model '{name}' could not be loaded")
         return self.models[name]

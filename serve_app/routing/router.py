@@ -24,8 +24,8 @@ from deployments.protocol import (
     merge,
 )
 from deployments.specs import ModelSpec
-from serve_app.telemetry.request_metrics import Meter
 from serve_app.planning.plan import ModelPlan
+from serve_app.telemetry.request_metrics import Meter
 
 logger = logging.getLogger(__name__)
 

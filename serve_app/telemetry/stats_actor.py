@@ -19,6 +19,7 @@ from ray import serve
 from ray.exceptions import RayError
 
 from deployments.errors import Unavailable
+from deployments.model_info import ModelInfo, TextInfo
 from deployments.protocol import Activity, ReplicaReport, p90
 from serve_app.planning.plan import Plan
 
@@ -56,7 +57,7 @@ class ModelView:
     """A whole model: all its replicas, through all ingresses."""
 
     totals: Counter[str]
-    facts: Mapping[str, Any]  # the latest, which outlive a scale to zero
+    info: ModelInfo  # the latest, which outlives a scale to zero
     reporting: int  # replicas
     activity: Activity
     cache_size: int
@@ -75,7 +76,7 @@ class StatsActor:
         self._planned_at = 0.0
         self._posted_s = time.monotonic()
         self._reports: dict[str, tuple[float, ReplicaReport]] = {}  # by worker
-        self._facts: dict[str, Mapping[str, Any]] = {}
+        self._infos: dict[str, ModelInfo] = {}
         self._totals: dict[str, Counter[str]] = defaultdict(Counter)
         self._recent: dict[str, deque[tuple[float, str, Counts]]] = defaultdict(deque)
         self._scalings: dict[str, Scaling] = {}
@@ -90,7 +91,7 @@ class StatsActor:
             self._plan, self._planned_at = plan, planned_at
 
     async def post_counts(self, ingress: str, counts: Mapping[str, Counts]) -> float:
-        """Returns when the stats actor's plan was made, so that the caller can tell if it is stale."""
+        """Returns when its plan was made, so that the caller can tell if that is stale."""
         self._posted_s = now_s = time.monotonic()
         for model, new in counts.items():
             self._totals[model].update(new.totals)
@@ -103,7 +104,7 @@ class StatsActor:
 
     async def post_report(self, report: ReplicaReport) -> None:
         self._reports[report.worker] = time.monotonic(), report
-        self._facts[report.model] = report.facts
+        self._infos[report.model] = report.facts
 
     async def record_scaling(self, deployment: str, replicas: int, reason: str) -> None:
         self._scalings[deployment] = Scaling(deployment, replicas, reason, time.time())
@@ -127,10 +128,12 @@ class StatsActor:
                 in_flight[ingress] = counts.in_flight
         return ModelView(
             totals=self._totals[model],
-            facts=self._facts.get(model, {}),
+            info=self._infos.get(model, ModelInfo()),
             reporting=len(reports),
             activity=Activity(**activity),
-            cache_size=sum(report.facts.get("cache_size", 0) for report in reports),
+            cache_size=sum(
+                r.facts.cache_size or 0 for r in reports if isinstance(r.facts, TextInfo)
+            ),
             memory_percent=max((report.memory_percent for report in reports), default=0),
             in_flight=sum(in_flight.values()),
             requests_per_s=rates["requests"] / _RATE_WINDOW_S,

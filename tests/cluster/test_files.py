@@ -19,11 +19,11 @@ from ray.autoscaler._private.util import validate_config
 from ray.serve.schema import ServeDeploySchema
 
 from deployments.sizing.model_shape import from_config
-from serve_app.planning.nodes import declared_cluster
-from serve_app.config import FAST_PATH, fleet_application, parse_args
 from serve_app.autoscaling.demand import Timing
-from serve_app.planning.planner import plan_sized
+from serve_app.config import FAST_PATH, fleet_application, parse_args
 from serve_app.planning.model_needs import size_model
+from serve_app.planning.nodes import declared_cluster
+from serve_app.planning.planner import plan_sized
 from tests.support.planning import CONFIGS, llama
 
 ROOT = Path(__file__).parents[2]

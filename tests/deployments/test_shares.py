@@ -3,22 +3,23 @@ from dataclasses import replace
 import pytest
 
 from deployments import hardware
-from deployments.sizing.model_shape import from_config
-from deployments.sizing.memory_estimate import estimate, gguf_type
-from deployments.hardware import Runtimes
 from deployments.shares import PlanError, choose_backend, standalone_share, wanted_share
+from deployments.sizing.backend_descriptor import Runtimes
+from deployments.sizing.gguf_types import gguf_type
+from deployments.sizing.memory_estimate import estimate
+from deployments.sizing.model_shape import from_config
 from tests.support.planning import CONFIGS, GIB, spec
 
-ANATOMY = {name: from_config(config) for name, config in CONFIGS.items()}
-ANATOMY["gguf"] = replace(ANATOMY["135m"], format="gguf", quant_method="q8_0")
-ANATOMY["onnx"] = replace(ANATOMY["bert"], format="onnx")
-ANATOMY["nanogpt"] = replace(ANATOMY["gpt2"], format="pickle", is_bare_gpt=True)
+SHAPES = {name: from_config(config) for name, config in CONFIGS.items()}
+SHAPES["gguf"] = replace(SHAPES["135m"], format="gguf", quant_method="q8_0")
+SHAPES["onnx"] = replace(SHAPES["bert"], format="onnx")
+SHAPES["nanogpt"] = replace(SHAPES["gpt2"], format="pickle", is_bare_gpt=True)
 
 
 def resolve(model, kind, on="cpu", runtimes=None, **settings):
     wanted = spec("unused", kind, **settings)
-    backend = choose_backend(wanted, ANATOMY[model], on, runtimes or Runtimes())
-    return wanted_share(wanted, ANATOMY[model], backend, on)
+    backend = choose_backend(wanted, SHAPES[model], on, runtimes or Runtimes())
+    return wanted_share(wanted, SHAPES[model], backend, on)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +36,7 @@ def resolve(model, kind, on="cpu", runtimes=None, **settings):
         ("135m", "gpt", {}, "transformers"),
         ("bert", "reranker", {}, "transformers"),
         ("bert", "reranker", {"on": "cuda"}, "vllm"),
-        ("bert", "reranker", {"runtimes": Runtimes(vllm_on_cpu=True)}, "vllm"),
+        ("bert", "reranker", {"runtimes": Runtimes(on_cpu=Runtimes().on_gpu)}, "vllm"),
         ("kalm", "reranker", {"on": "cuda"}, "transformers"),
         ("onnx", "reranker", {"on": "cuda"}, "onnx"),
     ],
@@ -101,7 +102,7 @@ def test_gguf_type(kind, settings, expected):
 def test_quantisation_shrinks_the_weights():
     def weights_gib(model, **settings):
         share = resolve(model, "chat", on="cuda", **settings)
-        return estimate(spec("unused", **settings), ANATOMY[model], share).weights_bytes / GIB
+        return estimate(spec("unused", **settings), SHAPES[model], share).weights_bytes / GIB
 
     assert weights_gib("8b") == pytest.approx(15, abs=0.1)
     assert 8 < weights_gib("8b", quantization="int8") < 10

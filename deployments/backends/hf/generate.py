@@ -15,16 +15,17 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from deployments.backends.hf.fused_decoder import FusedDecoder, can_fuse
-from deployments.backends.hf.weights import load_pretrained
-from deployments.tokenization.hf import HfTokenizer
 from deployments.backends.hf.unbatched_runner import UnbatchedRunner
+from deployments.backends.hf.weights import load_pretrained
+from deployments.engine.interfaces import Chunk, LoadedModel, Runner
+from deployments.engine.loop import BatchingEngine
+from deployments.model_info import TextInfo
+from deployments.sources import Source
+from deployments.specs import Share, TextSpec
+from deployments.tokenization.hf import HfTokenizer
 from deployments.torch_runtime.packed_linear import pack_linears
 from deployments.torch_runtime.paged_kv import Batch, PagedRunner
 from deployments.torch_runtime.quantization import Int8Linear
-from deployments.engine.interfaces import Chunk, LoadedModel, Runner
-from deployments.engine.loop import BatchingEngine
-from deployments.sources import Source
-from deployments.specs import Share, TextSpec
 
 logger = logging.getLogger(__name__)
 
@@ -37,16 +38,14 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
     tokenizer = HfTokenizer.load(folder, spec.trust_remote_code)
     model = load_pretrained(AutoModelForCausalLM, folder, spec, share)
     config = model.config.get_text_config()
-    facts = {
-        "n_layer": getattr(config, "num_hidden_layers", None),
-        "n_head": getattr(config, "num_attention_heads", None),
-        "n_embd": getattr(config, "hidden_size", None),
-        "parameters": model.parameter_count,
-    }
-    runner = build_runner(model, share)
-    return LoadedModel(
-        BatchingEngine(runner, tokenizer, share), tokenizer, runner.vocab_size, facts
+    info = TextInfo(
+        n_layer=getattr(config, "num_hidden_layers", None),
+        n_head=getattr(config, "num_attention_heads", None),
+        n_embd=getattr(config, "hidden_size", None),
+        parameters=model.parameter_count,
     )
+    runner = build_runner(model, share)
+    return LoadedModel(BatchingEngine(runner, tokenizer, share), tokenizer, runner.vocab_size, info)
 
 
 def build_runner(model: Any, share: Share) -> Runner:

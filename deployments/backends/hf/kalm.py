@@ -16,8 +16,6 @@ from torch.nn.utils.rnn import pad_sequence
 from deployments.scoring.formats import KalmFormat
 from deployments.scoring.interfaces import EncodedPair
 
-DEFAULT_CACHE_BYTES = 256 * 2**20
-
 
 def pool(states: Tensor, chunk_size: int) -> Tensor:
     """Average [tokens, width] over runs of `chunk_size` tokens. The last run may be short."""

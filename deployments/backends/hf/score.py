@@ -12,15 +12,16 @@ from transformers import (
 )
 
 from deployments.backends.hf.fused_encoder import FusedEncoder, can_fuse
+from deployments.backends.hf.kalm import Kalm
 from deployments.backends.hf.weights import load_pretrained
-from deployments.backends.hf.kalm import DEFAULT_CACHE_BYTES, Kalm
-from deployments.torch_runtime.packed_linear import pack_linears
+from deployments.budgets import KALM_CACHE_BYTES
 from deployments.scoring.batcher import BatchingScorer, pad
 from deployments.scoring.checkpoint import Checkpoint
 from deployments.scoring.formats import KalmFormat, Qwen3Format
 from deployments.scoring.interfaces import EncodedPair, Forward, Scorer
 from deployments.scoring.schedule import BATCH_LIMITS
 from deployments.specs import RerankerSpec, Share
+from deployments.torch_runtime.packed_linear import pack_linears
 
 # Their heads read the first token only, and their layers end in `attention.output` and an MLP.
 _BERT_LAYOUTS = frozenset({"bert", "roberta", "xlm-roberta", "camembert", "electra"})
@@ -33,14 +34,14 @@ def load(spec: RerankerSpec, share: Share) -> Scorer:
     pack_linears(model.base_model)
     forward: Forward
     if isinstance(layout, KalmFormat):
-        cache_bytes = share.kv_bytes or DEFAULT_CACHE_BYTES
+        cache_bytes = share.kv_bytes or KALM_CACHE_BYTES
         forward = Kalm(model, layout, spec.encoder_chunk_size, cache_bytes)
     elif isinstance(layout, Qwen3Format):
         forward = YesNoDecoder(model, layout)
     else:
         forward = CrossEncoder(model, layout.pad_id)
     limits = BATCH_LIMITS[share.device]
-    return BatchingScorer(layout, forward, limits, checkpoint.facts(limits.pairs))
+    return BatchingScorer(layout, forward, limits, checkpoint.info(limits.pairs))
 
 
 def _auto_class(checkpoint: Checkpoint) -> Any:

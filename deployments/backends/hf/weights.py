@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from deployments.torch_runtime.quantization import quantize
 from deployments.errors import LoadError
 from deployments.specs import BaseSpec, Share
+from deployments.torch_runtime.quantization import quantize
 
 # What transformers itself imports to read such a checkpoint.
 _CHECKPOINT_LIBRARIES = {"gptq": ("gptqmodel", "optimum"), "awq": ("gptqmodel",)}

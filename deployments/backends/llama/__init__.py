@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-__all__ = ["LlamaRunner", "load"]  # noqa: F822
+__all__ = ["LlamaRunner", "load"]
 
 
 def __getattr__(name: str) -> Any:

@@ -18,13 +18,13 @@ from gguf import GGMLQuantizationType as GgmlType
 from safetensors import SafetensorError, safe_open
 
 from deployments.artifacts import cached_artifact, flush_to_disk
+from deployments.backends.llama.descriptor import ARCHITECTURES
 from deployments.backends.llama.vocabulary import add_vocabulary
 from deployments.errors import LoadError
 from deployments.sources import Source
 
 TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0")
 _FORMAT_VERSION = 1  # raise it when the same input gives a different file
-_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _ROWS_AT_ONCE = 4096
 
 
@@ -71,9 +71,9 @@ def _read_config(path: Path) -> Any:
     from transformers import AutoConfig, PreTrainedConfig
 
     model_type = PreTrainedConfig.get_config_dict(path)[0].get("model_type")
-    if model_type not in _ARCHITECTURES:
+    if model_type not in ARCHITECTURES:
         raise ValueError(
-            f"its architecture is '{model_type}', and only {', '.join(_ARCHITECTURES)} convert. "
+            f"its architecture is '{model_type}', and only {', '.join(ARCHITECTURES)} convert. "
             "Use a ready .gguf file, or `backend: transformers`"
         )
     try:
@@ -83,7 +83,7 @@ def _read_config(path: Path) -> Any:
     if not getattr(config, "head_dim", None):
         config.head_dim = config.hidden_size // config.num_attention_heads
     rope = config.rope_parameters
-    is_llama = _ARCHITECTURES[model_type] == "llama"
+    is_llama = ARCHITECTURES[model_type] == "llama"
     if rope["rope_type"] not in ("default", "linear", *["llama3"] * is_llama):
         raise ValueError(f"the rope type '{rope['rope_type']}' is not supported for {model_type}")
     if rope.get("partial_rotary_factor", 1) != 1:
@@ -107,7 +107,7 @@ def _write(path: Path, config: Any, folder: Path, names: list[str], kind: GgmlTy
     files = _locate(weights, [folder / name for name in names])
     types = [_type_of(weight, kind) for weight in weights]
 
-    writer = gguf.GGUFWriter(path, _ARCHITECTURES[config.model_type])
+    writer = gguf.GGUFWriter(path, ARCHITECTURES[config.model_type])
     prefix = "ALL" if kind == GgmlType.F32 else "MOSTLY"
     writer.add_file_type(gguf.LlamaFileType[f"{prefix}_{kind.name}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -163,7 +163,7 @@ def _weights(config: Any) -> Iterator[_Weight]:
     """Every tensor that the config calls for."""
     width, inner, head = config.hidden_size, config.intermediate_size, config.head_dim
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    interleaves = _ARCHITECTURES[config.model_type] == "llama"
+    interleaves = ARCHITECTURES[config.model_type] == "llama"
     attention_bias = getattr(config, "attention_bias", False)
     qkv_bias = attention_bias or config.model_type == "qwen2"
     mlp_bias = getattr(config, "mlp_bias", False)

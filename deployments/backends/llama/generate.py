@@ -24,11 +24,13 @@ from deployments.backends.llama.tokenizer import LlamaTokenizer
 from deployments.engine.interfaces import STEP_TOKENS, Chunk, LoadedModel
 from deployments.engine.loop import BatchingEngine
 from deployments.errors import LoadError
+from deployments.model_info import TextInfo
 from deployments.shares import gguf_type
 from deployments.sources import Source
 from deployments.specs import Share, TextSpec
 
 _GPU_PASS_TOKENS = 512  # fills a GPU; more only takes memory
+_CPU_CHEAP_ROWS = 4  # a step of more rows is bound by arithmetic
 _ONE_THREAD_PARAMETERS = 2_000_000  # below this, a second thread only spins
 
 
@@ -46,15 +48,17 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
     if not share.threads and llama_cpp.llama_model_n_params(model.handle) < _ONE_THREAD_PARAMETERS:
         torch.set_num_threads(1)
     runner, tokenizer = LlamaRunner(model, share), LlamaTokenizer(model)
-    facts = {
-        "model_path": source.public_name(spec.source),
-        "n_layer": llama_cpp.llama_model_n_layer(model.handle),
-        "n_head": llama_cpp.llama_model_n_head(model.handle),
-        "n_embd": llama_cpp.llama_model_n_embd(model.handle),
-        "block_size": llama_cpp.llama_model_n_ctx_train(model.handle),
-        "parameters": llama_cpp.llama_model_n_params(model.handle),
-    }
-    return LoadedModel(BatchingEngine(runner, tokenizer, share), tokenizer, model.vocab_size, facts)
+    info = TextInfo(
+        model_path=source.public_name(spec.source),
+        n_layer=llama_cpp.llama_model_n_layer(model.handle),
+        n_head=llama_cpp.llama_model_n_head(model.handle),
+        n_embd=llama_cpp.llama_model_n_embd(model.handle),
+        block_size=llama_cpp.llama_model_n_ctx_train(model.handle),
+        parameters=llama_cpp.llama_model_n_params(model.handle),
+    )
+    cheap_rows = _CPU_CHEAP_ROWS if share.device == "cpu" else None
+    engine = BatchingEngine(runner, tokenizer, share, cheap_rows=cheap_rows)
+    return LoadedModel(engine, tokenizer, model.vocab_size, info)
 
 
 class LlamaRunner:

@@ -9,10 +9,10 @@ from itertools import pairwise
 
 import llama_cpp
 
-from deployments.backends.llama.vocabulary import EOS_IDS_KEY, NFC_KEY
 from deployments.backends.llama.model import LlamaModel
-from deployments.tokenization.pieces import PieceTokenizer
+from deployments.backends.llama.vocabulary import EOS_IDS_KEY, NFC_KEY
 from deployments.errors import LoadError
+from deployments.tokenization.pieces import PieceTokenizer
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _TEMPLATE_KEY = "tokenizer.chat_template"

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from deployments.torch_runtime.fused_layers import Activation, FusedLayers, Layer
 from deployments.backends.native.gpt import Block, Gpt
+from deployments.torch_runtime.fused_layers import Activation, FusedLayers, Layer
 from deployments.torch_runtime.paged_kv import Batch
 
 

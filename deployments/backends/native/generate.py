@@ -2,18 +2,19 @@
 
 import torch
 
-from deployments.backends.native.fused_gpt import FusedGpt, can_fuse
 from deployments.backends.native.checkpoints import Checkpoint, build_model, read_checkpoint
-from deployments.tokenization.hf import HfTokenizer
-from deployments.torch_runtime.packed_linear import pack_linears
-from deployments.torch_runtime.paged_kv import PagedRunner
-from deployments.torch_runtime.quantization import quantize
-from deployments.tokenization.sentence_piece import SentencePieceTokenizer
+from deployments.backends.native.fused_gpt import FusedGpt, can_fuse
 from deployments.engine.interfaces import LoadedModel, Tokenizer
 from deployments.engine.loop import BatchingEngine
 from deployments.errors import LoadError
+from deployments.model_info import TextInfo
 from deployments.sources import Source
 from deployments.specs import Share, TextSpec
+from deployments.tokenization.hf import HfTokenizer
+from deployments.tokenization.sentence_piece import SentencePieceTokenizer
+from deployments.torch_runtime.packed_linear import pack_linears
+from deployments.torch_runtime.paged_kv import PagedRunner
+from deployments.torch_runtime.quantization import quantize
 
 _NANOGPT_TOKENIZER = "openai-community/gpt2"
 _MAX_PADDING_ROWS = 128  # trainers round the vocabulary up, such as 50257 to 50304
@@ -22,17 +23,17 @@ _MAX_PADDING_ROWS = 128  # trainers round the vocabulary up, such as 50257 to 50
 def load(spec: TextSpec, share: Share) -> LoadedModel:
     source = Source.of(spec)
     if (name := source.weight_files(source.list_files())[0]).endswith(".gguf"):
-        from deployments.backends.native import gguf_decoder  # late: it loads llama.cpp, for its tokenizer
+        from deployments.backends.native import (
+            gguf_decoder,  # late: it loads llama.cpp, for its tokenizer
+        )
 
         return gguf_decoder.load(spec, share, source.fetch() / name)
-    runner, tokenizer, facts = load_parts(spec, share)
-    return LoadedModel(
-        BatchingEngine(runner, tokenizer, share), tokenizer, runner.vocab_size, facts
-    )
+    runner, tokenizer, info = load_parts(spec, share)
+    return LoadedModel(BatchingEngine(runner, tokenizer, share), tokenizer, runner.vocab_size, info)
 
 
-def load_parts(spec: TextSpec, share: Share) -> tuple[PagedRunner, Tokenizer, dict[str, int]]:
-    """The runner, its tokenizer and the facts for `/info`."""
+def load_parts(spec: TextSpec, share: Share) -> tuple[PagedRunner, Tokenizer, TextInfo]:
+    """The runner, its tokenizer and what `/info` reports."""
     source = Source.of(spec)
     folder = source.fetch()
     checkpoint = read_checkpoint([folder / f for f in source.weight_files(source.list_files())])
@@ -45,18 +46,18 @@ def load_parts(spec: TextSpec, share: Share) -> tuple[PagedRunner, Tokenizer, di
     tokenizer = _load_tokenizer(checkpoint, spec.local_files_only)
     model = build_model(checkpoint, getattr(torch, share.dtype))
     del checkpoint  # unmaps the file before packing makes copies
-    facts = {
-        "n_layer": config.n_layer,
-        "n_head": config.n_head,
-        "n_embd": config.n_embd,
-        "block_size": config.block_size,
-        "parameters": sum(weight.numel() for weight in model.parameters()),
-    }
+    info = TextInfo(
+        n_layer=config.n_layer,
+        n_head=config.n_head,
+        n_embd=config.n_embd,
+        block_size=config.block_size,
+        parameters=sum(weight.numel() for weight in model.parameters()),
+    )
     # Still on the CPU, since a GPU's share may have room only for the quantised weights.
     quantize(model, spec.quantization, share.device)
     pack_linears(model.to(share.device))
     forward = FusedGpt(model) if can_fuse(model) else model
-    return PagedRunner(forward, config.vocab_size, share.kv_tokens, share.device), tokenizer, facts
+    return PagedRunner(forward, config.vocab_size, share.kv_tokens, share.device), tokenizer, info
 
 
 def _load_tokenizer(checkpoint: Checkpoint, local_files_only: bool) -> Tokenizer:

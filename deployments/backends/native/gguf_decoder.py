@@ -6,6 +6,7 @@ never ignored.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +15,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from deployments.kernels.cpu.build import load_kernels
-from deployments.torch_runtime.fused_layers import FusedLayers, Layer
 from deployments.backends.llama.model import LlamaModel, rehearse
 from deployments.backends.llama.tokenizer import LlamaTokenizer
-from deployments.torch_runtime.packed_linear import PackedLinear, Packer
-from deployments.torch_runtime.paged_kv import Batch, PagedRunner
 from deployments.engine.interfaces import LoadedModel
 from deployments.engine.loop import BatchingEngine
 from deployments.errors import LoadError
+from deployments.kernels.cpu.build import load_kernels
+from deployments.model_info import TextInfo
 from deployments.sizing.tensor_headers import parse_gguf
 from deployments.sources import Source
 from deployments.specs import Share, TextSpec
+from deployments.torch_runtime.fused_layers import FusedLayers, Layer
+from deployments.torch_runtime.packed_linear import PackedLinear, Packer
+from deployments.torch_runtime.paged_kv import Batch, PagedRunner
 
 _GROUP = 32
 _Q8_0 = np.dtype([("scale", "<f2"), ("codes", "i1", _GROUP)])
@@ -37,8 +39,8 @@ def load(spec: TextSpec, share: Share, path: Path) -> LoadedModel:
     model = GgufDecoder(path)
     tokenizer = LlamaTokenizer(LlamaModel(path, "cpu", vocabulary_only=True))
     runner = PagedRunner(model, model.vocab_size, share.kv_tokens, "cpu")
-    facts = {"model_path": Source.of(spec).public_name(spec.source), **model.facts}
-    return LoadedModel(BatchingEngine(runner, tokenizer, share), tokenizer, model.vocab_size, facts)
+    info = replace(model.info, model_path=Source.of(spec).public_name(spec.source))
+    return LoadedModel(BatchingEngine(runner, tokenizer, share), tokenizer, model.vocab_size, info)
 
 
 class _File:
@@ -140,15 +142,15 @@ class GgufDecoder:
                 key_norm=norm(f"{block}.attn_k_norm", size) if norms_heads else None,
             )
 
-        self.vocab_size = file.vocab_size
-        self.facts = {
-            "n_layer": setting("block_count"),
-            "n_head": heads,
-            "n_embd": width,
-            "block_size": setting("context_length"),
-            "parameters": sum(tensor.elements for tensor in file.tensors.values()),
-        }
-        layers = [layer(f"blk.{index}") for index in range(self.facts["n_layer"])]
+        self.vocab_size, layer_count = file.vocab_size, setting("block_count")
+        self.info = TextInfo(
+            n_layer=layer_count,
+            n_head=heads,
+            n_embd=width,
+            block_size=setting("context_length"),
+            parameters=sum(tensor.elements for tensor in file.tensors.values()),
+        )
+        layers = [layer(f"blk.{index}") for index in range(layer_count)]
         self._layers = FusedLayers(layers, heads, "silu", epsilon)
         # A copy, so that the file is unmapped.
         self._embedding = file.matrix("token_embd.weight", self.vocab_size, width).copy()

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from deployments.artifacts import cached_artifact
 from deployments.backends.hf.weights import load_pretrained
-from deployments.torch_runtime.quantization import BLOCK, linear_weight
 from deployments.errors import LoadError
 from deployments.hardware import return_freed_memory
 from deployments.sources import Source
 from deployments.specs import BaseSpec, Share
+from deployments.torch_runtime.quantization import BLOCK, linear_weight
 
 OPSET = 23
 _VERSION = 1

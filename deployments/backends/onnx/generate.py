@@ -5,19 +5,20 @@ from typing import Any
 
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from deployments.sizing.model_shape import read_shape
-from deployments.tokenization.hf import HfTokenizer
+from deployments.backends.hf.generate import Trial, config_obstacle
 from deployments.backends.onnx.export import exported_file, prebuilt_file
 from deployments.backends.onnx.graph import export_decoder
 from deployments.backends.onnx.prebuilt_runner import PrebuiltRunner
 from deployments.backends.onnx.runner import OnnxRunner
 from deployments.backends.onnx.session import choose_providers, open_session
-from deployments.backends.hf.generate import Trial, config_obstacle
 from deployments.engine.interfaces import LoadedModel, Runner
 from deployments.engine.loop import BatchingEngine
 from deployments.errors import LoadError
+from deployments.model_info import TextInfo
+from deployments.sizing.model_shape import read_shape
 from deployments.sources import Source
 from deployments.specs import Share, TextSpec
+from deployments.tokenization.hf import HfTokenizer
 
 _TRIAL_KV_TOKENS = 64
 
@@ -27,15 +28,13 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
     tokenizer = HfTokenizer.load(folder, spec.trust_remote_code)
     runner = load_runner(spec, share)
     config = _read_config(spec)
-    facts = {
-        "n_layer": getattr(config, "num_hidden_layers", None),
-        "n_head": getattr(config, "num_attention_heads", None),
-        "n_embd": getattr(config, "hidden_size", None),
-        "parameters": read_shape(spec).parameters,
-    }
-    return LoadedModel(
-        BatchingEngine(runner, tokenizer, share), tokenizer, runner.vocab_size, facts
+    info = TextInfo(
+        n_layer=getattr(config, "num_hidden_layers", None),
+        n_head=getattr(config, "num_attention_heads", None),
+        n_embd=getattr(config, "hidden_size", None),
+        parameters=read_shape(spec).parameters,
     )
+    return LoadedModel(BatchingEngine(runner, tokenizer, share), tokenizer, runner.vocab_size, info)
 
 
 def load_runner(spec: TextSpec, share: Share) -> Runner:

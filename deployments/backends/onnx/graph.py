@@ -25,8 +25,8 @@ from onnx_ir.passes.common import InlinePass
 from torch import Tensor, nn
 from torch.onnx.ops import symbolic
 
-from deployments.backends.onnx.export import OPSET, save, trace
 from deployments.backends.hf.generate import SHARED_ATTENTION, forward_batch
+from deployments.backends.onnx.export import OPSET, save, trace
 from deployments.errors import LoadError
 
 # Each turn of the loop is one group. `none` is a [0, width] tensor to append their results to.

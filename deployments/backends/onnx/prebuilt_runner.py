@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from deployments.backends.onnx.session import NUMPY_TYPES
-from deployments.torch_runtime.paged_kv import Cells, KvPool, group_by_length
 from deployments.engine.interfaces import Chunk
 from deployments.errors import LoadError
+from deployments.torch_runtime.paged_kv import Cells, KvPool, group_by_length
 
 logger = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from deployments.backends.onnx.session import NUMPY_TYPES, ort
-from deployments.torch_runtime.paged_kv import Cells, KvPool, group_by_length
 from deployments.engine.interfaces import Chunk
 from deployments.specs import Device
+from deployments.torch_runtime.paged_kv import Cells, KvPool, group_by_length
 
 
 class OnnxRunner:

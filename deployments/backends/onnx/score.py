@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
+from deployments.backends.hf.score import read_margins, skip_unread_tokens
 from deployments.backends.onnx.export import exported_file, prebuilt_file, save, trace
 from deployments.backends.onnx.session import NUMPY_TYPES, choose_providers, open_session
-from deployments.backends.hf.score import read_margins, skip_unread_tokens
 from deployments.errors import LoadError
 from deployments.protocol import ScoreRequest
 from deployments.scoring.batcher import BatchingScorer, pad
@@ -56,7 +56,7 @@ def load(spec: RerankerSpec, share: Share) -> Scorer:
             limits = replace(limits, pairs=1)
     else:
         forward = open_file(exported_file(spec, share, AutoModelForSequenceClassification, export))
-    return BatchingScorer(layout, forward, limits, checkpoint.facts(limits.pairs))
+    return BatchingScorer(layout, forward, limits, checkpoint.info(limits.pairs))
 
 
 class OnnxCrossEncoder:

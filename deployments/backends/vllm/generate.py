@@ -13,7 +13,6 @@ from typing import Any
 from llguidance import LLTokenizer
 
 from deployments.backends.vllm import launch
-from deployments.tokenization.hf import HfTokenizer
 from deployments.backends.vllm.translate import VllmReply, sampling_arguments
 from deployments.engine.grammar import Grammar
 from deployments.engine.interfaces import STEP_TOKENS, Job, LoadedModel, Tokenizer
@@ -22,6 +21,7 @@ from deployments.errors import DeadlineExceeded, EngineFailure, FleetError, Inva
 from deployments.protocol import Activity, Delta
 from deployments.sources import Source
 from deployments.specs import Share, TextSpec
+from deployments.tokenization.hf import HfTokenizer
 
 logger = logging.getLogger(__name__)
 

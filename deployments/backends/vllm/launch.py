@@ -8,14 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from deployments.budgets import USABLE_MEMORY
 from deployments.errors import LoadError
 from deployments.hardware import cpu_count
 from deployments.specs import BaseSpec, Share
 
 OWNER_PID_VARIABLE = "FLEETSERVE_VLLM_OWNER_PID"
 
-# vLLM's own default for a whole GPU. The rest is for CUDA contexts, which it does not count.
-_USABLE_FRACTION = 0.92
 # vLLM holds back one block of the cache, and rounds the longest sequence up to whole blocks.
 _BLOCK_SLACK_TOKENS = 2 * 128
 # An encoder has no KV cache, but given no size, vLLM would claim most of the machine's memory.
@@ -45,7 +44,7 @@ def engine_arguments(
     if share.device == "cuda":
         # Even with the cache sized, vLLM refuses to start unless this much of the GPU is free.
         fraction = share.num_gpus / gpus or 1
-        arguments["gpu_memory_utilization"] = round(_USABLE_FRACTION * fraction, 6)
+        arguments["gpu_memory_utilization"] = round(USABLE_MEMORY * fraction, 6)
     if gpus > 1:
         arguments["distributed_executor_backend"] = "mp"  # the replica holds the GPUs already
     arguments |= task_arguments

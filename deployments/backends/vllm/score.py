@@ -7,12 +7,13 @@ overtake. Two batches are in flight at a time, so that vLLM never waits for the 
 import asyncio
 import threading
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from deployments.backends.vllm import launch
 from deployments.errors import EngineFailure, LoadError
+from deployments.model_info import RerankerInfo
 from deployments.scoring.batcher import BatchingScorer
 from deployments.scoring.checkpoint import Checkpoint
 from deployments.scoring.formats import PairFormat
@@ -31,11 +32,12 @@ def load(spec: RerankerSpec, share: Share) -> Scorer:
     arguments = launch.engine_arguments(
         spec, share, checkpoint.folder, pooling_arguments(checkpoint, limits)
     )
-    facts = checkpoint.facts(limits.pairs) | {
-        "gpu_memory_utilization": arguments.get("gpu_memory_utilization", 0.0),
-        "tensor_parallel_size": arguments["tensor_parallel_size"],
-    }
-    return VllmScorer(launch.start(arguments, share), checkpoint.format, limits, facts)
+    info = replace(
+        checkpoint.info(limits.pairs),
+        gpu_memory_utilization=arguments.get("gpu_memory_utilization", 0.0),
+        tensor_parallel_size=arguments["tensor_parallel_size"],
+    )
+    return VllmScorer(launch.start(arguments, share), checkpoint.format, limits, info)
 
 
 def pooling_arguments(checkpoint: Checkpoint, limits: BatchLimits) -> dict[str, Any]:
@@ -60,13 +62,13 @@ def pooling_arguments(checkpoint: Checkpoint, limits: BatchLimits) -> dict[str, 
 
 class VllmScorer(BatchingScorer):
     def __init__(
-        self, llm: Any, pair_format: PairFormat, limits: BatchLimits, facts: Mapping[str, Any]
+        self, llm: Any, pair_format: PairFormat, limits: BatchLimits, info: RerankerInfo
     ) -> None:
         self._llm = llm
         # vLLM's client costs some work per pair, which its own loop keeps from the replica's.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
-        super().__init__(pair_format, self._run_on_vllm, limits, facts, _LANES)
+        super().__init__(pair_format, self._run_on_vllm, limits, info, _LANES)
 
     def check_health(self) -> None:
         super().check_health()

@@ -5,13 +5,14 @@ from typing import Any
 from fastapi import Request, Response
 
 from deployments.errors import InvalidRequest
+from deployments.kinds import KINDS
 from serve_app.api.openai.requests import ChatCompletionBody, CompletionBody
 from serve_app.api.openai.responses import ChatChoice, TextChoice, respond
-from serve_app.routing.model_table import GENERATIVE, KINDS, Fleet, public_source
+from serve_app.http.dialect import dialect, fleet_of, model_for
+from serve_app.http.errors import Json, openai_error
 from serve_app.http.limits import MAX_REPLIES
 from serve_app.http.openapi import OPENAI_ERRORS
-from serve_app.http.errors import Json, openai_error
-from serve_app.http.dialect import dialect, fleet_of, model_for
+from serve_app.routing.model_table import GENERATIVE, Fleet, public_source
 
 routes = dialect("OpenAI", openai_error)
 routes.responses = OPENAI_ERRORS

@@ -11,10 +11,10 @@ from fastapi import Response
 
 from deployments.protocol import Conversation, Delta, GenerateRequest, TokenLogprob
 from serve_app.api.openai.requests import GenerationBody
-from serve_app.routing.router import Model
 from serve_app.http.errors import Json, openai_envelope
 from serve_app.http.output_parser import ReplyParser
 from serve_app.http.sse import EventStream, data_frame
+from serve_app.routing.router import Model
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 

@@ -3,8 +3,8 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from deployments.tokenization.hf import HfTokenizer
 from deployments.engine.detokenizer import Detokenizer
+from deployments.tokenization.hf import HfTokenizer
 from tests.support.models import SMOL, fetch
 
 

@@ -9,8 +9,8 @@ from deployments.errors import InvalidRequest
 from deployments.protocol import ScoreRequest
 from deployments.scoring.checkpoint import Checkpoint
 from deployments.specs import RerankerSpec
-from tests.support.tiny_rerankers import qwen3_prompt
 from tests.support.models import MINILM, cpu_share, fetch, hub_tokenizer
+from tests.support.tiny_rerankers import qwen3_prompt
 
 FAMILIES = ["minilm", "xlm_roberta", "qwen3", "kalm"]
 CONTROLS = (

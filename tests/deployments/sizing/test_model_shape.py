@@ -10,14 +10,14 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 
+from deployments.errors import LoadError
 from deployments.sizing import tensor_headers
 from deployments.sizing.model_shape import from_config, read_shape
-from deployments.errors import LoadError
 from deployments.sources import Source
-from tests.support.planning import CONFIGS, spec, write_model
-from tests.support.tiny_rerankers import save_kalm
 from tests.support.gguf_files import converted, save_model
 from tests.support.models import GPT2, MINILM, SMOL, fetch, tiny_model
+from tests.support.planning import CONFIGS, spec, write_model
+from tests.support.tiny_rerankers import save_kalm
 
 ARCHITECTURES = {
     "llama": {"tie_word_embeddings": True},
@@ -38,9 +38,7 @@ def test_parameters_and_kv_equal_the_real_model(tmp_path, model_type):
     cache = model(torch.tensor([[3, 4, 5]]), use_cache=True).past_key_values
     cached = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
     assert shape.parameters == model.num_parameters()
-    assert shape.kv_elements_per_token * 3 == sum(
-        c.keys.numel() + c.values.numel() for c in cached
-    )
+    assert shape.kv_elements_per_token * 3 == sum(c.keys.numel() + c.values.numel() for c in cached)
     assert (shape.state_elements > 0) == (model_type == "lfm2")
     assert (shape.context_limit, shape.dtype) == (512, "float32")
 
@@ -150,7 +148,10 @@ def test_a_header_is_read_from_a_server_without_range_requests(tmp_path, monkeyp
     monkeypatch.setattr(tensor_headers, "hf_hub_url", lambda _, name, revision: f"{root}/{name}")
     monkeypatch.setattr(tensor_headers, "build_hf_headers", dict)
     try:
-        assert tensor_headers.read_header(Source(repo_id="not/cached"), "model.safetensors") == expected
+        assert (
+            tensor_headers.read_header(Source(repo_id="not/cached"), "model.safetensors")
+            == expected
+        )
     finally:
         server.shutdown()
         server.server_close()

@@ -2,10 +2,10 @@ import pytest
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
-from deployments.tokenization.hf import HfTokenizer
 from deployments.backends.llama.model import LlamaModel
 from deployments.backends.llama.tokenizer import LlamaTokenizer
 from deployments.engine.interfaces import MARKERS
+from deployments.tokenization.hf import HfTokenizer
 from tests.support.gguf_files import converted, save_model
 from tests.support.tiny_tokenizers import save_byte_level
 

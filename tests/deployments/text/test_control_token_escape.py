@@ -7,8 +7,8 @@ import pytest
 from deployments.engine.interfaces import LoadedModel
 from deployments.protocol import Conversation, GameState
 from deployments.specs import ActionSpec
-from deployments.text.model import TextModel
 from deployments.text.control_token_escape import ControlTokenEscape, unmark
+from deployments.text.model import TextModel
 from tests.support.models import cpu_share
 
 CHATML = (

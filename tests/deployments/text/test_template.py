@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from deployments.tokenization.hf import HfTokenizer
 from deployments.errors import InvalidRequest
 from deployments.text.control_token_escape import ControlTokenEscape
 from deployments.text.template import ChatTemplate
 from deployments.text.tools import TOOL_PROMPT
+from deployments.tokenization.hf import HfTokenizer
 from serve_app.http.messages import ConversationBody
 from tests.support.models import SMOL, hub_tokenizer
 
@@ -43,7 +43,9 @@ HISTORY = [
 @pytest.fixture
 def render(tokenizers):
     def render(source, messages, **body):
-        template = ChatTemplate(source, {"eos_token": "</s>"}, ControlTokenEscape(tokenizers["hf-spelled"]))
+        template = ChatTemplate(
+            source, {"eos_token": "</s>"}, ControlTokenEscape(tokenizers["hf-spelled"])
+        )
         return template.render(ConversationBody(messages=messages, **body).conversation())
 
     return render
@@ -60,7 +62,10 @@ def render(tokenizers):
 def test_a_real_template_renders_as_in_transformers(options):
     original = hub_tokenizer(SMOL)
     tokenizer = HfTokenizer(original)
-    escape, messages = ControlTokenEscape(tokenizer), [HI, {"role": "assistant", "content": "Well, "}]
+    escape, messages = (
+        ControlTokenEscape(tokenizer),
+        [HI, {"role": "assistant", "content": "Well, "}],
+    )
     template = ChatTemplate(tokenizer.chat_template, tokenizer.template_tokens, escape)
     rendered = template.render(ConversationBody(messages=messages, **options).conversation())
     expected = original.apply_chat_template(messages, return_dict=False, **options)

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from deployments.engine.interfaces import Chunk
 from deployments.torch_runtime import paged_kv
 from deployments.torch_runtime.paged_kv import Batch, KvPool
-from deployments.engine.interfaces import Chunk
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -8,7 +8,11 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 from deployments.backends.hf import weights as hf_model
+from deployments.backends.hf.generate import build_runner
 from deployments.backends.hf.weights import load_pretrained
+from deployments.engine.interfaces import Chunk
+from deployments.errors import LoadError
+from deployments.specs import ChatSpec
 from deployments.torch_runtime.quantization import (
     CpuInt4Linear,
     Int4Linear,
@@ -16,11 +20,6 @@ from deployments.torch_runtime.quantization import (
     QuantizedLinear,
     quantize,
 )
-from deployments.backends.hf.generate import build_runner
-from deployments.engine.interfaces import Chunk
-from deployments.errors import LoadError
-from deployments.specs import ChatSpec
-from tests.support.runner_suite import random_tokens
 from tests.support.models import (
     SMOL,
     cpu_share,
@@ -30,6 +29,7 @@ from tests.support.models import (
     plain_model,
     tiny_model,
 )
+from tests.support.runner_suite import random_tokens
 
 LAYERS = {Int8Linear: (0.01, 1.05), Int4Linear: (0.1, 0.625), CpuInt4Linear: (0.1, 0.625)}
 

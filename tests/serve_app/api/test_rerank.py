@@ -8,8 +8,8 @@ from cohere.errors import BadRequestError, NotFoundError
 
 from serve_app.api.cohere import MAX_RANK_FIELDS
 from serve_app.http.limits import MAX_DOCUMENTS
-from tests.support.tiny_rerankers import BERLIN, BERLIN_MARGINS, direct_cross_encoder
 from tests.support.models import MINILM, fetch
+from tests.support.tiny_rerankers import BERLIN, BERLIN_MARGINS, direct_cross_encoder
 
 POPULATION, MUSEUMS = BERLIN_MARGINS
 DOCUMENTS = [MUSEUMS, "Tea is a drink.", POPULATION]

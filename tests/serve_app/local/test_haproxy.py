@@ -8,8 +8,8 @@ import httpx
 import psutil
 import pytest
 
-from serve_app.local import haproxy
 from serve_app.config import with_defaults
+from serve_app.local import haproxy
 from tests.support.fleet import Launched, document_for, wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray has HAProxy on Linux only")

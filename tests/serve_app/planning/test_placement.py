@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 
 from deployments.sizing.model_shape import from_config
+from serve_app.planning.model_needs import size_model
 from serve_app.planning.nodes import NODE_ID_LABEL, Cluster, Node
 from serve_app.planning.placement import UNIT, Resources, find_stranded
 from serve_app.planning.planner import PlanError, plan_sized
-from serve_app.planning.model_needs import size_model
 from tests.support.planning import CONFIGS, GIB, place_on, some_order_strands, spec
 
 

@@ -8,11 +8,11 @@ from ray.serve.config import AutoscalingConfig
 from rich.console import Console
 
 from deployments.errors import LoadError
-from deployments.hardware import Runtimes
+from deployments.sizing.backend_descriptor import Runtimes
+from serve_app.cli.plan_view import render_plan
 from serve_app.planning import model_needs
 from serve_app.planning.nodes import Cluster, ClusterSpec, Node, declared_cluster, described_cluster
 from serve_app.planning.plan import Plan
-from serve_app.cli.plan_view import render_plan
 from serve_app.planning.planner import PlanError, make_plan
 from tests.support.planning import GIB, live, spec
 
@@ -299,7 +299,6 @@ def test_the_picture_shows_each_gpus_shares(shelf, tmp_path):
 
 def test_planning_imports_no_runtime():
     runtimes = "{'torch', 'transformers', 'vllm', 'llama_cpp', 'onnxruntime', 'ray'}"
-    code = (
-        f"import sys, serve_app.planning.planner, serve_app.cli.plan_view; print({runtimes} & set(sys.modules))"
-    )
+    modules = "serve_app.planning.planner, serve_app.cli.plan_view"
+    code = f"import sys, {modules}; print({runtimes} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -5,8 +5,8 @@ import torch
 
 from deployments.backends.hf.generate import build_runner
 from deployments.engine.interfaces import Chunk
-from tests.support.runner_suite import KV_TOKENS, RunnerSuite, random_tokens
 from tests.support.models import cpu_share, plain_logits, tiny_model
+from tests.support.runner_suite import KV_TOKENS, RunnerSuite, random_tokens
 
 LONGROPE = {
     "rope_type": "longrope",

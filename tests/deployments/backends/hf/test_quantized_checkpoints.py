@@ -7,12 +7,12 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-from deployments.backends.hf.weights import load_pretrained
 from deployments.backends.hf.generate import build_runner
+from deployments.backends.hf.weights import load_pretrained
 from deployments.engine.interfaces import Chunk
 from deployments.specs import ChatSpec
-from tests.support.runner_suite import random_tokens
 from tests.support.models import cpu_share, plain_logits, tiny_model
+from tests.support.runner_suite import random_tokens
 
 pytestmark = pytest.mark.skipif(not find_spec("gptqmodel"), reason="needs the `gptq` extra")
 

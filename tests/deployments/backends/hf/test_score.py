@@ -16,8 +16,8 @@ from deployments.errors import LoadError
 from deployments.protocol import ScoreRequest
 from deployments.specs import EncoderChunkSize, RerankerSpec
 from tests.support import tiny_rerankers as tiny
-from tests.support.tiny_rerankers import BERLIN, BERLIN_MARGINS, PAIRS
 from tests.support.models import MINILM, cpu_share, fetch
+from tests.support.tiny_rerankers import BERLIN, BERLIN_MARGINS, PAIRS
 
 
 @pytest.fixture
@@ -53,11 +53,11 @@ async def test_minilm_gives_the_reference_margins(load):
     scorer = load(MINILM)
     found = await margins(scorer, [(BERLIN, document) for document in BERLIN_MARGINS])
     assert found == pytest.approx(list(BERLIN_MARGINS.values()), abs=1e-3)
-    assert scorer.facts == {
+    assert scorer.info.encoder_chunk_size is None
+    assert scorer.info == {
         "family": "cross_encoder",
         "query_max_length": 512,
         "document_max_length": 512,
-        "encoder_chunk_size": None,
         "supported_encoder_chunk_sizes": [],
         "max_model_len": 512,
         "batch_size": 32,
@@ -136,7 +136,7 @@ async def test_kalm_equals_the_direct_computation(load, one_batch, kalm, chunk_s
     assert await margins(scorer) == close_to(expected)
     assert await margins(scorer, PAIRS[::-1]) == close_to(expected[::-1])  # now from the cache
     assert max(expected[:3]) - min(expected[:3]) > 0.01  # the document matters
-    assert scorer.facts["encoder_chunk_size"] == chunk_size
+    assert scorer.info.encoder_chunk_size == chunk_size
 
 
 async def test_kalm_with_capped_logits_and_an_empty_instruction(load, tmp_path):

@@ -18,9 +18,9 @@ from deployments.errors import LoadError
 from deployments.protocol import Sampling, merge
 from deployments.sources import Source
 from deployments.specs import ActionSpec, ChatSpec
-from tests.support.runner_suite import RunnerSuite, random_tokens
 from tests.support.gguf_files import BYTE_TOKENS, converted, open_runner, save_model, write_random
 from tests.support.models import SMOL, cpu_share, fetch, hub_tokenizer, plain_logits, plain_model
+from tests.support.runner_suite import RunnerSuite, random_tokens
 
 SHARE = cpu_share("llama_cpp", threads=1)
 

@@ -9,12 +9,11 @@ import torch
 
 from deployments.backends.native import generate as native
 from deployments.backends.native.checkpoints import build_model, read_checkpoint
-from deployments.torch_runtime.paged_kv import PagedRunner
 from deployments.engine.interfaces import Chunk, Job
 from deployments.errors import LoadError
 from deployments.protocol import Sampling, merge
 from deployments.specs import GptSpec
-from tests.support.runner_suite import KV_TOKENS, RunnerSuite, random_tokens
+from deployments.torch_runtime.paged_kv import PagedRunner
 from tests.support.models import (
     GPT2,
     cpu_share,
@@ -24,6 +23,7 @@ from tests.support.models import (
     plain_model,
     tiny_model,
 )
+from tests.support.runner_suite import KV_TOKENS, RunnerSuite, random_tokens
 
 STORY = (
     "The old lighthouse keeper climbed the stairs every night at nine, counted the ships in the "

@@ -7,17 +7,17 @@ import torch
 from deployments import LLM
 from deployments.backends.llama.convert import cached_conversion
 from deployments.backends.native.gguf_decoder import GgufDecoder
-from deployments.torch_runtime.paged_kv import PagedRunner
 from deployments.engine.interfaces import Chunk
 from deployments.errors import LoadError
 from deployments.shares import PlanError, standalone_share
 from deployments.sources import Source
 from deployments.specs import ActionSpec, GptSpec
-from tests.deployments.kernels.cpu.test_kernels import needs_kernels
+from deployments.torch_runtime.paged_kv import PagedRunner
 from tests.deployments.backends.llama.test_generate import Converted
-from tests.support.runner_suite import KV_TOKENS, random_tokens
+from tests.deployments.kernels.cpu.test_kernels import needs_kernels
 from tests.support.gguf_files import converted, save_model, write_random
 from tests.support.models import SMOL, hub_tokenizer, plain_greedy, plain_logits, plain_model
+from tests.support.runner_suite import KV_TOKENS, random_tokens
 
 pytestmark = needs_kernels
 

@@ -8,7 +8,6 @@ import pytest
 from torch import tensor
 from torch.nn.functional import cross_entropy
 
-from tests.support.tiny_rerankers import BERLIN, BERLIN_MARGINS
 from tests.support.fleet import running_fleet
 from tests.support.models import (
     MINILM,
@@ -18,6 +17,7 @@ from tests.support.models import (
     plain_logits,
     plain_model,
 )
+from tests.support.tiny_rerankers import BERLIN, BERLIN_MARGINS
 
 pytestmark = pytest.mark.slow
 

@@ -11,8 +11,8 @@ from deployments.engine.interfaces import Chunk
 from deployments.errors import LoadError
 from deployments.specs import ChatSpec
 from tests.deployments.backends.onnx import onnx_files
-from tests.support.runner_suite import KV_TOKENS, RunnerSuite, random_tokens
 from tests.support.models import cpu_share, plain_logits, tiny_model
+from tests.support.runner_suite import KV_TOKENS, RunnerSuite, random_tokens
 
 SHARE = cpu_share("onnx", max_context=KV_TOKENS, kv_tokens=KV_TOKENS)
 MODELS = {

@@ -8,8 +8,8 @@ from deployments.protocol import ScoreRequest
 from deployments.specs import RerankerSpec
 from tests.deployments.backends.onnx import onnx_files
 from tests.support import tiny_rerankers as tiny
-from tests.support.tiny_rerankers import BERLIN, BERLIN_MARGINS, PAIRS
 from tests.support.models import MINILM, cpu_share, fetch
+from tests.support.tiny_rerankers import BERLIN, BERLIN_MARGINS, PAIRS
 
 BERLIN_PAIRS = [(BERLIN, document) for document in BERLIN_MARGINS]
 
@@ -68,10 +68,10 @@ async def test_an_export_serves_as_a_ready_file(load, two_labels, without_weight
     shutil.copytree(export.parent, without_weights, dirs_exist_ok=True)
     scorer = load(without_weights)
     assert await margins(scorer) == expected
-    assert scorer.facts["batch_size"] > 1
+    assert scorer.info.batch_size > 1
 
     onnx_files.with_one_scale_per_batch(export, without_weights / "int8.onnx")
-    assert load(without_weights / "int8.onnx").facts["batch_size"] == 1
+    assert load(without_weights / "int8.onnx").info.batch_size == 1
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from deployments.tokenization.hf import HfTokenizer
 from deployments.backends.vllm.translate import VllmReply, sampling_arguments
 from deployments.engine.grammar import Grammar
 from deployments.engine.interfaces import Job
 from deployments.errors import EngineFailure, InvalidRequest
 from deployments.protocol import Sampling, merge
+from deployments.tokenization.hf import HfTokenizer
 from tests.support.models import SMOL, fetch
 
 VOCAB = 49152

@@ -5,15 +5,15 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from deployments.kernels.cpu import build as cpu_kernels
 from deployments.backends.hf.fused_decoder import FusedDecoder
 from deployments.backends.hf.fused_encoder import FusedEncoder
+from deployments.engine.interfaces import Chunk
+from deployments.kernels.cpu import build as cpu_kernels
 from deployments.torch_runtime.packed_linear import PackedLinear, Packer, pack_linears
 from deployments.torch_runtime.paged_kv import PagedRunner
 from deployments.torch_runtime.quantization import Int8Linear
-from deployments.engine.interfaces import Chunk
-from tests.support.runner_suite import random_tokens
 from tests.support.models import TINY, plain_logits, tiny_model
+from tests.support.runner_suite import random_tokens
 
 needs_kernels = pytest.mark.skipif(not cpu_kernels.c_compiler(), reason="needs Linux and gcc")
 

@@ -1,0 +1,41 @@
+"""What the plan knows of ONNX Runtime."""
+
+from deployments.budgets import DTYPE_BYTES
+from deployments.sizing.backend_descriptor import INTEGER_TYPES, BackendDescriptor
+from deployments.sizing.model_shape import ModelShape
+from deployments.sizing.torch_memory import converted_bytes, quantized_bytes
+from deployments.specs import Device, ModelSpec, Share
+
+_QUANTIZED_BYTES = {"int8": 1.125, "int4": 0.66}  # for each weight, scales included
+_EXPORT_COPIES = 3  # of the float32 weights, at the peak of an export
+
+
+class Onnx(BackendDescriptor):
+    loaders = {"generate": "generate", "score": "score"}
+    formats = ("onnx", "safetensors", "pickle")
+    quantizations = INTEGER_TYPES
+    extra = "onnx"
+    gpu_library = ("onnxruntime", "capi/*providers_cuda*")
+    environment = {"ORT_DISABLE_TELEMETRY": "1"}
+    gpu_owner = "library"
+    auto_dtype = "float32"
+
+    def refusal(self, spec: ModelSpec, shape: ModelShape, device: Device) -> str | None:
+        if spec.dtype == "bfloat16":
+            return "onnx has no bfloat16. Set dtype to float32 or float16"
+        if shape.state_elements:
+            return "onnx runs no model with recurrent layers. Use transformers"
+        return super().refusal(spec, shape, device)
+
+    def weights_bytes(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
+        if shape.format == "onnx":
+            return shape.stored_bytes
+        if spec.quantization:
+            return quantized_bytes(spec.quantization, shape, share, _QUANTIZED_BYTES)
+        return converted_bytes(shape, share, DTYPE_BYTES[share.dtype], DTYPE_BYTES[share.dtype])
+
+    def loading_peak_bytes(self, shape: ModelShape, share: Share, weights_bytes: int) -> int:
+        return weights_bytes if shape.format == "onnx" else _EXPORT_COPIES * 4 * shape.parameters
+
+
+DESCRIPTOR = Onnx()

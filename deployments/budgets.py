@@ -1,0 +1,17 @@
+"""Figures that the plan counts on and the runtimes keep to. Both sides read them here."""
+
+MIB = 1 << 20
+
+USABLE_MEMORY = 0.92
+"""The part of a GPU or of RAM that is handed out. The driver and fragmentation take the rest."""
+
+CUDA_CONTEXT_BYTES = 600 * MIB
+"""What a process takes of a GPU before its first tensor."""
+
+KALM_CACHE_BYTES = 256 * MIB
+"""KaLM's pooled document states, which it keeps in place of KV."""
+
+DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+
+OFFSET_POSITIONS = frozenset({"roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet"})
+"""Model types that number their positions from after the padding id, and so have fewer."""

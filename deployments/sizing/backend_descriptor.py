@@ -1,0 +1,163 @@
+"""What the plan and the loader know of a backend, without importing its runtime.
+
+Each package in `specs.BACKEND_PACKAGES` has a `descriptor.py` with a `DESCRIPTOR`. The defaults
+here suit a runtime that holds float weights in torch and runs on Fleetserve's engine.
+"""
+
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import ClassVar, Literal, assert_never
+
+from deployments.budgets import CUDA_CONTEXT_BYTES, DTYPE_BYTES, MIB
+from deployments.engine.interfaces import STEP_TOKENS
+from deployments.hardware import has_file
+from deployments.scoring.schedule import BATCH_LIMITS
+from deployments.sizing.model_shape import ModelShape, WeightFormat
+from deployments.specs import (
+    BACKEND_PACKAGES,
+    Backend,
+    Device,
+    Dtype,
+    Kind,
+    ModelSpec,
+    Quantization,
+    RerankerFamily,
+    Share,
+    Task,
+)
+
+INTEGER_TYPES: frozenset[Quantization] = frozenset({"int8", "int4"})
+CHECKPOINT_TYPES: frozenset[Quantization] = frozenset({"gptq", "awq"})
+"""Types that a checkpoint must have been quantised to already."""
+
+
+class BackendDescriptor:
+    name: Backend
+    package: str
+
+    loaders: ClassVar[Mapping[Task, str]]
+    """For each task that it runs, the module of its package that has `load(spec, share)`."""
+    formats: ClassVar[tuple[WeightFormat, ...]] = ("safetensors", "pickle")
+    quantizations: ClassVar[frozenset[Quantization]] = frozenset()
+    reranker_families: ClassVar[frozenset[RerankerFamily]] = frozenset({"cross_encoder"})
+    first_choice_for: ClassVar[frozenset[Kind]] = frozenset()
+    """`backend: auto` tries it first for these kinds. For others, the registry has the order."""
+    extra: ClassVar[str | None] = None
+    """The extra of Fleetserve that installs its runtime."""
+    is_optional: ClassVar[bool] = False
+    """If so, `backend: auto` takes it only where it is installed for the device."""
+    gpu_library: ClassVar[tuple[str, str]] = ("torch", "lib/*torch_cuda*")
+    """Its runtime's package, and a file that only the GPU build has."""
+    environment: ClassVar[Mapping[str, str]] = {}
+    """Set before its runtime is imported, unless the user has set them."""
+    gpu_owner: ClassVar[Literal["torch", "library", "process"]] = "torch"
+    """`torch` computes in the replica's torch, `library` beside it, and `process` outside it."""
+    auto_dtype: ClassVar[Dtype | None] = None
+    """What `dtype: auto` means on every device, if it has one answer."""
+    most_sequences: ClassVar[int | None] = None
+    runtime_bytes: ClassVar[Mapping[Device, int]] = {"cpu": 700 * MIB, "cuda": CUDA_CONTEXT_BYTES}
+    """On a CPU: Python, Ray and the libraries. On a GPU: the CUDA context and kernels."""
+
+    def loader(self, task: Task) -> str:
+        return f"{self.package}.{self.loaders[task]}"
+
+    def installed_devices(self) -> frozenset[Device]:
+        """Where the build on this machine can run."""
+        return frozenset({"cpu", "cuda"} if has_file(*self.gpu_library) else {"cpu"})
+
+    # What it can run.
+
+    def serves(self, spec: ModelSpec) -> bool:
+        """Whether it is a candidate for `backend: auto`, and is named in a remedy."""
+        return spec.task in self.loaders
+
+    def refusal(self, spec: ModelSpec, shape: ModelShape, device: Device) -> str | None:
+        """Why it cannot run the model, beyond its tasks, formats and quantisations."""
+        if shape.is_bare_gpt:
+            return "OpenLLM and nanoGPT checkpoints need `kind: gpt` and `backend: native`"
+        return None
+
+    def reads(self, spec: ModelSpec, shape: ModelShape) -> bool:
+        return shape.format in self.formats
+
+    def spans_gpus(self, spec: ModelSpec, shape: ModelShape, gpus: int) -> bool:
+        """Whether one replica can be spread over this many GPUs."""
+        return gpus == 1
+
+    def keeps_kv(self, spec: ModelSpec, shape: ModelShape) -> bool:
+        return spec.task == "generate"
+
+    # What it takes, in bytes on its device.
+
+    def weights_bytes(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
+        if shape.quant_method or shape.format in ("gguf", "onnx"):
+            return shape.stored_bytes
+        return shape.parameters * DTYPE_BYTES[share.dtype]
+
+    def loading_peak_bytes(self, shape: ModelShape, share: Share, weights_bytes: int) -> int:
+        """The RAM that the weights take for a moment while they load."""
+        if shape.format in ("gguf", "onnx"):
+            return weights_bytes
+        return weights_bytes + shape.stored_bytes  # the checkpoint is mapped meanwhile
+
+    def kv_bytes_per_token(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
+        return shape.kv_elements_per_token * DTYPE_BYTES[share.dtype]
+
+    def activation_width(self, share: Share) -> int:
+        return DTYPE_BYTES[share.dtype]
+
+    def attention_bytes(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
+        """What one layer's attention takes besides its inputs and its output."""
+        tokens, width = step_tokens(spec, share), self.activation_width(share)
+        if not share.kv_tokens:
+            return tokens * share.max_context * shape.heads * width
+        # It reads a copy of one layer's KV, under a mask for the heads that share a key.
+        layer_kv = share.kv_tokens * shape.kv_elements_per_token // shape.layers
+        mask = tokens * share.max_context * (shape.heads // max(shape.kv_heads, 1) + 2)
+        return (2 * layer_kv + mask) * width
+
+
+def step_tokens(spec: ModelSpec, share: Share) -> int:
+    """The most tokens in one forward pass."""
+    match spec.task:
+        case "generate":
+            return STEP_TOKENS[share.device] + share.max_concurrency
+        case "score":
+            return max(BATCH_LIMITS[share.device].tokens, share.max_context)
+        case _:
+            assert_never(spec.task)
+
+
+@cache
+def descriptor_of(name: Backend) -> BackendDescriptor:
+    package = BACKEND_PACKAGES[name]
+    descriptor: BackendDescriptor = importlib.import_module(f"{package}.descriptor").DESCRIPTOR
+    descriptor.name, descriptor.package = name, package
+    return descriptor
+
+
+def descriptors() -> list[BackendDescriptor]:
+    return [descriptor_of(name) for name in BACKEND_PACKAGES]
+
+
+@dataclass(frozen=True)
+class Runtimes:
+    """Where the installed runtimes can run. By default, those of a fully equipped GPU node."""
+
+    on_gpu: frozenset[Backend] = frozenset(BACKEND_PACKAGES)
+    on_cpu: frozenset[Backend] = field(
+        default_factory=lambda: frozenset(d.name for d in descriptors() if not d.is_optional)
+    )
+
+    def on(self, device: Device) -> frozenset[Backend]:
+        return self.on_gpu if device == "cuda" else self.on_cpu
+
+
+def installed_runtimes() -> Runtimes:
+    devices = {each.name: each.installed_devices() for each in descriptors()}
+    return Runtimes(
+        frozenset(name for name in devices if "cuda" in devices[name]),
+        frozenset(name for name in devices if "cpu" in devices[name]),
+    )
