@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from deployments.specs import ActionSpec, BaseSpec, ChatSpec, GptSpec, Kind, RerankerSpec, Task
+from deployments.specs import (
+    ActionSpec,
+    BaseSpec,
+    ChatSpec,
+    EmbeddingSpec,
+    GptSpec,
+    Kind,
+    RerankerSpec,
+    Task,
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,13 @@ KINDS: dict[Kind, KindEntry] = {
         "/query",
         ("/query", {"state": "AngleToEnemy=8.11"}),
         "actions",
+    ),
+    "embedding": KindEntry(
+        EmbeddingSpec,
+        "deployments.embedding:Embedding",
+        "/v1/embeddings",
+        ("/v1/embeddings", {"input": "Hello!"}),
+        "texts",
     ),
 }
 

@@ -14,13 +14,13 @@ from deployments.budgets import CUDA_CONTEXT_BYTES
 from deployments.engine.interfaces import LoadedModel
 from deployments.errors import LoadError
 from deployments.hardware import cpu_count, return_freed_memory
-from deployments.scoring.interfaces import Scorer
+from deployments.scoring.interfaces import Embedder, Scorer
 from deployments.sizing.backend_descriptor import BackendDescriptor, descriptor_of
-from deployments.specs import ModelSpec, RerankerSpec, Share, TextSpec
+from deployments.specs import EmbeddingSpec, ModelSpec, RerankerSpec, Share, TextSpec
 
 logger = logging.getLogger(__name__)
 
-AnyModel = LoadedModel | Scorer
+AnyModel = LoadedModel | Scorer | Embedder
 """What a backend's `load(spec, share)` returns, for each task."""
 
 Model = TypeVar("Model", bound=AnyModel, covariant=True)
@@ -37,6 +37,8 @@ class Loaded(Generic[Model]):
 def load_model(spec: TextSpec, shares: Sequence[Share]) -> Loaded[LoadedModel]: ...
 @overload
 def load_model(spec: RerankerSpec, shares: Sequence[Share]) -> Loaded[Scorer]: ...
+@overload
+def load_model(spec: EmbeddingSpec, shares: Sequence[Share]) -> Loaded[Embedder]: ...
 def load_model(spec: ModelSpec, shares: Sequence[Share]) -> Loaded[AnyModel]:
     """Try each share's backend in turn: the planned one, then those of `fallback`."""
     failures: list[str] = []

@@ -58,3 +58,12 @@ class RerankerInfo(ModelInfo):
     dtype: str
     gpu_memory_utilization: float
     tensor_parallel_size: int = 1
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EmbeddingInfo(ModelInfo):
+    dimensions: int
+    pooling: str
+    max_input_length: int  # in tokens
+    dtype: str
+    prompt_names: Sequence[str] = ()

@@ -37,6 +37,7 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None  # `none` turns thinking off
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,13 @@ class GenerateRequest:
     stream: bool = True  # if not, the whole reply crosses the handle as one delta
     deadline: float | None = None  # seconds since the epoch
     resume_ids: Sequence[int] = ()  # the start of the reply, which the client already has
+    client: str = ""  # the name of its API key; clients share no cached prefix
+    min_tokens: int = 0  # no token or string ends the reply before this many
+    stop_token_ids: Sequence[int] = ()  # they end the reply even with `ignore_eos`
+    include_stop_text: bool = False  # the stop string that matched stays in the reply
+    skip_special_tokens: bool = True  # if not, control tokens stay in the reply's text
+    add_special_tokens: bool | None = None  # None: before a bare prompt, and not before a template
+    truncate_prompt_tokens: int | None = None  # keep this many of the last; -1 is all that fit
 
     def samples(self, count: int) -> list["GenerateRequest"]:
         """Requests for independent replies. With a seed, each gets the next one."""
@@ -117,6 +125,7 @@ class Delta:
     compute_s: float = 0.0  # since the engine started on the request
     decode_s: float = 0.0  # since its first token
     opening: Opening | None = None  # on a replica's first delta
+    stop_reason: str | int | None = None  # the request's stop string or token that ended the reply
 
 
 def merge(deltas: Sequence[Delta]) -> Delta:
@@ -139,6 +148,7 @@ class ScoreRequest:
     instruction: str | None = None
     document_max_length: int | None = None  # lowers the model's setting
     deadline: float | None = None  # seconds since the epoch
+    client: str = ""
 
 
 @dataclass(frozen=True)
@@ -166,6 +176,25 @@ class PairScore:
 def best_first(scores: Sequence[PairScore], top_n: int | None = None) -> list[int]:
     """Indexes, with ties in input order. Sorted by margin, since scores saturate."""
     return sorted(range(len(scores)), key=lambda index: -scores[index].margin)[:top_n]
+
+
+@dataclass(frozen=True)
+class EmbedRequest:
+    inputs: Sequence[str | Sequence[int]]  # texts, or the model's own token ids
+    prompt_name: str | None = None  # one of the model's prompts; None is its default
+    role: Literal["query", "document"] | None = None  # takes the prompt for this, if there is one
+    truncate: Literal["left", "right"] | None = None  # the end to cut; None refuses a long input
+    normalize: bool | None = None  # None: as the model's files say
+    dimensions: int | None = None
+    deadline: float | None = None  # seconds since the epoch
+    client: str = ""
+
+
+@dataclass(frozen=True)
+class TextVector:
+    data: bytes  # float32, little-endian
+    tokens: int
+    truncated: bool = False
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from deployments.engine.interfaces import Engine, LoadedModel
 from deployments.loading import AnyModel, load_model
 from deployments.model_info import ModelInfo, TextInfo
 from deployments.protocol import Delta, GenerateRequest, Prompt, ReplicaReport, merge, p90
-from deployments.scoring.interfaces import Scorer
+from deployments.scoring.interfaces import Embedder, Scorer
 from deployments.specs import ModelSpec, Share, TextSpec
 from deployments.text.model import TextModel
 
@@ -55,7 +55,7 @@ class Replica(ABC, Generic[Spec, Model, Info]):
         self._reporting = asyncio.create_task(self._keep_reporting(publish))
 
     @abstractmethod
-    async def start(self, model: Model, spec: Spec) -> Engine | Scorer:
+    async def start(self, model: Model, spec: Spec) -> Engine | Scorer | Embedder:
         """Take what the backend loaded, warm it up, and set `info`."""
 
     async def describe(self) -> Info:

@@ -83,6 +83,7 @@ def wanted_share(spec: ModelSpec, anatomy: ModelShape, backend: Backend, device:
         max_concurrency=concurrency,
         kv_tokens=max(context, usual_tokens) if descriptor.keeps_kv(spec, anatomy) else 0,
         num_gpus=gpus,
+        kernels=spec.kernels,
     )
     return with_kv_tokens(spec, anatomy, share, share.kv_tokens)
 

@@ -9,8 +9,8 @@ from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 from deployments.protocol import Sampling
 from deployments.settings import AnyCase, Bytes, Settings
 
-Kind = Literal["chat", "reranker", "action", "gpt"]
-Task = Literal["generate", "score"]
+Kind = Literal["chat", "reranker", "action", "gpt", "embedding"]
+Task = Literal["generate", "score", "embed"]
 
 BACKEND_PACKAGES = {
     "transformers": "deployments.backends.hf",
@@ -56,6 +56,8 @@ class BaseSpec(Settings):
 
     source: str = Field(min_length=1)
     """A hub id, a hub id with a file (`org/repo/file.gguf`), or a local path."""
+    aliases: tuple[str, ...] = ()
+    """More names for the model."""
     revision: str | None = None
     """The hub branch, tag or commit."""
     backend: Annotated[_BackendOrAuto, AnyCase] = "auto"
@@ -68,6 +70,8 @@ class BaseSpec(Settings):
     """`auto` is float32 on a CPU and the checkpoint's type on a GPU."""
     quantization: Annotated[Quantization | None, AnyCase] = None
     """How the weights are compressed."""
+    kernels: Annotated[Literal["auto", "plain"], AnyCase] = "auto"
+    """`plain` turns Fleetserve's own kernels and CUDA graphs off."""
     max_context: int | None = Field(None, ge=8)
     """Tokens of prompt plus reply. By default, the model's own limit."""
     max_concurrency: int | None = Field(None, ge=1)
@@ -78,6 +82,8 @@ class BaseSpec(Settings):
     """The deadline of requests that carry none."""
     replicas: Replicas = Replicas()
     """Bounds for autoscaling."""
+    sleep_after_s: float | None = Field(None, ge=0)
+    """An idle replica gives back its weights and KV after this long, and keeps its process."""
     gpu_fraction: float | None = Field(None, ge=0)
     """GPUs per replica: part of one, or a whole number. By default, sized from the model."""
     cpus: float | None = Field(None, ge=0)
@@ -226,6 +232,14 @@ class RerankerSpec(BaseSpec):
         return self.query_max_length + self.document_max_length + _PAIR_TEMPLATE_TOKENS
 
 
+class EmbeddingSpec(BaseSpec):
+    kind: Annotated[Literal["embedding"], AnyCase] = "embedding"
+    task = "embed"
+
+    matryoshka: bool = False
+    """Whether the model was trained so that a request may ask for fewer `dimensions`."""
+
+
 def _kind_of(spec: Any) -> str | None:
     kind = spec.get("kind") if isinstance(spec, dict) else getattr(spec, "kind", None)
     return kind.strip().lower() if isinstance(kind, str) else None
@@ -235,7 +249,8 @@ ModelSpec = Annotated[
     Annotated[ChatSpec, Tag("chat")]
     | Annotated[RerankerSpec, Tag("reranker")]
     | Annotated[ActionSpec, Tag("action")]
-    | Annotated[GptSpec, Tag("gpt")],
+    | Annotated[GptSpec, Tag("gpt")]
+    | Annotated[EmbeddingSpec, Tag("embedding")],
     Discriminator(
         _kind_of,
         custom_error_type="kind",
@@ -259,3 +274,4 @@ class Share:
     memory_bytes: int = 0  # the estimate for the whole replica
     num_gpus: float = 0
     threads: int | None = None  # None: every core of the node
+    kernels: Literal["auto", "plain"] = "auto"

@@ -30,6 +30,17 @@ class ConfigError(FleetError):
     """The config cannot be used. The message names the key and the cause."""
 
 
+class ClientLimits(Settings):
+    """What the holder of a named key may do. A limit that is left out does not apply."""
+
+    models: tuple[str, ...] | None = None
+    """The models that it may use."""
+    max_concurrency: int | None = Field(None, ge=1)
+    """Its requests in flight, over all models."""
+    tokens_per_minute: int | None = Field(None, ge=1)
+    """Tokens read and written for it, over all models."""
+
+
 class FleetConfig(Settings):
     """The `args` of the application."""
 
@@ -43,10 +54,14 @@ class FleetConfig(Settings):
     """A variable that must hold API keys. By default, FLEETSERVE_API_KEYS if it is set."""
     api_keys_file: str | None = None
     """A file that must hold API keys, one per line."""
+    clients: dict[str, ClientLimits] = Field(default_factory=dict)
+    """Limits, by the name of a key."""
     dashboard_url: str | None = Field(None, pattern="^https?://")
     """Where browsers reach the Ray dashboard, for the console's link. `fleetserve up` sets it."""
     drain_timeout_s: float = Field(600, ge=0)
     """How long a replica that is being stopped may finish its requests."""
+    start_wait_s: float = Field(600, gt=0)
+    """How long a request waits for a model that is starting, before it gets 503."""
 
     @field_validator("models")
     @classmethod

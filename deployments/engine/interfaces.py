@@ -39,6 +39,11 @@ class Job:
     resume_ids: Sequence[int] = ()  # continue after these, without repeating their text
     prefix_reuse: bool = True
     speculation: bool = True
+    client: str = ""  # the prefix cache's namespace, and the unit of fairness
+    min_tokens: int = 0
+    stop_ids: frozenset[int] = frozenset()  # the request's own; reported as `stop_reason`
+    include_stop_text: bool = False
+    shown_ids: frozenset[int] = frozenset()  # control tokens that stay in this reply's text
 
 
 class Engine(Protocol):

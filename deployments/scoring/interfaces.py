@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from deployments.model_info import RerankerInfo
-from deployments.protocol import Activity, PairScore, ScoreRequest
+from deployments.model_info import EmbeddingInfo, RerankerInfo
+from deployments.protocol import Activity, EmbedRequest, PairScore, ScoreRequest, TextVector
 
 
 class Scorer(Protocol):
@@ -20,6 +20,22 @@ class Scorer(Protocol):
 
     def check_health(self) -> None:
         """Raise if the scorer is dead or stalled."""
+
+    def close(self) -> None: ...
+
+
+class Embedder(Protocol):
+    """Texts in, vectors out."""
+
+    info: EmbeddingInfo
+
+    async def embed(self, request: EmbedRequest) -> list[TextVector]:
+        """One vector per input, in order. Cancelling drops the inputs that have not run."""
+
+    def activity(self) -> Activity: ...
+
+    def check_health(self) -> None:
+        """Raise if the embedder is dead or stalled."""
 
     def close(self) -> None: ...
 

@@ -124,7 +124,7 @@ def step_tokens(spec: ModelSpec, share: Share) -> int:
     match spec.task:
         case "generate":
             return STEP_TOKENS[share.device] + share.max_concurrency
-        case "score":
+        case "score" | "embed":
             return max(BATCH_LIMITS[share.device].tokens, share.max_context)
         case _:
             assert_never(spec.task)

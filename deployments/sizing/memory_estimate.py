@@ -60,7 +60,7 @@ def _activation_bytes(spec: ModelSpec, shape: ModelShape, share: Share) -> int:
             # The sampler holds a few float32 copies of each row. A prompt's logprobs need a row
             # for each token.
             output_bytes = (4 * share.max_concurrency + tokens) * shape.vocab_size * 4
-        case "score":
+        case "score" | "embed":
             output_bytes = 0
         case _:
             assert_never(spec.task)

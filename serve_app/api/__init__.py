@@ -1,1 +1,1 @@
-"""One module per wire dialect. None imports another."""
+"""One module per dialect. None imports another."""

@@ -28,10 +28,22 @@ _JSON_START = re.compile(r"\s*(?:([^\s\[{]+)\[ARGS\]\s*)?(?=[\[{])")
 
 
 @dataclass(frozen=True)
+class CallDelta:
+    """The next part of a tool call. A call's first has `opens`, and its arguments join to JSON."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+    opens: bool
+
+
+@dataclass(frozen=True)
 class Parts:
     reasoning: str
     content: str
-    calls: list[dict[str, Any]]  # in OpenAI's form
+    calls: list[dict[str, Any]]  # those that are now complete, in OpenAI's form
+    call_deltas: list[CallDelta]
 
 
 class ReplyParser:
@@ -54,8 +66,12 @@ class ReplyParser:
         content, calls = self._tools.feed(content, final) if self._tools else (content, [])
         if not self._conversation.parallel_tool_calls:
             calls = calls[: 1 - len(self.calls)]
+        deltas = [
+            CallDelta(index, call["id"], **call["function"], opens=True)
+            for index, call in enumerate(calls, len(self.calls))
+        ]
         self.calls += calls
-        return Parts(reasoning, content, calls)
+        return Parts(reasoning, content, calls, deltas)
 
     def finish_reason(self, delta: Delta) -> str | None:
         return "tool_calls" if self.calls and delta.finish_reason == "stop" else delta.finish_reason

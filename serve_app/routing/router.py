@@ -18,9 +18,11 @@ from deployments.errors import DeadlineExceeded, Overloaded, Unavailable
 from deployments.protocol import (
     Conversation,
     Delta,
+    EmbedRequest,
     GenerateRequest,
     PairScore,
     ScoreRequest,
+    TextVector,
     merge,
 )
 from deployments.specs import ModelSpec
@@ -81,6 +83,15 @@ class Model:
             scores = await self._call("score", (request,), request.deadline)
             timing.scored(sum(score.tokens for score in scores))
             return scores
+
+    async def embed(
+        self, request: EmbedRequest, deadline_ms: float | None = None
+    ) -> list[TextVector]:
+        request = replace(request, deadline=self._deadline(deadline_ms))
+        with self._admitted(1), self.meter.timing() as timing:
+            vectors = await self._call("embed", (request,), request.deadline)
+            timing.scored(sum(vector.tokens for vector in vectors))
+            return vectors
 
     async def call(self, method: str, *args: Any) -> Any:
         """Any other method of a replica, such as `tokenize`."""

@@ -7,7 +7,7 @@ from deployments.specs import ModelSpec
 
 
 class Transformers(TorchBackend):
-    loaders = {"generate": "generate", "score": "score"}
+    loaders = {"generate": "generate", "score": "score", "embed": "embed"}
     quantizations = INTEGER_TYPES | CHECKPOINT_TYPES
     reranker_families = frozenset({"cross_encoder", "qwen3", "kalm"})
 

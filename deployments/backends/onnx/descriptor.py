@@ -11,7 +11,7 @@ _EXPORT_COPIES = 3  # of the float32 weights, at the peak of an export
 
 
 class Onnx(BackendDescriptor):
-    loaders = {"generate": "generate", "score": "score"}
+    loaders = {"generate": "generate", "score": "score", "embed": "embed"}
     formats = ("onnx", "safetensors", "pickle")
     quantizations = INTEGER_TYPES
     extra = "onnx"

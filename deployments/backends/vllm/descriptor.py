@@ -11,7 +11,7 @@ from deployments.specs import Device, ModelSpec, Share
 
 
 class Vllm(BackendDescriptor):
-    loaders = {"generate": "generate", "score": "score"}
+    loaders = {"generate": "generate", "score": "score", "embed": "embed"}
     quantizations = CHECKPOINT_TYPES
     reranker_families = frozenset({"cross_encoder", "qwen3"})
     first_choice_for = frozenset({"reranker"})

@@ -1,0 +1,28 @@
+"""The dialects that the ingress mounts."""
+
+from serve_app.api import (
+    action,
+    chat,
+    cohere,
+    console,
+    docs,
+    gpt,
+    openai,
+    rerank,
+    status,
+    tei,
+    tokens,
+    vllm_score,
+)
+
+AT_ROOT = (
+    status.probes,
+    status.routes,
+    console.routes,
+    docs.routes,
+    *(module.routes for module in (openai, tokens, cohere, vllm_score)),
+)
+"""Those that name the model in the body, or need none."""
+
+PER_MODEL = tuple(module.routes for module in (chat, rerank, tei, action, gpt))
+"""At the root for the default model of their kind, and under `/models/{name}` for any."""
