@@ -35,6 +35,9 @@ class ControlTokenEscape:
             return [self.mark(item, keep_markers) for item in value]
         return value
 
+    def controls_in(self, text: str) -> list[str]:
+        return self._split(text)[1::2]
+
     def encode(self, text: str) -> list[int]:
         if _MARK not in text:
             return self._tokenizer.encode(text)
@@ -49,6 +52,16 @@ class ControlTokenEscape:
 
 def unmark(text: str) -> str:
     return text.replace(_MARK, "")
+
+
+def last_characters(text: str, count: int) -> str:
+    """The end of a marked text, in which marks do not count and none is cut in two."""
+    kept = []
+    for part in reversed(text.split(_MARK)):
+        kept.append(part[max(0, len(part) - count) :])
+        if (count := count - len(part)) <= 0:
+            break
+    return _MARK.join(reversed(kept))
 
 
 def _any_of(texts: Iterable[str]) -> str:

@@ -36,6 +36,8 @@ class ChatTemplate:
         self._default = named.get("default") or next(iter(named.values()))
         self._with_tools = named.get("tool_use", self._default)
         self._tool_format = tools.detect_format(self._with_tools)
+        self.format_name = self._tool_format or "generic"
+        self.format_reason = None if self._tool_format else "its template has no known tool format"
         self._tokens = tokens
         self._escape = escape
 

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,10 @@ class HfTokenizer:
     @classmethod
     def load(cls, folder: Path, trust_remote_code: bool = False) -> "HfTokenizer":
         try:
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            # With `mistral_common` installed, a `tekken.json` selects a class with another API.
+            tokenizer = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=trust_remote_code, mistral_format=False
+            )
         except Exception as error:
             raise LoadError(f"cannot load the tokenizer in {folder}: {error}") from error
         # Given a config and no vocabulary, transformers makes up a tokenizer with no words.
@@ -52,11 +55,11 @@ class HfTokenizer:
                 text, add_special_tokens=add_bos, split_special_tokens=not controls, verbose=False
             )
 
-    def decode(self, ids: Sequence[int]) -> str:
-        shown = [i for i in ids if i not in self._hidden and i < self._size]
+    def decode(self, ids: Sequence[int], shown: Collection[int] = ()) -> str:
+        kept = [i for i in ids if (i not in self._hidden or i in shown) and i < self._size]
         if self._fast:
-            return self._fast.decode(shown, skip_special_tokens=False)
-        return self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+            return self._fast.decode(kept, skip_special_tokens=False)
+        return self._tokenizer.decode(kept, clean_up_tokenization_spaces=False)
 
     def piece(self, token: int) -> bytes:
         if token >= self._size:  # the logits are often padded beyond the vocabulary

@@ -28,8 +28,8 @@ class PieceTokenizer(ABC):
     @abstractmethod
     def encode(self, text: str, *, add_bos: bool = False, controls: bool = True) -> list[int]: ...
 
-    def decode(self, ids: Sequence[int]) -> str:
-        text = b"".join(self.piece(token) for token in ids if token not in self._hidden)
+    def decode(self, ids: Sequence[int], shown: Collection[int] = ()) -> str:
+        text = b"".join(self.piece(i) for i in ids if i not in self._hidden or i in shown)
         return (text.removeprefix(b" ") if self._prefixes_space else text).decode(errors="replace")
 
     def piece(self, token: int) -> bytes:

@@ -10,6 +10,8 @@ from deployments.errors import InvalidRequest
 from deployments.protocol import Conversation
 from serve_app.http.limits import MAX_MESSAGES, MAX_TOOLS, Body, SchemaSized
 
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
 
 class ContentPart(BaseModel):
     type: str
@@ -63,6 +65,8 @@ class Message(BaseModel):
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
+    """Another name for `reasoning_content`."""
     tool_calls: list[PastCall] | None = None
     function_call: FunctionCall | None = None
     tool_call_id: str | None = None
@@ -82,7 +86,10 @@ class Message(BaseModel):
         if not isinstance(content, str):
             content = "\n".join(getattr(part, part.type) for part in content)
         message: dict[str, Any] = {"role": role, "content": content}
-        message |= self.model_dump(include={"name", "reasoning_content"}, exclude_none=True)
+        if self.name is not None:
+            message["name"] = self.name
+        if reasoning := self.reasoning_content or self.reasoning:
+            message["reasoning_content"] = reasoning
         legacy = [PastCall(function=self.function_call)] if self.function_call else []
         if role == "assistant" and (calls := self.tool_calls or legacy):
             message["tool_calls"] = [call.for_template() for call in calls]
@@ -131,6 +138,8 @@ class ConversationBody(Body):
     continue_final_message: bool = False
     """Go on with the last message, in place of starting a new one."""
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: ReasoningEffort | None = None
+    """For a model whose template has such a switch. `none` turns thinking off."""
 
     def conversation(self) -> Conversation:
         if self.continue_final_message and self.add_generation_prompt:
@@ -161,4 +170,5 @@ class ConversationBody(Body):
             ),
             continue_final_message=self.continue_final_message,
             template_kwargs=self.chat_template_kwargs or {},
+            reasoning_effort=self.reasoning_effort,
         )
