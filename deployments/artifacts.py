@@ -1,7 +1,8 @@
-"""The cache of files derived from a model, such as a GGUF conversion or an ONNX export.
+"""The caches of derived files, such as a GGUF conversion or the compiled kernels.
 
-An entry is a folder under the Hugging Face assets cache, keyed by the source's content and the
-settings. It appears whole or not at all, and processes that want it at once build it once.
+An entry is a folder, keyed by all that it depends on. It appears whole or not at all, and processes
+that want it at once build it once. What is derived from a model is in the Hugging Face assets
+cache, which nodes may share. What holds for one machine is in the user's cache directory.
 """
 
 import hashlib
@@ -38,17 +39,11 @@ def cached_artifact(
     `settings` is whatever else the result depends on, as JSON. `build` gets an empty folder,
     which is renamed afterwards.
     """
-    identity = json.dumps([_revision(source), source.file, version, settings], sort_keys=True)
-    key = hashlib.sha256(identity.encode()).hexdigest()[:20]
+    key = _key([_revision(source), source.file, version, settings])
     label = re.sub(r"[^\w.-]+", "--", source.folder.name if source.folder else source.repo_id)
     try:
         entry = cached_assets_path("fleetserve", kind, label or "model") / key
-        if not entry.is_dir():
-            # The kernel releases the lock of a process that dies, so nobody waits for ever.
-            with FileLock(entry.with_suffix(".lock")):
-                if not entry.is_dir():
-                    logger.info("Writing %s as %s to %s", source, kind, entry)
-                    _publish(entry, build)
+        _ensure(entry, build)
     except OSError as error:
         raise LoadError(
             f"cannot write {source} as {kind}: {error}. HF_ASSETS_CACHE moves the cache"
@@ -56,10 +51,38 @@ def cached_artifact(
     return entry
 
 
+def cached_on_machine(kind: str, identity: object, build: Callable[[Path], object]) -> Path:
+    """The folder that `build` filled for this JSON `identity`. Raises OSError if it cannot be."""
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    entry = Path(home, "fleetserve", kind, _key(identity))
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    _ensure(entry, build)
+    return entry
+
+
+def file_identity(path: Path) -> list[object]:
+    """Changes when the file is replaced or written to."""
+    stat = path.stat()
+    return [str(path.resolve()), stat.st_size, stat.st_mtime_ns]
+
+
 def flush_to_disk(path: Path) -> None:
     """Call before a rename: a power cut could otherwise leave an empty file under the new name."""
     with path.open("rb") as file:
         os.fsync(file.fileno())
+
+
+def _key(identity: object) -> str:
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def _ensure(entry: Path, build: Callable[[Path], object]) -> None:
+    if not entry.is_dir():
+        # The kernel releases the lock of a process that dies, so nobody waits for ever.
+        with FileLock(entry.with_suffix(".lock")):
+            if not entry.is_dir():
+                logger.info("Writing %s", entry)
+                _publish(entry, build)
 
 
 def _revision(source: Source) -> object:

@@ -2,7 +2,7 @@
 
 import ctypes
 import mmap
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from ctypes import c_int, c_int64, c_void_p
 
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from deployments.kernels.cpu.build import load_kernels
+from deployments.kernels.cpu.build import load_kernels, why_no_kernels
+from deployments.specs import Share
 from deployments.torch_runtime.quantization import Int8Linear
+from deployments.torch_runtime.trial import KernelReport
 
 _FLOAT32, _BFLOAT16, _INT8, _Q8 = range(4)  # as in kernels.h
 _REGION_BYTES = 256 << 20
@@ -105,6 +107,36 @@ class PackedLinear(nn.Module):
 def _narrowest(weight: Tensor) -> Tensor:
     narrow = weight.to(torch.bfloat16)
     return narrow if torch.equal(narrow.float(), weight) else weight
+
+
+def pack_model(
+    model: nn.Module, share: Share, run: Callable[[], object] | None = None
+) -> KernelReport:
+    """Packs the linear layers if the share and the machine allow it.
+
+    With `run`, only those that it calls: a model may read the others' weights itself.
+    """
+    if share.kernels == "plain":
+        return KernelReport("plain", "the config says `kernels: plain`")
+    if share.device != "cpu":
+        return KernelReport("plain", "Fleetserve has no GPU kernels for this model")
+    if reason := why_no_kernels():
+        return KernelReport("plain", reason)
+    pack_linears(model, skip=_uncalled(model, run) if run else ())
+    if not any(isinstance(each, PackedLinear) for each in model.modules()):
+        return KernelReport("plain", "they take no linear layer of this model's type or dtype")
+    return KernelReport("cpu", None)
+
+
+def _uncalled(model: nn.Module, run: Callable[[], object]) -> set[nn.Module]:
+    uncalled = {each for each in model.modules() if _can_pack(each)}
+    hooks = [each.register_forward_hook(lambda m, *_: uncalled.discard(m)) for each in uncalled]
+    try:
+        run()
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return uncalled
 
 
 def pack_linears(model: nn.Module, skip: Collection[nn.Module] = ()) -> None:

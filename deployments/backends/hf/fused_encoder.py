@@ -1,16 +1,41 @@
-"""Describes a packed BERT-style classifier to the fused layers, which never see its padding."""
+"""Describes a packed BERT-style encoder to the fused layers, which take sequences unpadded."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from deployments.kernels.cpu.attention import Layout
 from deployments.kernels.cpu.build import is_builtin
+from deployments.specs import Share
 from deployments.torch_runtime.fused_layers import FusedLayers, Layer
+from deployments.torch_runtime.packed_linear import pack_model
+from deployments.torch_runtime.trial import TRIAL_TOKENS, KernelReport, is_exact, mismatch
 
 _FAMILIES = ("bert", "roberta", "xlm_roberta", "camembert")
+
+Ints = NDArray[np.int64]
+
+
+@torch.no_grad()
+def accelerate_encoder(model: Any, share: Share) -> "tuple[FusedEncoder | None, KernelReport]":
+    """Packs the body of any model, and fuses it if it is BERT-style and passes a trial."""
+    if not is_builtin(model, _FAMILIES):
+        return None, pack_model(model.base_model, share)
+    ids = torch.arange(TRIAL_TOKENS) + model.config.vocab_size // 2
+    sequences = ids[:3], ids[3:]
+    expected = [model.base_model(each[None].to(model.device))[0][0] for each in sequences]
+    report = pack_model(model.base_model, share)
+    if report.kernels == "plain" or not can_fuse(model):
+        return None, report
+    encoder = FusedEncoder(model)
+    found = encoder.states(ids.numpy(), np.array([len(each) for each in sequences]))
+    if fault := mismatch(found, torch.cat(expected), is_exact(model), "states"):
+        return None, KernelReport.unfused(fault)
+    return encoder, report
 
 
 def _layers(model: Any) -> list[Layer]:
@@ -40,14 +65,44 @@ class FusedEncoder:
         self._model, config = model, model.config
         heads, epsilon = config.num_attention_heads, config.layer_norm_eps
         self._layers = FusedLayers(_layers(model), heads, "gelu", epsilon, norm_first=False)
+        head = getattr(model.base_model, "pooler", None), getattr(model, "classifier", None)
+        # In float32, since bfloat16 scores would often tie.
+        self._head = [each.float() for each in head if each is not None]
+
+    @torch.inference_mode()
+    def states(
+        self, ids: Ints, lengths: Ints, type_ids: Ints | None = None, first_only: bool = False
+    ) -> Tensor:
+        """float32 [tokens, width] for sequences laid end to end, or each one's first row only."""
+        starts = lengths.cumsum() - lengths
+        types = np.zeros_like(ids) if type_ids is None else type_ids
+        inputs = ids, types, self._positions(ids, np.repeat(starts, lengths))
+        x = self._model.base_model.embeddings(*(torch.from_numpy(each)[None] for each in inputs))
+        rows = np.arange(len(ids))
+        layout = Layout(((len(each), each) for each in np.split(rows, starts[1:])), causal=False)
+        wanted = torch.from_numpy(starts if first_only else rows)
+        return self._layers.encode(x[0].float(), layout, wanted)
+
+    @torch.inference_mode()
+    def logits(self, ids: Ints, lengths: Ints, type_ids: Ints | None = None) -> Tensor:
+        """A classifier's [sequences, labels]."""
+        x = self.states(ids, lengths, type_ids, first_only=True)[:, None]
+        for module in self._head:
+            x = module(x)
+        return x
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """The logits, for the inputs of the model's own forward pass."""
-        body, mask = self._model.base_model, inputs["attention_mask"]
-        x = body.embeddings(inputs["input_ids"], inputs.get("token_type_ids"))[mask.bool()]
-        lengths = mask.sum(dim=1)
-        starts = lengths.cumsum(dim=0) - lengths  # the head reads only each sequence's first token
-        rows = np.split(np.arange(len(x)), starts[1:].tolist())
-        layout = Layout(((len(each), each) for each in rows), causal=False)
-        states = self._layers.encode(x, layout, starts)[:, None]
-        return self._model.classifier(body.pooler(states) if body.pooler else states)
+        """The logits, for the padded inputs of the model's own forward pass."""
+        mask, types = inputs["attention_mask"].bool(), inputs.get("token_type_ids")
+        type_ids = None if types is None else types[mask].numpy()
+        return self.logits(inputs["input_ids"][mask].numpy(), mask.sum(dim=1).numpy(), type_ids)
+
+    def _positions(self, ids: Ints, starts: Ints) -> Ints:
+        """`starts` has the row at which each token's sequence starts."""
+        if self._model.config.model_type == "bert":
+            return np.arange(len(ids)) - starts
+        # RoBERTa counts on from the id of its padding token, and skips that token in a text.
+        pad_id = self._model.config.pad_token_id
+        counts = ids != pad_id
+        totals = counts.cumsum()
+        return (totals - (totals - counts)[starts]) * counts + pad_id

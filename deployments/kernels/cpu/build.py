@@ -1,20 +1,26 @@
-"""Compiles the C kernels of this folder for this very CPU, once per process, in about a second."""
+"""Compiles the C kernels of this folder for this processor, once for each machine.
+
+The library is cached by its sources, flags, compiler and processor.
+"""
 
 import ctypes
 import logging
 import subprocess
 import tempfile
-from collections.abc import Collection
-from functools import cache
+from collections.abc import Collection, Sequence
+from functools import cache, partial
 from pathlib import Path
 
 import torch  # noqa: F401  # first, so that the kernels share its OpenMP threads
 
+from deployments.artifacts import cached_on_machine, file_identity
 from deployments.hardware import c_compiler
 
 logger = logging.getLogger(__name__)
 
-_SOURCES = sorted(Path(__file__).parent.glob("*.c"))
+COMPILE_TIMEOUT_S = 180
+_FOLDER = Path(__file__).parent
+_LIBRARY = "kernels.so"
 _FLAGS = (
     "-O3",
     "-march=native",
@@ -24,24 +30,68 @@ _FLAGS = (
     "-shared",
     "-fPIC",
 )
+_PROCESSOR_KEYS = ("model name", "flags", "Features", "CPU part", "isa", "cpu\t")
+
+
+class KernelError(Exception):
+    """The kernels cannot be used on this machine. The message says why."""
+
+
+def load_kernels() -> ctypes.CDLL | None:
+    """None where they cannot be built; `why_no_kernels` then has the reason."""
+    return _loaded()[0]
+
+
+def why_no_kernels() -> str | None:
+    return _loaded()[1]
 
 
 @cache
-def load_kernels() -> ctypes.CDLL | None:
-    """None, with a warning that says why, where they cannot be built."""
+def _loaded() -> tuple[ctypes.CDLL | None, str | None]:
+    try:
+        return build_kernels(), None
+    except KernelError as error:
+        logger.warning("Using torch's slower CPU kernels in place of Fleetserve's: %s", error)
+        return None, str(error)
+
+
+def build_kernels(extra_flags: Sequence[str] = ()) -> ctypes.CDLL:
+    """Raises KernelError."""
     if (compiler := c_compiler()) is None:
-        cause = "they need Linux and gcc"
-    else:
-        try:
-            with tempfile.TemporaryDirectory() as folder:
-                library = Path(folder) / "kernels.so"
-                command = [compiler, *_FLAGS, *map(str, _SOURCES), "-o", str(library), "-lm"]
-                subprocess.run(command, check=True, capture_output=True, text=True)
-                return ctypes.CDLL(str(library))
-        except (OSError, subprocess.CalledProcessError) as error:
-            cause = getattr(error, "stderr", None) or str(error)
-    logger.warning("Using torch's slower CPU kernels in place of Fleetserve's: %s", cause)
-    return None
+        raise KernelError("the CPU kernels need Linux and gcc")
+    flags = [*_FLAGS, *extra_flags]
+    build = partial(compile_kernels, compiler, flags)
+    try:
+        sources = [path.read_text() for path in sorted(_FOLDER.glob("*.[ch]"))]
+        identity = [sources, flags, file_identity(Path(compiler)), _processor()]
+        return ctypes.CDLL(str(cached_on_machine("kernels", identity, build) / _LIBRARY))
+    except OSError as error:  # a cache that is read-only, damaged or mounted noexec
+        logger.warning("Compiling the CPU kernels without their cache: %s", error)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            return ctypes.CDLL(str(build(Path(folder))))
+    except OSError as error:
+        raise KernelError(f"the CPU kernels cannot be loaded: {error}") from error
+
+
+def compile_kernels(compiler: str, flags: Sequence[str], folder: Path) -> Path:
+    library = folder / _LIBRARY
+    command = [compiler, *flags, *map(str, sorted(_FOLDER.glob("*.c"))), "-o", str(library), "-lm"]
+    try:
+        subprocess.run(
+            command, check=True, capture_output=True, errors="replace", timeout=COMPILE_TIMEOUT_S
+        )
+    except subprocess.TimeoutExpired:
+        raise KernelError(f"gcc took over {COMPILE_TIMEOUT_S} s for the CPU kernels") from None
+    except subprocess.CalledProcessError as error:
+        raise KernelError(f"gcc cannot compile the CPU kernels: {error.stderr[:500]}") from None
+    return library
+
+
+def _processor() -> list[str]:
+    """What `-march=native` depends on."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return sorted({line for line in lines if line.startswith(_PROCESSOR_KEYS)})
 
 
 def is_builtin(model: object, families: Collection[str]) -> bool:

@@ -6,13 +6,13 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from deployments.backends.hf.fused_decoder import FusedDecoder
-from deployments.backends.hf.fused_encoder import FusedEncoder
+from deployments.backends.hf.fused_encoder import accelerate_encoder
 from deployments.engine.interfaces import Chunk
 from deployments.kernels.cpu import build as cpu_kernels
 from deployments.torch_runtime.packed_linear import PackedLinear, Packer, pack_linears
 from deployments.torch_runtime.paged_kv import PagedRunner
 from deployments.torch_runtime.quantization import Int8Linear
-from tests.support.models import TINY, plain_logits, tiny_model
+from tests.support.models import TINY, cpu_share, plain_logits, tiny_model
 from tests.support.runner_suite import random_tokens
 
 needs_kernels = pytest.mark.skipif(not cpu_kernels.c_compiler(), reason="needs Linux and gcc")
@@ -69,9 +69,8 @@ def packer(request):
     """Each width of vector has code of its own, and a machine would run only its widest."""
     if request.param != "native" and torch.backends.cpu.get_cpu_capability()[:3] != "AVX":
         pytest.skip(f"needs AVX2, which this {platform.machine()} lacks")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu_kernels, "_FLAGS", (*cpu_kernels._FLAGS, f"-march={request.param}"))
-        return Packer(cpu_kernels.load_kernels.__wrapped__())
+    flags = [] if request.param == "native" else [f"-march={request.param}"]
+    return Packer(cpu_kernels.build_kernels(flags))
 
 
 @needs_kernels
@@ -136,15 +135,16 @@ def test_the_fused_encoder_equals_transformers_at_every_length(family):
         "token_type_ids": torch.randint(2, mask.shape),
     }
     expected = model(**inputs).logits
-    pack_linears(model.base_model)
-    torch.testing.assert_close(FusedEncoder(model)(inputs), expected, atol=1e-5, rtol=0)
+    encoder, report = accelerate_encoder(model, cpu_share())
+    assert report == ("cpu", None)
+    torch.testing.assert_close(encoder(inputs), expected, atol=1e-5, rtol=0)
 
 
 def test_without_a_compiler_torch_runs_it_and_the_log_says_why(monkeypatch, caplog):
     monkeypatch.setattr(cpu_kernels, "c_compiler", lambda: None)
-    cpu_kernels.load_kernels.cache_clear()
+    cpu_kernels._loaded.cache_clear()
     try:
         assert not isinstance(packed(nn.Linear(4, 4)), PackedLinear)
     finally:
-        cpu_kernels.load_kernels.cache_clear()
+        cpu_kernels._loaded.cache_clear()
     assert "gcc" in caplog.text

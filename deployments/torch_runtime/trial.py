@@ -1,0 +1,90 @@
+"""The trial at load: a fast path is used only if it matches a plain one on a few tokens."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from deployments.engine.interfaces import Chunk, Runner
+from deployments.torch_runtime.paged_kv import Batch, PagedRunner
+
+logger = logging.getLogger(__name__)
+
+TRIAL_TOKENS = 8
+"""In each of the trial's two sequences."""
+
+
+class KernelReport(NamedTuple):
+    """For `ModelInfo.kernels` and `kernels_reason`."""
+
+    kernels: str
+    reason: str | None
+
+    @classmethod
+    def unfused(cls, fault: str) -> "KernelReport":
+        """The linear layers run on the CPU kernels, but the fused layers failed their trial."""
+        logger.warning("This model's layers are not fused: %s", fault)
+        return cls("cpu", f"its layers are not fused: {fault}")
+
+
+def is_exact(model: Any) -> bool:
+    """Whether two correct ways to compute a transformers model differ only by float32 rounding."""
+    return model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
+
+
+def mismatch(found: Tensor, expected: Tensor, exact: bool, what: str = "logits") -> str | None:
+    """How far off `found` is, if that is more than rounding explains."""
+    found, expected = found.float().cpu(), expected.float().cpu()
+    error = (found - expected).norm() / expected.norm().clamp(min=1e-30)
+    if error <= (1e-4 if exact else 5e-2):
+        return None
+    return f"its {what} were off by {error:.2%} in a trial"
+
+
+class Trial:
+    """Two short sequences, in interleaved chunks, against the model's plain forward pass."""
+
+    def __init__(self, model: Any) -> None:
+        """For a transformers model."""
+        self._record(
+            lambda ids: model(input_ids=torch.tensor([ids], device=model.device)).logits[0],
+            model.get_input_embeddings().weight.shape[0],
+            is_exact(model),
+        )
+
+    @classmethod
+    def of_function(
+        cls, logits_of: Callable[[list[int]], Tensor], vocab_size: int, exact: bool
+    ) -> "Trial":
+        """For any reference that gives one sequence's [tokens, vocab] logits."""
+        trial = cls.__new__(cls)
+        trial._record(logits_of, vocab_size, exact)
+        return trial
+
+    @torch.inference_mode()
+    def _record(self, logits_of: Callable[[list[int]], Tensor], vocab: int, exact: bool) -> None:
+        generator = torch.Generator().manual_seed(0)
+        tokens = torch.randint(vocab // 4, vocab // 2, (2, TRIAL_TOKENS), generator=generator)
+        self._tokens: list[list[int]] = tokens.tolist()
+        self._expected = torch.stack([logits_of(row).float().cpu() for row in self._tokens])
+        self._exact = exact
+        self.vocab_size = self._expected.shape[-1]
+
+    def run(self, runner: Runner) -> str | None:
+        """What went wrong, if anything."""
+        for start, end in ((0, 4), (4, 7), (7, TRIAL_TOKENS)):
+            chunks = [Chunk(i, start, self._tokens[i][start:end], end - start) for i in (0, 1)]
+            expected = self._expected[:, start:end].flatten(0, 1)
+            try:
+                fault = mismatch(runner.forward(chunks), expected, self._exact)
+            except Exception as failure:
+                return str(failure) or type(failure).__name__
+            if fault:
+                return fault
+        return None
+
+    def run_on(self, forward: Callable[[Batch], Tensor]) -> str | None:
+        """The same for a model's function over a KV pool on the CPU."""
+        return self.run(PagedRunner(forward, self.vocab_size, 2 * TRIAL_TOKENS, "cpu"))
