@@ -22,6 +22,17 @@ class UnknownModel(InvalidRequest):
     """The fleet has no such model."""
 
 
+class PromptTooLong(InvalidRequest):
+    """`tokens` is an estimate when the text was too long to tokenise."""
+
+    def __init__(
+        self, message: str, field: str | None = None, tokens: int = 0, maximum: int = 0
+    ) -> None:
+        super().__init__(message, field, "context_length_exceeded")
+        self.tokens = tokens
+        self.maximum = maximum
+
+
 class Overloaded(FleetError):
     """The model's queue is full."""
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -14,9 +14,13 @@ from deployments.specs import GptSpec
 
 class Gpt(TextReplica[GptSpec]):
     async def start(self, model: LoadedModel, spec: GptSpec) -> Engine:
-        self._spec = spec
         self._cache: OrderedDict[bytes, Delta] = OrderedDict()  # least recently used first
         return await super().start(model, spec)
+
+    async def reconfigure(self, user_config: Mapping[str, object]) -> None:
+        await super().reconfigure(user_config)
+        self._cache.clear()  # its replies were made under the old settings
+        self.info = replace(self.info, cache_size=0)
 
     async def reply(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
         key = self._key(request)
@@ -34,7 +38,7 @@ class Gpt(TextReplica[GptSpec]):
 
     def _key(self, request: GenerateRequest) -> bytes | None:
         """A digest of all that shapes the reply, if the same request would get it again."""
-        sampling = replace(self._spec.default_sampling(), **request.sampling)
+        sampling = replace(self.spec.default_sampling(), **request.sampling)
         repeatable = sampling.temperature == 0 or sampling.seed is not None
         # Logprobs would make an entry thousands of times larger.
         if not repeatable or request.resume_ids or request.logprobs is not None:
@@ -44,7 +48,7 @@ class Gpt(TextReplica[GptSpec]):
 
     def _store(self, key: bytes, reply: Delta) -> None:
         self._cache[key] = reply
-        if len(self._cache) > self._spec.cache_size:
+        if len(self._cache) > self.spec.cache_size:
             self._cache.popitem(last=False)
         self.info = replace(self.info, cache_size=len(self._cache))
 

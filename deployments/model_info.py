@@ -16,6 +16,7 @@ class ModelInfo(Mapping[str, object]):
     # The replica fills these in.
     backend: str | None = None
     fallback_reason: str | None = None  # why the earlier backends were passed over
+    wake_s: float | None = None  # what its latest wake from sleep took
 
     def __getitem__(self, name: str) -> object:
         if name not in self.__dataclass_fields__ or (value := getattr(self, name)) is None:

@@ -1,12 +1,14 @@
-"""What every model deployment does besides its work: load, warm up, report, and stay healthy."""
+"""What every model deployment does besides its work: load, warm up, sleep, report, stay healthy."""
 
 import asyncio
+import gc
+import logging
 import os
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from typing import Generic, TypeVar, cast
 
@@ -15,14 +17,22 @@ from ray import serve
 from ray.serve import metrics
 
 from deployments.engine.interfaces import Engine, LoadedModel
+from deployments.hardware import return_freed_memory
 from deployments.loading import AnyModel, load_model
 from deployments.model_info import ModelInfo, TextInfo
-from deployments.protocol import Delta, GenerateRequest, Prompt, ReplicaReport, merge, p90
+from deployments.protocol import Activity, Delta, GenerateRequest, Prompt, ReplicaReport, merge, p90
 from deployments.scoring.interfaces import Embedder, Scorer
+from deployments.sleep.cycle import SleepCycle
+from deployments.sleep.ledger import Claim
+from deployments.sleep.node_ledger import open_node_ledger
+from deployments.sleep.suspension import Suspension, suspension_of
 from deployments.specs import ModelSpec, Share, TextSpec
 from deployments.text.model import TextModel
 
+logger = logging.getLogger(__name__)
+
 Publish = Callable[[ReplicaReport], Awaitable[None]]
+Runtime = Engine | Scorer | Embedder
 Spec = TypeVar("Spec", bound=ModelSpec)
 Text = TypeVar("Text", bound=TextSpec)
 Model = TypeVar("Model", bound=AnyModel)
@@ -38,32 +48,57 @@ class Replica(ABC, Generic[Spec, Model, Info]):
     """Ray Serve sends no request until the constructor has returned."""
 
     info: Info
+    _model: Model | None = None  # None while a backend that cannot be suspended sleeps
+    _runtime: Runtime | None = None
+    _suspension: Suspension | None = None
 
     async def __init__(  # type: ignore[misc]
-        self, name: str, spec: Spec, shares: Sequence[Share], publish: Publish
+        self,
+        name: str,
+        spec: Spec,
+        shares: Sequence[Share],
+        publish: Publish,
+        version: str = "",
+        claim: Claim | None = None,
     ) -> None:
-        self.name = name
+        """`version` names the weights. `claim` is for a node whose memory is oversubscribed."""
+        self.name, self.spec, self.version = name, spec, version
         self.worker = serve.get_replica_context().replica_id.unique_id
-        loaded = await asyncio.to_thread(lambda: load_model(spec, shares))
-        self.share = loaded.share
         self._latencies: deque[tuple[float, float]] = deque(maxlen=1000)  # when, and how long
-        self._runtime = await self.start(cast(Model, loaded.model), spec)
-        self.info = replace(
-            self.info, backend=loaded.share.backend, fallback_reason=loaded.fallback_reason
-        )
+        ledger = await asyncio.to_thread(open_node_ledger, claim, self.worker) if claim else None
+        self._cycle = SleepCycle(self._sleep, self._wake, ledger)
+        self._cycle.configure(spec.sleep_after_s, spec.priority)
+        await self._cycle.start(lambda: self._load(shares))
         await publish(self._report())
         self._reporting = asyncio.create_task(self._keep_reporting(publish))
 
     @abstractmethod
-    async def start(self, model: Model, spec: Spec) -> Engine | Scorer | Embedder:
+    async def start(self, model: Model, spec: Spec) -> Runtime:
         """Take what the backend loaded, warm it up, and set `info`."""
+
+    def stop(self) -> None:
+        """Drop whatever `start` kept of the model, so that its memory can be freed."""
+
+    @asynccontextmanager
+    async def awake(self) -> AsyncIterator[Model]:
+        """Holds the replica awake for one request, and wakes it first if need be."""
+        async with self._cycle.awake():
+            assert self._model is not None
+            yield self._model
+
+    async def reconfigure(self, user_config: Mapping[str, object]) -> None:
+        """Takes the settings that need no load."""
+        self.spec = cast(Spec, self.spec.model_validate(user_config["spec"]))
+        self._cycle.configure(self.spec.sleep_after_s, self.spec.priority)
 
     async def describe(self) -> Info:
         return self.info
 
     async def check_health(self) -> None:
         try:
-            self._runtime.check_health()
+            self._cycle.check_health()
+            if self._runtime:
+                self._runtime.check_health()
         except Exception:
             # Serve would drain this replica, and its requests would wait on an engine that will
             # never answer. Once the process is gone, the ingress moves them.
@@ -73,19 +108,62 @@ class Replica(ABC, Generic[Spec, Model, Info]):
     async def record_autoscaling_stats(self) -> dict[str, float]:
         since_s = time.monotonic() - _LATENCY_WINDOW_S
         recent = [seconds for at_s, seconds in self._latencies if at_s > since_s]
-        return {"latency_ms": 1000 * p90(recent)}
+        return {"latency_ms": 1000 * p90(recent), "kv_pressure": self._kv_pressure()}
 
     def record_latency(self, started_s: float) -> None:
         now_s = time.monotonic()
         self._latencies.append((now_s, now_s - started_s))
 
     def __del__(self) -> None:
-        if hasattr(self, "_runtime"):
+        if self._runtime:
             self._runtime.close()
 
+    async def _load(self, shares: Sequence[Share]) -> None:
+        spec: ModelSpec = self.spec
+        loaded = await asyncio.to_thread(lambda: load_model(spec, shares))
+        reason = loaded.fallback_reason or getattr(self, "info", ModelInfo()).fallback_reason
+        self.share, self._model = loaded.share, cast(Model, loaded.model)
+        self._runtime = await self.start(self._model, self.spec)
+        self.info = replace(self.info, backend=loaded.share.backend, fallback_reason=reason)
+
+    async def _sleep(self) -> None:
+        try:
+            self._suspension = self._suspension or suspension_of(self._model, self.share)
+            if self._suspension:
+                await asyncio.to_thread(self._suspension.sleep)
+        except OSError as error:
+            logger.warning("The weights cannot be set aside, so a wake will load them: %s", error)
+            self._suspension = None
+        if not self._suspension and (runtime := self._runtime):
+            self._model = self._runtime = None
+            self.stop()
+            await asyncio.to_thread(runtime.close)
+            del runtime
+            gc.unfreeze()  # Serve exempts all that exists at start-up from collection
+        await asyncio.to_thread(return_freed_memory)
+
+    async def _wake(self) -> None:
+        if self._suspension:
+            await asyncio.to_thread(self._suspension.wake)
+        else:
+            await self._load([self.share])
+
+    def _activity(self) -> Activity:
+        activity = self._runtime.activity() if self._runtime else Activity()
+        waiting, is_asleep = activity.waiting + self._cycle.waiting, self._cycle.phase != "awake"
+        return replace(activity, waiting=waiting, asleep=int(is_asleep))
+
+    def _kv_pressure(self) -> float:
+        """The part of the KV budget in use; 1 while requests wait although there are free slots."""
+        activity = self._runtime.activity() if self._runtime else Activity()
+        used = activity.kv_used_tokens / max(1, self.share.kv_tokens)
+        is_short = activity.waiting and activity.running < self.share.max_concurrency and used > 0.5
+        return max(used, 1.0) if is_short else used
+
     def _report(self) -> ReplicaReport:
-        activity, memory_percent = self._runtime.activity(), round(psutil.virtual_memory().percent)
-        return ReplicaReport(self.name, self.worker, activity, self.info, memory_percent)
+        info = replace(self.info, wake_s=self._cycle.wake_s)
+        memory_percent = round(psutil.virtual_memory().percent)
+        return ReplicaReport(self.name, self.worker, self._activity(), info, memory_percent)
 
     async def _keep_reporting(self, publish: Publish) -> None:
         tags = {"model": self.name}
@@ -107,9 +185,22 @@ class TextReplica(Replica[Text, LoadedModel, TextInfo]):
 
     async def start(self, model: LoadedModel, spec: Text) -> Engine:
         self.model = TextModel(model, spec, self.share, self.worker)
-        sample = await self.model.warm_up()
-        self.info = replace(model.facts, vocab_size=model.vocab_size, test_generation=sample)
+        self.info = replace(
+            model.facts,
+            vocab_size=model.vocab_size,
+            test_generation=await self.model.warm_up(),
+            reply_format=self.model.reply_format,
+            reply_format_reason=self.model.reply_format_reason,
+        )
         return self.model.engine
+
+    def stop(self) -> None:
+        del self.model
+
+    async def reconfigure(self, user_config: Mapping[str, object]) -> None:
+        await super().reconfigure(user_config)
+        if hasattr(self, "model"):
+            self.model.reconfigure(self.spec)
 
     def reply(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
         """The kind's own way to answer."""
@@ -118,8 +209,10 @@ class TextReplica(Replica[Text, LoadedModel, TextInfo]):
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
         started_s: float | None = time.monotonic()
         whole = []
-        async with aclosing(self.reply(request)) as deltas:
+        async with self.awake(), aclosing(self.reply(request)) as deltas:
             async for delta in deltas:
+                if delta.opening:
+                    delta = replace(delta, opening=replace(delta.opening, version=self.version))
                 if started_s is not None and delta.token_ids:
                     self.record_latency(started_s)
                     started_s = None
@@ -131,7 +224,13 @@ class TextReplica(Replica[Text, LoadedModel, TextInfo]):
             yield merge(whole)
 
     async def tokenize(self, prompt: Prompt, add_bos: bool) -> list[int]:
-        return await asyncio.to_thread(self.model.tokenize, prompt, add_bos)
+        async with self.awake():
+            return await asyncio.to_thread(self.model.tokenize, prompt, add_bos)
 
     async def detokenize(self, ids: Sequence[int]) -> str:
-        return await asyncio.to_thread(self.model.detokenize, ids)
+        async with self.awake():
+            return await asyncio.to_thread(self.model.detokenize, ids)
+
+    async def tokenizer_info(self) -> Mapping[str, object]:
+        async with self.awake():
+            return self.model.tokenizer_info()

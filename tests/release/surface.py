@@ -101,7 +101,8 @@ def object_facts(value, path):
 def own_names(module):
     """What the module defines or exports. What it only imports for its own use is not public."""
     names = set(getattr(module, "__all__", ()))
-    for node in ast.parse(inspect.getsource(module)).body:
+    nodes = ast.parse(inspect.getsource(module)).body
+    for node in nodes + [x for each in nodes if isinstance(each, ast.If) for x in each.orelse]:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             names.add(node.name)
         elif isinstance(node, ast.Assign | ast.AnnAssign):

@@ -1,0 +1,1 @@
+"""Sleep: an idle replica gives back its memory and keeps its process, and sleepers take turns."""

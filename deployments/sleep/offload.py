@@ -1,0 +1,161 @@
+"""Takes a torch model's weights out of its device's memory, and puts them back.
+
+The model's objects stay as they are, so a wake repeats none of the loading, packing or trials.
+Nothing may compute with the model in between.
+"""
+
+import ctypes
+import gc
+import mmap
+import os
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import accumulate
+from types import FunctionType, ModuleType
+
+import numpy as np
+import psutil
+import torch
+from huggingface_hub import cached_assets_path
+
+from deployments.hardware import cpu_count
+
+_LEAST_BYTES = 64 << 10
+_BLOCK_BYTES = 16 << 20  # copied at a time, by one thread
+
+_libc = ctypes.CDLL(None)
+_libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_libc.memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+
+
+class FileOffload:
+    """For a CPU, on Linux. The packed weights wait in a file, and return to the same addresses.
+
+    They are read back and not mapped: the kernels read huge pages a fifth faster, and a mapped file
+    has none. The file has no name, so it goes with the process.
+    """
+
+    def __init__(self, model: object) -> None:
+        self._model = model
+        self._file = tempfile.TemporaryFile(dir=cached_assets_path("fleetserve", "sleep"))  # noqa: SIM115
+        self._blocks: list[tuple[int, int]] = []  # address and size, in the file's order
+        self._arrays: list[object] = []  # keeps that memory allocated while it is empty
+
+    def offload(self) -> None:
+        """Raises OSError, with the weights intact, if the file cannot be written."""
+        self._arrays = list(_arrays(self._model))
+        blocks = _writable_blocks(self._arrays)
+        # Those of the last sleep keep their places, and are written again only if they differ.
+        self._blocks = [*(b for b in self._blocks if b in blocks), *blocks.difference(self._blocks)]
+        if not (size_bytes := sum(size for _, size in self._blocks)):
+            return
+        self._file.truncate(size_bytes)
+        os.posix_fallocate(self._file.fileno(), 0, size_bytes)
+        with mmap.mmap(self._file.fileno(), size_bytes) as saved:
+            start = ctypes.addressof(ctypes.c_char.from_buffer(saved))
+
+            def save(block: tuple[int, int], offset: int) -> None:
+                if _libc.memcmp(start + offset, *block):
+                    ctypes.memmove(start + offset, *block)
+                _libc.madvise(*block, mmap.MADV_DONTNEED)
+                _libc.madvise(start + offset, block[1], mmap.MADV_DONTNEED)
+
+            with ThreadPoolExecutor(cpu_count()) as threads:
+                list(threads.map(save, self._blocks, self._offsets()))
+
+    def restore(self) -> None:
+        def read(block: tuple[int, int], offset: int) -> None:
+            address, size = block
+            target = (ctypes.c_char * size).from_address(address)
+            if os.preadv(self._file.fileno(), [target], offset) != size:
+                raise OSError("the file of a sleeping model's weights was cut short")
+
+        with ThreadPoolExecutor(cpu_count()) as threads:
+            list(threads.map(read, self._blocks, self._offsets()))
+        self._arrays = []
+
+    def _offsets(self) -> Iterator[int]:
+        return accumulate((size for _, size in self._blocks), initial=0)
+
+
+class HostOffload:
+    """For a GPU. The weights wait in pinned RAM, and return to other addresses."""
+
+    def __init__(self, model: object, device_type: str = "cuda") -> None:
+        self._model = model
+        self._device_type = device_type
+        self._host = torch.empty(0, dtype=torch.uint8)
+        self._copies: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+
+    def offload(self) -> None:
+        tensors = (each for each in _arrays(self._model) if isinstance(each, torch.Tensor))
+        found = (t.untyped_storage() for t in tensors if t.device.type == self._device_type)
+        storages = {s.data_ptr(): s for s in found if s.resizable()}.values()
+        self._reserve(sum(storage.nbytes() for storage in storages))
+        host, start = self._host.untyped_storage(), 0
+        for storage in storages:
+            copy = host[start : (start := start + storage.nbytes())]
+            self._copies.append((storage, copy.copy_(storage)))
+            storage.resize_(0)
+        torch.cuda.empty_cache()
+
+    def restore(self) -> None:
+        while self._copies:
+            storage, copy = self._copies.pop()
+            storage.resize_(copy.nbytes())
+            storage.copy_(copy)
+
+    def _reserve(self, size_bytes: int) -> None:
+        """Pinned in place, because torch's own pinned allocator rounds up to a power of two."""
+        if len(self._host) >= size_bytes:
+            return
+        runtime = torch.cuda.cudart() if self._device_type == "cuda" else None
+        if runtime and len(self._host):
+            torch.cuda.check_error(runtime.cudaHostUnregister(self._host.data_ptr()))
+        self._host = torch.empty(size_bytes, dtype=torch.uint8)
+        if runtime:
+            torch.cuda.check_error(runtime.cudaHostRegister(self._host.data_ptr(), size_bytes, 0))
+
+
+def _arrays(model: object) -> Iterator[torch.Tensor | np.ndarray]:
+    """The large tensors that the model holds, through any attribute, container or closure."""
+    seen, todo = set(), [model]
+    while todo:
+        each = todo.pop()
+        if id(each) in seen or issubclass(type(each), type | ModuleType | str | int | float):
+            continue
+        seen.add(id(each))
+        if type(each) is FunctionType:  # not its globals, which lead everywhere
+            todo += each.__closure__ or ()
+            continue
+        todo += gc.get_referents(each)
+        if type(each) in (torch.Tensor, torch.nn.Parameter, np.ndarray) and _extent(each)[1]:
+            yield each  # type: ignore[misc]
+
+
+def _extent(array: object) -> tuple[int, int]:
+    """The address and size of its memory, or zeros if that is small or not in one piece."""
+    address = size = 0
+    if isinstance(array, np.ndarray) and array.flags.c_contiguous and not array.dtype.hasobject:
+        address, size = array.ctypes.data, array.nbytes
+    elif isinstance(array, torch.Tensor) and not array.is_meta:
+        with suppress(NotImplementedError):  # a layout with no storage
+            address, size = array.untyped_storage().data_ptr(), array.untyped_storage().nbytes()
+    return (address, size) if size >= _LEAST_BYTES else (0, 0)
+
+
+def _writable_blocks(arrays: list[object]) -> set[tuple[int, int]]:
+    """Their whole pages, each once. Those of a read-only file are the kernel's to reclaim."""
+    maps = psutil.Process().memory_maps(grouped=False)
+    read_only = [[int(x, 16) for x in m.addr.split("-")] for m in maps if "w" not in m.perms]
+    blocks, done = set(), 0
+    for address, size in sorted({_extent(a) for a in arrays if getattr(a, "is_cpu", True)}):
+        if any(low <= address < high for low, high in read_only):
+            continue
+        start = max(done, address + -address % mmap.PAGESIZE)
+        end = (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
+        blocks |= {(at, min(_BLOCK_BYTES, end - at)) for at in range(start, end, _BLOCK_BYTES)}
+        done = max(done, end)
+    return blocks
