@@ -105,6 +105,10 @@ class Replica(ABC, Generic[Spec, Model, Info]):
             asyncio.get_running_loop().call_later(_EXIT_DELAY_S, os._exit, 1)
             raise
 
+    async def record_replica_metadata(self) -> dict[str, str]:
+        """Serve's hook. By this, `/health` tells the replicas of an old version from the new."""
+        return {"version": self.version}
+
     async def record_autoscaling_stats(self) -> dict[str, float]:
         since_s = time.monotonic() - _LATENCY_WINDOW_S
         recent = [seconds for at_s, seconds in self._latencies if at_s > since_s]

@@ -40,7 +40,6 @@ class LedgerFile:
     """One replica's way to the ledger. Its calls block briefly."""
 
     def __init__(self, path: Path, claim: Claim, worker: str) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
         self._path = path
         self._lock = FileLock(path.with_suffix(".lock"))
         self._claim = claim

@@ -1,7 +1,5 @@
 """Finds the ledger of the Ray node that this replica runs on."""
 
-import os
-import tempfile
 from pathlib import Path
 
 import ray
@@ -23,7 +21,7 @@ def open_node_ledger(claim: Claim, worker: str) -> LedgerFile:
     if RAM in claim.resident and RAM not in capacity:  # the plan's nodes differ
         (node,) = (each for each in ray.nodes() if each["NodeID"] == node_id)
         capacity[RAM] = int(node["Resources"]["memory"])
-    path = Path(tempfile.gettempdir(), f"fleetserve-ledger-{os.getuid()}", f"{node_id}.json")
+    path = Path(context.get_temp_dir(), f"fleetserve-ledger-{node_id}.json")
     return LedgerFile(
         path, Claim(capacity, placed(claim.resident), placed(claim.releasable)), worker
     )
