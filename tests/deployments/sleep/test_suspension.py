@@ -1,0 +1,71 @@
+"""Real models give back their weights, and compute the same afterwards."""
+
+import psutil
+import pytest
+import torch
+
+from deployments.loading import load_model
+from deployments.protocol import GenerateRequest, ScoreRequest
+from deployments.shares import standalone_share
+from deployments.sleep.offload import FileOffload, HostOffload
+from deployments.sleep.suspension import suspension_of
+from deployments.specs import ActionSpec, ChatSpec, RerankerSpec
+from deployments.text.model import TextModel
+from tests.support.models import MINILM, SMOL, tiny_model
+
+
+def resident_bytes():
+    return psutil.Process().memory_info().rss
+
+
+async def test_a_chat_model_gives_back_its_weights_and_replies_as_before():
+    spec = ChatSpec(source=SMOL, max_context=256)
+    loaded = load_model(spec, [standalone_share(spec, "cpu")])
+    model = TextModel(loaded.model, spec, loaded.share)
+    request = GenerateRequest("The sea is", {"temperature": 0}, max_tokens=6, logprobs=2)
+    before = await model.complete(request)
+    suspension = suspension_of(loaded.model, loaded.share)
+    for _ in range(2):
+        awake_bytes = resident_bytes()
+        suspension.sleep()
+        assert awake_bytes - resident_bytes() > 2 * loaded.model.facts.parameters
+        suspension.wake()
+        after = await model.complete(request)
+        assert (after.logprobs, after.cached_tokens) == (before.logprobs, 0)
+    model.engine.close()
+
+
+async def test_a_reranker_scores_as_before():
+    spec = RerankerSpec(source=MINILM, backend="transformers")
+    loaded = load_model(spec, [standalone_share(spec, "cpu")])
+    request = ScoreRequest([("Capital of France?", "Paris is the capital.")])
+    before = await loaded.model.score(request)
+    suspension = suspension_of(loaded.model, loaded.share)
+    suspension.sleep()
+    suspension.wake()
+    assert await loaded.model.score(request) == before
+    loaded.model.close()
+
+
+def test_llama_cpp_is_reloaded():
+    share = standalone_share(ActionSpec(source="builtin:sumobot"), "cpu")
+    assert suspension_of(object(), share) is None
+
+
+@pytest.mark.parametrize("offload", [FileOffload, lambda model: HostOffload(model, "cpu")])
+def test_tensors_that_change_or_appear_between_sleeps_come_back_right(offload):
+    """The GPU's way runs here on CPU storages."""
+    model = tiny_model("llama", vocab_size=1024)
+    held = {"model": model, "view": model.lm_head.weight.data[3:], "state": torch.rand(99_999)}
+    weights = offload(lambda: held)
+    for _ in range(3):
+        held["state"] += 1
+        held["new"] = torch.rand(50_000)
+        expected = [each.clone() for each in (*model.parameters(), held["state"], held["new"])]
+        weights.offload()
+        state = held["state"]
+        assert not state.untyped_storage().nbytes() or not state[2048:-2048].any()
+        weights.restore()
+        found = (*model.parameters(), held["state"], held["new"])
+        assert all(map(torch.equal, found, expected))
+        assert torch.equal(held["view"], model.lm_head.weight[3:])
