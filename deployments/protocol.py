@@ -104,6 +104,7 @@ class Opening:
     tool_format: ToolFormat | None = None  # None: the reply holds no tool calls
     in_reasoning: bool = False  # the prompt ends inside `<think>`
     from_cache: bool | None = None  # None: no response cache was asked
+    version: str = ""  # of its deployment; a reply resumes only on the same
 
 
 @dataclass(frozen=True)
@@ -208,6 +209,7 @@ class Activity:
     kv_cached_tokens: int = 0  # kept for prefix reuse
     aborted: int = 0  # since start-up
     preempted: int = 0  # since start-up
+    asleep: int = 0  # replicas that have given back their weights
 
 
 @dataclass(frozen=True)

@@ -109,6 +109,9 @@ class Replica(ABC, Generic[Spec, Model, Info]):
         """Serve's hook. By this, `/health` tells the replicas of an old version from the new."""
         return {"version": self.version}
 
+    async def record_routing_stats(self) -> dict[str, bool]:
+        return {"asleep": self._cycle.phase != "awake"}
+
     async def record_autoscaling_stats(self) -> dict[str, float]:
         since_s = time.monotonic() - _LATENCY_WINDOW_S
         recent = [seconds for at_s, seconds in self._latencies if at_s > since_s]

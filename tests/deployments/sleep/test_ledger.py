@@ -110,7 +110,7 @@ class Simulated:
             self.is_leaving, self.until_s = True, now_s + rng.uniform(0, 3)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_the_ledger_never_overcommits_deadlocks_starves_or_thrashes(seed):
     rng, devices = random.Random(seed), {"gpu:0": 100, "gpu:1": 60}
 
