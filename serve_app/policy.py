@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray._private.state import actors
 from ray.serve.config import AutoscalingContext
 
 from serve_app.autoscaling.arbitration import decide
 from serve_app.autoscaling.demand import DemandHistory, LoadSample, ScalingLimits, Timing
 from serve_app.planning.plan import Plan
+from serve_app.ray_private import replica_pids
 from serve_app.telemetry.stats_actor import find_stats_actor
 
 logger = logging.getLogger("ray.serve")
@@ -107,21 +107,11 @@ def _exchange(app_name: str, changes: list[Change]) -> ClusterNews:
     calls = [stats.record_scaling.remote(*change) for change in changes]
     plan = ray.get([stats.get_plan.remote(), *calls], timeout=_STATS_TIMEOUT_S)[0]
     # A policy's context does not tell a replica that is loading from one that has no place.
-    pending = _replicas(app_name, "PENDING_CREATION")
+    pending = replica_pids(app_name, "PENDING_CREATION")
     # One with a process has its place, and stays pending while it imports its code.
     unplaced = Counter(name for name, pid in pending if not pid)
-    replicas = pending + _replicas(app_name, "ALIVE") if unplaced else []
+    replicas = pending + replica_pids(app_name, "ALIVE") if unplaced else []
     return ClusterNews(plan, unplaced, Counter(name for name, pid in replicas if pid))
-
-
-def _replicas(app_name: str, state: str) -> list[tuple[str, int]]:
-    """The deployment and the process id, or 0, of each."""
-    prefix = f"ServeReplica:{app_name}:"
-    return [
-        (actor["ActorClassName"].removeprefix(prefix), actor["Pid"])
-        for actor in actors(actor_state_name=state).values()
-        if actor["ActorClassName"].startswith(prefix)
-    ]
 
 
 def _capacity(plan: Plan | None) -> dict[str, float]:

@@ -5,42 +5,59 @@ import os
 import re
 import signal
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import httpx
 from rich.console import Console
 from rich.markup import escape
 
-from deployments.errors import LoadError
+from deployments import hardware
+from deployments.errors import FleetError, LoadError
 from deployments.kinds import KINDS
 from deployments.sources import Source
 from serve_app.config import INGRESS, FleetConfig, fleet_application, parse_args, with_defaults
 from serve_app.http.auth import OPEN_WARNING, ApiKeys, is_loopback
 from serve_app.local import haproxy
-from serve_app.local.local_ray import HOST, LaunchError, LocalRay, port_problem
+from serve_app.local.fork_server import modules_for
+from serve_app.local.local_ray import LocalRay
+from serve_app.local.machine import HOST, LaunchError, claim_port
 from serve_app.planning.nodes import local_cluster
 from serve_app.planning.planner import make_plan
 from serve_app.routing.model_table import load_failure
 
 _USUAL_DASHBOARD_PORT = 8265
 _WATCH_PERIOD_S = 10
+_ABORT_TIMEOUT_S = 3
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which lets open requests finish."""
 
 
 def up(document: dict[str, Any], port: int | None, console: Console) -> None:
     """Serve until Ctrl-C or SIGTERM. Raises a FleetError if the fleet cannot serve at all."""
     for number in _STOP_SIGNALS:
-        signal.signal(number, _stop_once)
-    with suppress(KeyboardInterrupt):
-        _Launch(with_defaults(document, port), console).run()
+        signal.signal(number, _stop_at_once)
+    with suppress(KeyboardInterrupt), ExitStack() as held:
+        _Launch(with_defaults(document, port), console).run(held)
     console.print("Stopped.")
 
 
-def _stop_once(*_: object) -> None:
-    for number in _STOP_SIGNALS:  # a second Ctrl-C must not cut the clean-up short
-        signal.signal(number, signal.SIG_IGN)
+def _stop_at_once(*_: object) -> None:
+    _ignore_signals()
     raise KeyboardInterrupt
+
+
+def _stop_after_draining(*_: object) -> None:
+    signal.signal(signal.SIGTERM, _stop_at_once)
+    raise _Terminated
+
+
+def _ignore_signals() -> None:
+    for number in _STOP_SIGNALS:  # another Ctrl-C must not cut the clean-up short
+        signal.signal(number, signal.SIG_IGN)
 
 
 class _Launch:
@@ -54,37 +71,62 @@ class _Launch:
         host = HOST if self._host in ("0.0.0.0", "::") else self._host
         prefix = (application.get("route_prefix") or "").rstrip("/")
         self._url = f"http://{f'[{host}]' if ':' in host else host}:{self._port}{prefix}"
-        self._keys = ApiKeys(self._config, os.environ | application["runtime_env"]["env_vars"])
+        self._env_vars = application["runtime_env"]["env_vars"]
+        self._keys = ApiKeys(self._config, os.environ | self._env_vars)
         self._ready: set[str] = set()
         self._failed: set[str] = set()
 
-    def run(self) -> None:
-        if problem := port_problem(self._host, self._port):
+    def run(self, held: ExitStack) -> None:
+        if problem := claim_port(self._host, self._port, held):
             where = f"port {self._port} of {self._host}"
             raise LaunchError(f"cannot listen on {where}: {problem}. Choose another with --port")
         if not self._keys and not is_loopback(self._host):
             self._console.print(f"[yellow]Warning:[/] {OPEN_WARNING}")
-        self._fetch_and_plan()
-
-        dashboard_port = 0 if port_problem(HOST, _USUAL_DASHBOARD_PORT) else _USUAL_DASHBOARD_PORT
+        is_taken = claim_port(HOST, _USUAL_DASHBOARD_PORT, held)
         if obstacle := haproxy.obstacle(self._host):
             self._console.print(f"[dim]Using Ray's slower HTTP proxy: {escape(obstacle)}[/]")
+        with LocalRay(
+            dashboard_port=0 if is_taken else _USUAL_DASHBOARD_PORT,
+            with_haproxy=not obstacle,
+            env_vars=self._env_vars,
+            wait=False,
+        ) as ray:
+            try:
+                self._plan_and_fetch(ray)
+            except FleetError:
+                ray.keeps_logs = False  # the fault is the config's
+                raise
+            self._start(ray)
+            self._serve(ray)
+
+    def _start(self, ray: LocalRay) -> None:
         self._console.print("Starting Ray")
-        with LocalRay(dashboard_port=dashboard_port, with_haproxy=not obstacle) as ray:
-            fleet_application(self._document)["args"].setdefault("dashboard_url", ray.dashboard_url)
-            ray.deploy(self._document)
-            with self._console.status("") as spinner:
-                while loading := self._look(ray) or ([] if self._answers() else [INGRESS]):
-                    spinner.update(f"Loading {', '.join(loading)}")
-                    time.sleep(0.5)
+        fleet_application(self._document)["args"].setdefault("dashboard_url", ray.dashboard_url)
+        ray.deploy(self._document)
+        with self._console.status("") as spinner:
+            while loading := self._look(ray) or ([] if self._answers() else [INGRESS]):
+                spinner.update(f"Loading {', '.join(loading)}")
+                time.sleep(0.5)
+
+    def _serve(self, ray: LocalRay) -> None:
+        try:
+            signal.signal(signal.SIGTERM, _stop_after_draining)
             self._announce(ray)
             while True:
                 time.sleep(_WATCH_PERIOD_S)
                 self._look(ray)
+        except _Terminated:
+            self._console.print("Finishing the open requests. Another signal stops at once.")
+            ray.ingresses.drain(self._config.drain_timeout_s)
+        finally:
+            _ignore_signals()
+            ray.ingresses.abort(_ABORT_TIMEOUT_S)
 
-    def _fetch_and_plan(self) -> None:
-        """Here the user sees the downloads, and a refusal comes before anything has started."""
+    def _plan_and_fetch(self, ray: LocalRay) -> None:
+        """While Ray starts. Here the user sees the downloads, and a refusal comes at once."""
         plan = make_plan(self._config.models, local_cluster())
+        if not hardware.gpu_memory_bytes():  # a runtime's import may open a CUDA context
+            ray.preload(modules_for(plan))
         for name, cause in plan.failed.items():
             self._fail(name, cause)
         for name, model in plan.models.items():

@@ -1,31 +1,31 @@
 """A private Ray on this machine that contacts no other host and leaves no process behind."""
 
-import ctypes
 import json
 import os
-import random
 import secrets
 import shutil
-import signal
 import site
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 import httpx
-import psutil
-import yaml
 from huggingface_hub import constants as hub
 
-from deployments.errors import FleetError
-from serve_app.local import haproxy
+from serve_app.config import FAST_PATH
+from serve_app.deploying import stop_channel
+from serve_app.local import haproxy, worker_stub
+from serve_app.local.machine import HOST as HOST
+from serve_app.local.machine import LaunchError as LaunchError
+from serve_app.local.machine import end_session, start_session
+from serve_app.local.machine import free_port as free_port
 
-HOST = "127.0.0.1"
 _LOCAL_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",  # a report is sent even when they are off
@@ -49,28 +49,31 @@ _FOR_ONE_MACHINE = {
     "RAY_raylet_check_gc_period_milliseconds": "1000",
     "RAY_memory_monitor_refresh_ms": "1000",
     "RAY_task_events_report_interval_ms": "5000",
+    # Only a worker without a runtime_env can be started ahead, and Serve has none such.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    # On a busy machine a process is slow, not dead.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "120",
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",
+    "RAY_worker_register_timeout_seconds": "300",
+    "RAY_agent_register_timeout_ms": "300000",
 }
 _OBJECT_STORE_BYTES = 256 * 2**20  # requests travel by gRPC, so next to nothing is stored
-_START_TIMEOUT_S = 180
-_STOP_TIMEOUT_S = 10
-_PORTS = range(20000, 31000)
-_UNUSED_PORTS = iter(random.SystemRandom().sample(_PORTS, len(_PORTS)))
-_PR_SET_PDEATHSIG = 1
-# `ray start --address` does not join a loopback-only cluster, so this does as ray.cluster_utils.
-_WORKER_NODE = """
-import json, signal, sys
-from ray._private import node, parameter
-node.Node(parameter.RayParams(**json.loads(sys.argv[1])), head=False)
-signal.pause()
+_START_TIMEOUT_S = 400
+_RUN_NODE = """
+import json, sys
+from serve_app.ray_private import run_node
+run_node(*json.loads(sys.argv[1]))
 """
 
 
-class LaunchError(FleetError):
-    """The local cluster or the fleet on it did not start."""
-
-
 class LocalRay:
-    """A context manager. `env` lets `ray` and `serve` commands reach the cluster."""
+    """A context manager. `env` lets `ray` and `serve` commands reach the cluster.
+
+    Workers whose runtime_env is just `env_vars` are forked, which saves them their imports.
+    Without `wait`, entering returns while Ray starts.
+    """
 
     def __init__(
         self,
@@ -78,8 +81,13 @@ class LocalRay:
         num_gpus: int | None = None,
         dashboard_port: int = 0,
         with_haproxy: bool = False,
+        env_vars: Mapping[str, str] = FAST_PATH,
+        wait: bool = True,
     ) -> None:
-        self._head_resources = {"num-cpus": num_cpus, "num-gpus": num_gpus}
+        self._head_resources = {"num_cpus": num_cpus, "num_gpus": num_gpus}
+        self._env_vars, self._waits = dict(env_vars), wait
+        self.keeps_logs = True  # after an error
+        self._fork_server: subprocess.Popen[bytes] | None = None
         self._dashboard_port = dashboard_port or free_port()
         self._nodes: list[subprocess.Popen[bytes]] = []
         self.address = f"{HOST}:{free_port()}"
@@ -109,27 +117,26 @@ class LocalRay:
             "AUTOSCALER_METRIC_PORT": str(free_port()),
             "RAY_AUTH_TOKEN_PATH": str(self.token_path),
             "no_proxy": f"{HOST},localhost,{os.environ.get('no_proxy', '')}",
+            stop_channel.SOCKET_VARIABLE: str(self.folder / "stop"),
+            worker_stub.SETTINGS_VARIABLE: json.dumps(
+                {"socket": str(self.folder / "fork"), "env_vars": self._env_vars}
+            ),
         }
+        self.ingresses = stop_channel.StopChannel(self.folder / "stop")
 
     def __enter__(self) -> Self:
-        flags = {
-            "node-ip-address": HOST,
-            "port": self.address.rpartition(":")[2],
-            "dashboard-host": HOST,
-            "dashboard-port": self._dashboard_port,
-            "temp-dir": self.folder,
-            "object-store-memory": _OBJECT_STORE_BYTES,
-            "include-log-monitor": "false",  # it only feeds logs to drivers
-            # Free ports, so that this cluster can run beside another.
-            "ray-client-server-port": free_port(),
-            "dashboard-agent-listen-port": 0,
-            "min-worker-port": 0,
-            "max-worker-port": 0,
-            **self._head_resources,
+        head = {
+            "gcs_server_port": int(self.address.rpartition(":")[2]),
+            "include_dashboard": True,
+            "dashboard_host": HOST,
+            "dashboard_port": self._dashboard_port,
+            "temp_dir": str(self.folder),
         }
-        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block"]
         try:
-            self._spawn(command + [f"--{k}={v}" for k, v in flags.items() if v is not None])
+            self._start_node(head | self._head_resources)
+            self._start_fork_server()
+            if self._waits:
+                self._wait_for_nodes(1)
         except BaseException as error:
             self.__exit__(type(error))
             raise
@@ -138,52 +145,39 @@ class LocalRay:
     def __exit__(self, failure: type[BaseException] | None = None, *_: object) -> None:
         while self._nodes:
             self.remove_node(self._nodes[-1])
+        if self._fork_server:
+            end_session(self._fork_server, abruptly=True)
         self.dashboard.close()
-        if failure is None or not issubclass(failure, Exception):  # else its logs are wanted
+        self.ingresses.close()
+        if not (failure and issubclass(failure, Exception) and self.keeps_logs):
             shutil.rmtree(self.folder, ignore_errors=True)
+
+    def preload(self, modules: Iterable[str]) -> None:
+        """Have these imported once, for all the workers that start from now on."""
+        assert self._fork_server and self._fork_server.stdin
+        with suppress(BrokenPipeError):  # workers then start in Ray's own way
+            os.write(self._fork_server.stdin.fileno(), f"{' '.join(modules)}\n".encode())
 
     def add_node(self, num_cpus: int, num_gpus: int = 0) -> subprocess.Popen[bytes]:
         """Another raylet on this machine. Its GPUs need not exist."""
-        settings = {
-            "gcs_address": self.address,
-            "node_ip_address": HOST,
-            "num_cpus": num_cpus,
-            "num_gpus": num_gpus,
-            "object_store_memory": _OBJECT_STORE_BYTES,
-            "include_log_monitor": False,
-        }
-        ports = ("node_manager", "min_worker", "max_worker", "dashboard_agent_listen")
-        settings |= {f"{name}_port": 0 for name in ports}
-        return self._spawn([sys.executable, "-c", _WORKER_NODE, json.dumps(settings)])
+        expected = self._count_nodes() + 1
+        self._start_node({"gcs_address": self.address, "num_cpus": num_cpus, "num_gpus": num_gpus})
+        self._wait_for_nodes(expected)
+        return self._nodes[-1]
 
     def remove_node(self, node: subprocess.Popen[bytes], abruptly: bool = False) -> None:
         """End a node and all that it started. `abruptly` is like pulling its plug."""
-        processes = _family(node.pid)
-        if not abruptly:
-            node.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                node.wait(_STOP_TIMEOUT_S)
-        processes |= _family(node.pid)
-        for process in processes:
-            with suppress(psutil.Error):
-                process.kill()
-        node.wait()
-        deadline_s = time.monotonic() + _STOP_TIMEOUT_S
-        while any(map(_is_running, processes)) and time.monotonic() < deadline_s:
-            time.sleep(0.05)
+        end_session(node, abruptly)
         self._nodes.remove(node)
 
     def deploy(self, document: dict[str, Any]) -> None:
-        """Run `serve deploy`. It returns once Ray has the config, long before the models load."""
-        path = self.folder / "config.yaml"
-        path.write_text(yaml.safe_dump(document, sort_keys=False))
-        command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()", "deploy"]
-        command += [str(path), "--address", self.dashboard_url]
-        done = subprocess.run(command, env=self.env, capture_output=True, text=True)
-        if done.returncode:
+        """Do as `serve deploy`. It returns once Ray has the config, long before the models load."""
+        self._wait_for_nodes(1)
+        try:
+            put_config(self.dashboard, document)
+        except LaunchError:
             self._check_running(self._nodes[0])
-            last_block = done.stderr.strip().rpartition("\n    ")[2].partition("\n")[2]
-            raise LaunchError(f"`serve deploy` failed:\n{last_block or done.stderr}")
+            raise
 
     def applications(self) -> dict[str, Any]:
         """Ray Serve's details of each application: its status, deployments and replicas."""
@@ -191,26 +185,35 @@ class LocalRay:
         response = self.dashboard.get("/api/serve/applications/")
         return response.raise_for_status().json()["applications"]
 
-    def _spawn(self, command: list[str]) -> subprocess.Popen[bytes]:
-        expected = self._count_nodes() + 1 if self._nodes else 1
-        with (self.folder / "ray.log").open("ab") as log:
-            node = subprocess.Popen(
-                command,
-                env=self.env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,  # Ctrl-C reaches only us, and its processes can be found
-                preexec_fn=_end_with_parent if sys.platform == "linux" else None,
+    def _start_node(self, settings: dict[str, Any]) -> None:
+        # Free ports, so that this cluster can run beside another.
+        ports = ("node_manager", "min_worker", "max_worker", "dashboard_agent_listen")
+        settings |= {f"{name}_port": 0 for name in ports} | {
+            "node_ip_address": HOST,
+            "object_store_memory": _OBJECT_STORE_BYTES,
+            "include_log_monitor": False,  # it only feeds logs to drivers
+            "setup_worker_path": worker_stub.__file__,
+        }
+        command = [sys.executable, "-c", _RUN_NODE, json.dumps([settings, not self._nodes])]
+        self._nodes.append(start_session(command, self.env, self.folder / "ray.log"))
+
+    def _start_fork_server(self) -> None:
+        with socket.create_server(str(self.folder / "fork"), family=socket.AF_UNIX) as listener:
+            self._fork_server = start_session(
+                [sys.executable, "-m", "serve_app.local.fork_server", str(listener.fileno())],
+                {"OMP_NUM_THREADS": "1"} | self.env | self._env_vars,  # as Ray sets it for a worker
+                self.folder / "fork_server.log",
+                stdin=subprocess.PIPE,
+                pass_fds=[listener.fileno()],
             )
-        self._nodes.append(node)
+
+    def _wait_for_nodes(self, count: int) -> None:
         deadline_s = time.monotonic() + _START_TIMEOUT_S
-        while self._count_nodes() < expected:
-            self._check_running(node)
+        while self._count_nodes() < count:
+            self._check_running(self._nodes[-1])
             if time.monotonic() > deadline_s:
                 raise LaunchError(f"Ray did not start in {_START_TIMEOUT_S} s. See {self.logs}")
             time.sleep(0.2)
-        return node
 
     def _count_nodes(self) -> int:
         """Dead ones too, so the count only grows."""
@@ -225,22 +228,17 @@ class LocalRay:
             raise LaunchError("\n".join([f"Ray has exited. Its logs are in {self.logs}", *tail]))
 
 
-def free_port() -> int:
-    """Not one that the system picks: it could give that to any of Ray's sockets meanwhile."""
-    for port in _UNUSED_PORTS:
-        if port_problem(HOST, port) is None:
-            return port
-    raise LaunchError(f"no port is free from {_PORTS.start} to {_PORTS.stop}")
-
-
-def port_problem(host: str, port: int) -> str | None:
-    """Why nothing can listen there, if so."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+def put_config(dashboard: httpx.Client, document: dict[str, Any]) -> None:
+    """The request that `serve deploy` makes, without that command's seconds of imports."""
     try:
-        socket.create_server((host, port), family=family).close()
-    except OSError as error:
-        return os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
-    return None
+        response = dashboard.put(
+            "/api/serve/applications/", json=document, timeout=_START_TIMEOUT_S
+        )
+    except httpx.HTTPError as error:
+        raise LaunchError(f"Ray's dashboard does not answer: {error}") from None
+    if response.is_error:
+        cause = response.text.strip().rpartition("\n    ")[2]
+        raise LaunchError(f"Ray Serve refused the config:\n{cause}")
 
 
 def _user_folders() -> dict[str, str]:
@@ -250,24 +248,3 @@ def _user_folders() -> dict[str, str]:
         "XDG_CACHE_HOME": str(Path.home() / ".cache"),
         "PYTHONUSERBASE": site.getuserbase(),
     }
-
-
-def _end_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-
-
-def _family(pid: int) -> set[psutil.Process]:
-    """The processes in the session that `pid` leads, orphans too, and their descendants."""
-    family = set()
-    for process in psutil.process_iter():
-        with suppress(OSError, psutil.Error):
-            if process not in family and os.getsid(process.pid) == pid:
-                family |= {process, *process.children(recursive=True)}
-    return family
-
-
-def _is_running(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False

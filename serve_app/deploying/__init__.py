@@ -1,0 +1,1 @@
+"""Changing a running fleet: what a deploy keeps, replaces and refuses, and how a fleet stops."""
