@@ -7,6 +7,8 @@ from pydantic_core import to_json
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_JSON_DEPTH = 64
+MAX_JSON_CONTAINERS = 2**16  # arrays and objects
+MAX_JSON_VALUES = 2**21
 MAX_MESSAGES = 4096
 MAX_DOCUMENTS = 10_000
 MAX_PROMPTS = 256
@@ -14,9 +16,11 @@ MAX_SAMPLES = 128  # `n`
 MAX_REPLIES = 1024  # prompts times `n`
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 256
-MAX_TOOLS = 128
-MAX_SCHEMA_BYTES = 256 * 2**10  # of a schema, a regex, a list of choices, or all tools together
+MAX_TOOLS = 512
+MAX_TOOLS_BYTES = 2**20  # all tools together
+MAX_SCHEMA_BYTES = 256 * 2**10  # of a schema, a regex or a list of choices
 MAX_TOP_LOGPROBS = 20
+MAX_LOGIT_BIAS = 1024  # entries
 
 StopString = Annotated[str, Field(max_length=MAX_STOP_CHARS)]
 StopStrings = Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS)]
@@ -31,9 +35,14 @@ class Body(BaseModel):
 
 
 def check_schema_size(value: Any) -> Any:
-    if (size := len(to_json(value))) > MAX_SCHEMA_BYTES:
-        raise ValueError(f"has {size} bytes as JSON, over the limit of {MAX_SCHEMA_BYTES}")
+    return _check_size(value, MAX_SCHEMA_BYTES)
+
+
+def _check_size(value: Any, limit_bytes: int) -> Any:
+    if (size := len(to_json(value))) > limit_bytes:
+        raise ValueError(f"has {size} bytes as JSON, over the limit of {limit_bytes}")
     return value
 
 
 SchemaSized = AfterValidator(check_schema_size)
+ToolsSized = AfterValidator(lambda tools: _check_size(tools, MAX_TOOLS_BYTES))
