@@ -22,8 +22,8 @@ export async function* stream(call, signal) {
       if (line === "data: [DONE]") return;
       const frame = JSON.parse(line.slice("data: ".length));
       if (frame.error) throw new Error(causeOf(frame));
-      if (frame.done) return;
       yield frame;
+      if (frame.done) return;
     }
   }
   throw new Error("The connection closed before the reply ended.");
@@ -39,7 +39,9 @@ export function asCurl({ path, body }) {
 }
 
 async function open({ path, body }, signal) {
-  if (/[^ -~]/.test(apiKey())) throw new Error("An API key is made of ASCII characters.");
+  if (/[^ -~]/.test(apiKey())) {
+    throw new Error("An API key is made of ASCII characters.", { cause: "key" });
+  }
   const response = await fetch(new URL(path, ROOT), {
     method: body ? "POST" : "GET",
     headers: {
@@ -54,7 +56,7 @@ async function open({ path, body }, signal) {
   if (response.ok) return response;
   if (response.status === 401) {
     const cause = apiKey() ? "The fleet refuses this API key." : "This fleet needs an API key.";
-    throw new Error(`${cause} Enter one at the top of the page.`);
+    throw new Error(`${cause} Enter one at the top of the page.`, { cause: "key" });
   }
   const cause = causeOf(await response.json().catch(() => ({})));
   throw new Error(`${response.status}: ${cause ?? response.statusText}`);

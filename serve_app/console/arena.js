@@ -2,8 +2,8 @@
 // every 100 ms with one request in flight, and a late answer is a late move.
 
 import { modelPath, send } from "./api.js";
-import { duration, figures } from "./dom.js";
-import { ARENA_RADIUS, BOT_RADIUS, Bout, STEP_S } from "./ring.js";
+import { duration, figures, showError } from "./dom.js";
+import { ARENA_RADIUS, BOT_RADIUS, BOUT_S, Bout, STEP_S } from "./ring.js";
 
 const QUERY_MS = 100;
 const BETWEEN_BOUTS_MS = 1500;
@@ -18,7 +18,11 @@ export function mount(panel) {
   let bout = new Bout();
   let match = null; // an AbortController, while they play
 
-  const draw = () => corners.forEach((corner, index) => corner.draw(bout.bots[index]));
+  function draw() {
+    corners.forEach((corner, index) => corner.draw(bout.bots[index]));
+    const leftS = Math.max(0, Math.ceil(BOUT_S - bout.steps * STEP_S));
+    panel.querySelector(".clock").textContent = `${leftS} s left`;
+  }
 
   function pause() {
     match?.abort();
@@ -33,7 +37,7 @@ export function mount(panel) {
         if (!asked.over) asked.bots[index].obey(await corner.ask(asked.state(index), signal));
       } catch (error) {
         if (signal.aborted) return;
-        corner.part("error").textContent = error.message;
+        showError(corner.part("error"), error);
         pause();
       }
       await due;
@@ -57,7 +61,8 @@ export function mount(panel) {
     }
     const winner = corners[bout.winner];
     winner?.win();
-    verdict.textContent = winner ? `${winner.name} wins.` : "A draw.";
+    const why = bout.bots[0].out ? "Both left the arena" : "Time ran out";
+    verdict.textContent = winner ? `${winner.name} wins.` : `${why}: a draw.`;
     await sleep(BETWEEN_BOUTS_MS);
   }
 

@@ -1,22 +1,23 @@
-// The Chat tab, on /v1/chat/completions. A chat is `{id, turns}`, and a turn is a message with,
-// for a reply, its `reasoning`, its `timing` line and whether it is `finished`.
+// The Chat tab, on /v1/chat/completions. chat_store.js describes a chat.
 
 import { stream } from "./api.js";
-import { Activity, duration, element, numbersOf, onSubmit } from "./dom.js";
+import * as store from "./chat_store.js";
+import { Activity, duration, element, numbersOf, onSubmit, update } from "./dom.js";
+import { markdown } from "./markdown.js";
 
-const STORE = "fleetserve chats";
-const CHATS_KEPT = 50;
+const OPEN_CHAT = "fleetserve open chat"; // in session storage, so each browser tab has its own
 const NEAR_END_PX = 60;
+const STORE_EVERY_MS = 500; // while a reply streams
 
-const storedChats = () => JSON.parse(localStorage.getItem(STORE) ?? "[]");
-const newChat = () => ({ id: Math.random().toString(36).slice(2), turns: [] });
+const newChat = () => ({ id: store.newId(), turns: [] });
 
 export function mount(panel) {
   const part = (name) => panel.querySelector(`.${name}`);
   const [composer, settings, log] = ["composer", "settings", "turns"].map(part);
   const { message, resume } = composer.elements;
   const activity = new Activity(panel, composer);
-  let chat = newChat();
+  let chat = null;
+  let storeReply = null; // while one streams
 
   /** Asks for a reply to `turns`, or for more of it if they end with one. */
   function callFor(turns) {
@@ -43,18 +44,42 @@ export function mount(panel) {
   }
 
   async function fillLastReply() {
-    const [own, reply] = [chat, chat.turns.at(-1)];
+    const [own, exchange, reply] = [chat, chat.turns.slice(-2), chat.turns.at(-1)];
+    const chosen = { ...Object.fromEntries(new FormData(settings)), model: part("model").value };
+    let storedMs = 0;
+    const keep = (storeReply = () => {
+      storedMs = performance.now();
+      try {
+        if (own.turns.length) store.putTurns(own.id, exchange, chosen);
+      } catch {
+        part("error").textContent = "The browser has no room to keep this chat. Delete older ones.";
+      }
+    });
     if (!reply.content) reply.reasoning = ""; // half a thought cannot be continued
+    const request = callFor(own.turns);
     const running = activity.run((signal) =>
-      receive(stream(callFor(own.turns), signal), reply, () => own === chat && follow(reply)),
+      receive(stream(request, signal), request.body.max_tokens, reply, () => {
+        if (performance.now() - storedMs > STORE_EVERY_MS) keep();
+        if (own === chat) follow(reply);
+      }),
     );
+    keep();
     draw();
     await running;
-    if (!reply.content && !reply.reasoning && !reply.finished) {
-      const [unanswered] = own.turns.splice(-2);
-      if (own === chat) message.value ||= unanswered.content;
+    storeReply = null;
+    if (reply.content || reply.reasoning || reply.finished) keep();
+    else if (own.turns.length) {
+      own.turns.splice(-2);
+      store.removeTurns(own.id, exchange);
+      if (own === chat) message.value ||= exchange[0].content;
     }
-    store(own);
+    catchUp();
+  }
+
+  /** Takes in the turns that another browser tab has added. */
+  function catchUp() {
+    const stored = store.storedChat(chat.id);
+    if (!activity.busy && stored && stored.turns.length >= chat.turns.length) chat = stored;
     draw();
   }
 
@@ -64,24 +89,22 @@ export function mount(panel) {
     if (atEnd) log.scrollTop = log.scrollHeight;
   }
 
-  /** Puts a chat first in the history, or with no turns takes it out. */
-  function store(changed) {
-    const others = storedChats().filter(({ id }) => id !== changed.id);
-    const chats = changed.turns.length ? [changed, ...others] : others;
-    try {
-      localStorage.setItem(STORE, JSON.stringify(chats.slice(0, CHATS_KEPT)));
-    } catch {
-      part("error").textContent = "The browser has no room to keep this chat. Delete older ones.";
-    }
-  }
-
   function open(other) {
     activity.stop();
     chat = other;
+    sessionStorage.setItem(OPEN_CHAT, chat.id);
+    for (const field of settings.elements) field.value = chat.settings?.[field.name] ?? field.value;
+    selectModel();
     part("error").textContent = "";
     log.replaceChildren();
     draw();
     message.focus();
+  }
+
+  /** The chat's own, if the fleet has it. */
+  function selectModel() {
+    const own = [...part("model").options].find(({ value }) => value === chat.settings?.model);
+    if (own) own.selected = true;
   }
 
   function historyRow(stored) {
@@ -91,11 +114,11 @@ export function mount(panel) {
     title.addEventListener("click", () => open(stored.id === chat.id ? chat : stored));
     remove.ariaLabel = `Delete ${stored.turns[0].content}`;
     remove.addEventListener("click", () => {
-      const doomed = stored.id === chat.id ? chat : stored;
-      doomed.turns.length = 0; // so that a reply on its way does not store it again
-      store(doomed);
-      if (doomed === chat) open(newChat());
-      else draw();
+      store.removeTurns(stored.id);
+      if (stored.id === chat.id) {
+        chat.turns.length = 0; // so that a reply on its way does not store it again
+        open(newChat());
+      } else draw();
       message.focus();
     });
     return element("li", "", title, remove);
@@ -103,19 +126,20 @@ export function mount(panel) {
 
   function draw() {
     // Elements are kept, so reasoning that was unfolded stays so.
-    const nodes = chat.turns.map((turn, at) => fillTurn(log.children[at] ?? turnNode(turn), turn));
-    log.replaceChildren(...nodes);
+    while (log.children.length > chat.turns.length) log.lastChild.remove();
+    chat.turns.forEach((turn, at) => fillTurn(log.children[at] ?? log.appendChild(turnNode(turn)), turn));
     log.ariaBusy = String(activity.busy);
     log.scrollTop = log.scrollHeight;
     resume.hidden = activity.busy || (chat.turns.at(-1)?.finished ?? true);
-    part("history").replaceChildren(...storedChats().map(historyRow));
+    part("history").replaceChildren(...store.storedChats().map(historyRow));
   }
 
   onSubmit(composer, () => {
     if (activity.busy || !message.value.trim() || !settings.reportValidity()) return;
+    catchUp();
     chat.turns.push(
-      { role: "user", content: message.value.trim() },
-      { role: "assistant", content: "", reasoning: "", finished: false },
+      { id: store.newId(), role: "user", content: message.value.trim() },
+      { id: store.newId(), role: "assistant", content: "", reasoning: "", finished: false },
     );
     message.value = "";
     message.focus();
@@ -132,12 +156,20 @@ export function mount(panel) {
     fillLastReply();
   });
   part("new").addEventListener("click", () => open(newChat()));
-  draw();
-  return { call };
+  addEventListener("pagehide", () => storeReply?.());
+  store.onChangeElsewhere(catchUp);
+  open(store.storedChat(sessionStorage.getItem(OPEN_CHAT)) ?? newChat());
+
+  let hasModels = false;
+  function onPlan() {
+    if (!hasModels && !document.body.dataset.model) selectModel();
+    hasModels = true;
+  }
+  return { call, onPlan };
 }
 
 /** Adds the stream's text to `reply`, and calls `onChange` after each frame. */
-async function receive(frames, reply, onChange) {
+async function receive(frames, maxTokens, reply, onChange) {
   const startedMs = performance.now();
   let firstMs = null;
   for await (const { choices, usage } of frames) {
@@ -152,6 +184,11 @@ async function receive(frames, reply, onChange) {
     if (usage && firstMs !== null) {
       const rate = (1000 * usage.completion_tokens) / (performance.now() - startedMs);
       reply.timing += ` · ${usage.completion_tokens} tokens · ${rate.toFixed(1)} tokens/s`;
+      if (!reply.finished) {
+        const isAsked = usage.completion_tokens === maxTokens;
+        const limit = isAsked ? "“Max tokens”" : "the model's limit of context or output";
+        reply.timing += ` · Stopped at ${limit}`;
+      }
     }
     onChange();
   }
@@ -160,14 +197,14 @@ async function receive(frames, reply, onChange) {
 function turnNode({ role }) {
   const summary = element("summary", "", "Reasoning");
   const reasoning = element("details", "muted", summary, element("p", "reasoning text"));
-  const [content, timing] = [element("p", "content text"), element("p", "timing muted")];
+  const [content, timing] = [element("div", "content"), element("p", "timing muted")];
   return element("div", `turn ${role}`, reasoning, content, timing);
 }
 
 function fillTurn(node, turn) {
   node.querySelector("details").hidden = !turn.reasoning;
-  for (const name of ["reasoning", "content", "timing"]) {
-    node.querySelector(`.${name}`).textContent = turn[name] ?? "";
-  }
-  return node;
+  const part = (name) => node.querySelector(`.${name}`);
+  update(part("reasoning"), turn.reasoning ?? "");
+  update(part("content"), ...(turn.role === "user" ? [turn.content] : markdown(turn.content)));
+  update(part("timing"), turn.timing ?? "");
 }

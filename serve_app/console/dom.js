@@ -7,6 +7,37 @@ export function element(tag, className, ...children) {
   return node;
 }
 
+/** As replaceChildren, but a node that has not changed stays, and so does a selection in it. */
+export function update(parent, ...children) {
+  const fresh = [...element("div", "", ...children).childNodes];
+  while (parent.childNodes.length > fresh.length) parent.lastChild.remove();
+  for (const [index, node] of fresh.entries()) {
+    const old = parent.childNodes[index];
+    if (!old) parent.append(node);
+    else if (old.isEqualNode(node)) continue;
+    else if (node instanceof Text && old instanceof Text && node.data.startsWith(old.data)) {
+      old.appendData(node.data.slice(old.length));
+    } else if (old.cloneNode().isEqualNode(node.cloneNode())) update(old, ...node.childNodes);
+    else old.replaceWith(node);
+  }
+}
+
+/** A text with a bar for its score, which is at most 1. Notes that are false are left out. */
+export function scoreRow(text, score, notes) {
+  const meter = element("span", "share blue");
+  meter.style.width = `${100 * Math.max(0, score)}%`;
+  return element(
+    "li",
+    "",
+    element("p", "text", text),
+    element("b", "score", score.toFixed(4)),
+    element("div", "bar", meter),
+    element("small", "muted", notes.filter(Boolean).join(" · ")),
+  );
+}
+
+export const linesOf = (field) => field.value.split("\n").filter((line) => line.trim());
+
 /** The children of a <dl>, from an object of labels and values. */
 export function figures(values) {
   return Object.entries(values).map(([label, value]) =>
@@ -30,6 +61,12 @@ export function onSubmit(form, handle) {
     event.preventDefault();
     handle();
   });
+}
+
+/** An error that is about the API key is marked, and goes when the key changes. */
+export function showError(line, error) {
+  line.textContent = error.message;
+  line.classList.toggle("about-key", error.cause === "key");
 }
 
 /** Runs a panel's requests one at a time, and owns its Stop button and its error line. */
@@ -58,7 +95,7 @@ export class Activity {
     try {
       await work(this.#controller.signal);
     } catch (error) {
-      if (!this.#controller.signal.aborted) this.error.textContent = error.message;
+      if (!this.#controller.signal.aborted) showError(this.error, error);
     } finally {
       this.#show(null);
     }

@@ -1,10 +1,11 @@
 // The Fleet tab: draws each answer of /plan.
 
-import { duration, element, figures } from "./dom.js";
+import { duration, element, figures, update } from "./dom.js";
 
 export const PLAN = { path: "plan" };
 
 const COLOURS = ["blue", "teal", "orange", "violet", "pink", "green"];
+const GENERATING = ["chat", "gpt", "action"];
 const TREND_POINTS = 40;
 const SCALINGS_SHOWN = 8;
 const SVG = "http://www.w3.org/2000/svg";
@@ -13,6 +14,11 @@ const gib = (bytes) => `${(bytes / 2 ** 30).toFixed(1)} GiB`;
 const short = (number) => String(Number(number.toFixed(2)));
 const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
 const sum = (shares) => shares.reduce((total, share) => total + share.size, 0);
+
+/** With what /plan cannot tell from a count of replicas: that requests are waiting for one. */
+export function statusOf({ status, load }) {
+  return (load?.in_flight > 0 && { idle: "starting", asleep: "waking" }[status]) || status;
+}
 
 export function mount(panel) {
   const part = (name) => panel.querySelector(`.${name}`);
@@ -26,19 +32,39 @@ export function mount(panel) {
     });
     const unread = Object.keys(plan.failed).filter((name) => !(name in plan.models));
     const replicas = models.reduce((total, model) => total + model.replicas, 0);
-    part("summary").textContent = `${count(models.length, "model")}, ${count(replicas, "replica")}`;
-    part("dashboard").hidden = !/^https?:/.test(plan.dashboard_url);
-    part("dashboard").href = plan.dashboard_url ?? "";
+    const total = count(models.length + unread.length, "model");
+    const failures = Object.keys(plan.failed).length;
+    const summary = [total, count(replicas, "replica"), failures && `${failures} failed`];
+    update(part("summary"), summary.filter(Boolean).join(", "));
+    part("dashboard").hidden = part("token").hidden = !/^https?:/.test(plan.dashboard_url);
+    part("dashboard").href = `${plan.dashboard_url?.replace(/\/*(#.*)?$/, "")}/#/serve`;
     part("arrangement").hidden = Object.keys(plan.pools).length === 0;
-    part("devices").replaceChildren(...gpuBars(plan, models), ...hostBars(plan, models));
-    part("models").replaceChildren(
-      ...models.map((model) => modelCard(model, plan.failed[model.name])),
+    update(part("devices"), ...gpuBars(plan, models), ...hostBars(plan, models));
+    update(
+      part("models"),
+      ...models.map((model) => modelCard(model, plan.failed[model.name], sharers(model, models))),
       ...unread.map((name) => failedCard(name, plan.failed[name])),
     );
-    part("scalings").replaceChildren(...plan.scalings.slice(0, SCALINGS_SHOWN).map(scalingRow));
+    update(part("scalings"), ...plan.scalings.slice(0, SCALINGS_SHOWN).map(scalingRow));
+    panel.classList.remove("stale");
   }
 
-  return { call: () => PLAN, onPlan };
+  /** The figures are from before the fleet stopped answering. */
+  function onLost() {
+    panel.classList.add("stale");
+    for (const pill of panel.querySelectorAll(".status")) {
+      Object.assign(pill, { className: "status", textContent: "unknown" });
+    }
+  }
+
+  return { call: () => PLAN, onPlan, onLost };
+}
+
+/** The other models that take turns with this one in the same memory. */
+function sharers(model, models) {
+  const place = ({ claim, pool }) => Object.keys(claim?.releasable ?? {}).length && (pool ?? "ram");
+  const shares = (other) => other !== model && place(model) && place(other) === place(model);
+  return models.filter(shares).map((other) => other.name);
 }
 
 function gpuBars(plan, models) {
@@ -92,24 +118,29 @@ function bar(label, shares, capacity, format, usage) {
   return element("div", "device", ...parts, element("span", "muted", usage));
 }
 
-function modelCard(model, failure) {
+function modelCard(model, failure, sharers) {
   const load = model.load;
   const bounds = element("small", "muted", ` of ${model.min_replicas}–${model.max_replicas}`);
   const values = {
     Replicas: element("span", "", model.replicas, bounds),
     Queue: load ? Math.max(0, load.in_flight - load.running) : "–",
-    "Tokens/s": load && model.kind !== "reranker" ? Math.round(load.tokens_per_s) : "–",
+    "Tokens/s": load && GENERATING.includes(model.kind) ? Math.round(load.tokens_per_s) : "–",
     "Requests/s": load ? load.requests_per_s.toFixed(1) : "–",
     "Latency p50": duration(load?.latency_p50_ms),
     "Latency p90": duration(load?.latency_p90_ms),
+    ...(model.sleep_after_s != null && {
+      Awake: load ? Math.max(0, model.replicas - load.asleep) : "–",
+      "Wakes in": duration(model.wake_s == null ? null : 1000 * model.wake_s),
+    }),
   };
   return element(
     "article",
     `card ${model.colour}`,
-    heading(model.name, model.status),
+    heading(model.name, statusOf(model)),
     element("p", "muted", `${model.kind} · ${model.backend} · ${model.share.device}`),
     trendLine(model.trend),
     element("dl", "figures", ...figures(values)),
+    element("p", "muted", sharers.length ? `Takes turns with ${sharers.join(", ")}` : ""),
     element("p", "error", failure ?? ""),
   );
 }

@@ -19,11 +19,16 @@ export function mount(panel) {
     const continuation = element("span", "continuation");
     part("output").replaceChildren(element("span", "muted", request.body.prompt), continuation);
     timing.textContent = "";
-    for await (const { token } of stream(request, signal)) {
-      timing.textContent ||= `First token in ${elapsed()}`;
-      continuation.append(token);
+    for await (const { token, done, context_full: isFull } of stream(request, signal)) {
+      if (done) {
+        const reason = isFull && "Stopped: the model's context is full";
+        const parts = [timing.textContent, `${elapsed()} in all`, reason];
+        timing.textContent = parts.filter(Boolean).join(" · ");
+      } else {
+        timing.textContent ||= `First token in ${elapsed()}`;
+        continuation.append(token);
+      }
     }
-    timing.textContent += `${timing.textContent && " · "}${elapsed()} in all`;
   }
 
   onSubmit(form, () => activity.busy || activity.run(generate));

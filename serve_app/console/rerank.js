@@ -1,7 +1,7 @@
 // The Rerank tab, on /rerank.
 
 import { modelPath, send } from "./api.js";
-import { Activity, duration, element, onSubmit } from "./dom.js";
+import { Activity, duration, linesOf, onSubmit, scoreRow } from "./dom.js";
 
 export function mount(panel) {
   const part = (name) => panel.querySelector(`.${name}`);
@@ -12,7 +12,7 @@ export function mount(panel) {
     const { query, documents, instruction } = form.elements;
     const body = {
       query: query.value,
-      documents: documents.value.split("\n").filter((line) => line.trim()),
+      documents: linesOf(documents),
       ...(instruction.value && { instruction: instruction.value }),
       return_margin: true,
     };
@@ -33,20 +33,10 @@ export function mount(panel) {
 }
 
 function row(result, text) {
-  const meter = element("span", "share blue");
-  meter.style.width = `${100 * result.score}%`;
-  const notes = [
+  return scoreRow(text, result.score, [
     `Document ${result.index + 1}`,
     `margin ${result.margin.toFixed(2)}`,
     result.query_truncated && "the query was cut",
     result.document_truncated && "the document was cut",
-  ];
-  return element(
-    "li",
-    "",
-    element("p", "text", text),
-    element("b", "score", result.score.toFixed(4)),
-    element("div", "bar", meter),
-    element("small", "muted", notes.filter(Boolean).join(" · ")),
-  );
+  ]);
 }

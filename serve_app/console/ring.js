@@ -12,7 +12,7 @@ const DASH_COOLDOWN_S = 1.5;
 const SKILL_MASS = 8.0;
 const SKILL_S = 2.5;
 const SKILL_COOLDOWN_S = 6.0;
-const BOUT_S = 30;
+export const BOUT_S = 30;
 
 const RADIAN_DEG = 180 / Math.PI;
 

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 pytestmark = pytest.mark.slow
 
-TABS = ["Fleet", "Chat", "Rerank", "Generate", "Arena"]
+TABS = ["Fleet", "Chat", "Rerank", "Similarity", "Generate", "Arena"]
 
 
 def visit(page, tab):

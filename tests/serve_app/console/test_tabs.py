@@ -42,6 +42,11 @@ def chunk(finish_reason=None, **delta):
     return {"choices": [{"delta": delta, "finish_reason": finish_reason}]}
 
 
+def stored_reply(page):
+    """As the model wrote it, before it is rendered."""
+    return json.loads(page.evaluate("localStorage['fleetserve chats']"))[0]["turns"][-1]["content"]
+
+
 def figure(card, label):
     return card.locator(f"dt:text-is('{label}') + dd")
 
@@ -53,7 +58,7 @@ def test_fleet_shows_live_load(page, fleet):
     expect(page.locator(".models h3")).to_have_text(list(plan["models"]))
     expect(page.locator(".device b")).to_have_text(["CPU", "RAM"])
     expect(page.get_by_role("link", name="Ray dashboard")).to_have_attribute(
-        "href", plan["dashboard_url"]
+        "href", f"{plan['dashboard_url']}/#/serve"
     )
     fleet.http.post("/generate", json={"prompt": "Once", "max_length": 24}).raise_for_status()
     card = page.locator(".models article", has=page.get_by_role("heading", name="gpt"))
@@ -121,7 +126,8 @@ def test_chat_stops_and_continues(page, fleet):
     expect(content).to_have_text(re.compile(r"\w+ \w+ \w+"))
     press(page, "Stop")
     wait_for(lambda: fleet.load("chat")["aborted"] > aborted)
-    start = content.text_content()
+    expect(page.get_by_role("button", name="Continue")).to_be_visible()
+    start = stored_reply(page)
 
     page.get_by_label("Max tokens").fill("6")
     with page.expect_request(COMPLETIONS) as sent:
@@ -129,7 +135,7 @@ def test_chat_stops_and_continues(page, fleet):
     assert sent.value.post_data_json["continue_final_message"] is True
     assert sent.value.post_data_json["messages"][-1] == {"role": "assistant", "content": start}
     expect(page.locator(".assistant .timing")).to_contain_text("6 tokens")
-    assert re.fullmatch(re.escape(start) + ".+", content.text_content(), re.DOTALL)
+    assert re.fullmatch(re.escape(start) + ".+", stored_reply(page), re.DOTALL)
 
 
 def test_a_refused_message_goes_back_to_the_composer(page):
@@ -175,6 +181,26 @@ def test_rerank_draws_a_bar_for_each_score(page):
     for row in page.locator(".results li").all():
         filled, whole = (row.locator(each).bounding_box()["width"] for each in (".share", ".bar"))
         assert filled / whole == pytest.approx(float(row.locator(".score").inner_text()), abs=0.01)
+
+
+def test_similarity_ranks_by_the_cosine_of_the_route_s_vectors(page, fleet):
+    page.goto("/models/embedder/index")
+    press(page, "Compare")
+    expect(page.locator("#similarity .text").first).to_have_text(
+        best := "A kitten naps on the couch."
+    )
+    texts = ["The cat is asleep on the sofa.", best]
+    first, second = fleet.openai.embeddings.create(model="embedder", input=texts).data
+    cosine = sum(a * b for a, b in zip(first.embedding, second.embedding, strict=True))
+    shown = page.locator("#similarity .score").first.inner_text()
+    assert float(shown) == pytest.approx(cosine, abs=1e-3)
+
+
+def test_generate_says_when_the_context_is_full(page):
+    page.goto("/index#generate")
+    page.locator("#generate").get_by_label("Prompt").fill("word" + " word" * 1020)
+    press(page, "Generate")
+    expect(page.locator("#generate .timing")).to_contain_text("context is full")
 
 
 def test_generate_streams_what_the_route_answers(page, fleet):

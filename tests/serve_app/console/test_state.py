@@ -1,0 +1,228 @@
+"""What the console keeps and tells when things change around it, in headless Chromium.
+
+The real ingress application serves the page, with API keys on and no Ray. The test gives the
+answers of a fleet in states that a healthy one cannot be put in.
+"""
+
+import json
+import threading
+
+import pytest
+import uvicorn
+from playwright.sync_api import expect
+
+from serve_app.config import DEFAULT_KEYS_ENV, FleetConfig
+from serve_app.ingress import build_api
+from serve_app.local.local_ray import free_port
+from tests.serve_app.console.test_tabs import COMPLETIONS, answer_with, chunk, figure, press, say
+from tests.support.fleet import wait_for
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def fleet():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(DEFAULT_KEYS_ENV, "secret")
+        api = build_api(FleetConfig(models={}))
+    server = uvicorn.Server(uvicorn.Config(api, port=free_port(), log_level="warning"))
+    server.url = f"http://127.0.0.1:{server.config.port}"
+    thread = threading.Thread(target=server.run)
+    thread.start()
+    wait_for(lambda: server.started)
+    yield server
+    server.should_exit = True
+    thread.join()
+
+
+def model(kind, **fields):
+    load = {"in_flight": 0, "running": 0, "asleep": 0, "tokens_per_s": 0, "requests_per_s": 0}
+    sizes = {"replicas": 1, "min_replicas": 0, "max_replicas": 2, "num_cpus": 1, "ram_bytes": 2**30}
+    known = {"kind": kind, "status": "healthy", "backend": "x", "share": {"device": "cpu"}}
+    return known | sizes | {"load": load} | fields
+
+
+@pytest.fixture(autouse=True)
+def plan(page):
+    models = {"chat": model("chat"), "bot": model("action"), "vectors": model("embedding")}
+    plan = {"models": models, "failed": {}, "pools": {}, "scalings": [], "cpus": 4}
+    plan |= {"ram_bytes": 2**33, "dashboard_url": "http://127.0.0.1:8265"}
+    page.context.route("**/plan", lambda route: route.fulfill(json=plan))
+    return plan
+
+
+def reply_with(page, text):
+    answer_with(page, COMPLETIONS, chunk(content=text), chunk("stop"), "[DONE]")
+
+
+def converse(page, text):
+    sent = say(page, text)
+    expect(page.locator(".turns")).to_have_attribute("aria-busy", "false")
+    return sent
+
+
+def test_the_docs_page_needs_no_key_and_no_other_host_and_takes_a_key(page):
+    page.goto("/docs")
+    expect(page.get_by_role("button", name="Authorize")).to_be_visible()
+    expect(page.locator("[data-path='/v1/chat/completions']")).to_be_visible()
+
+
+def test_a_chat_keeps_its_system_prompt_and_sampling_over_a_reload(page):
+    reply_with(page, "Aye.")
+    page.goto("/index#chat")
+    page.get_by_label("System prompt").fill("Be a pirate.")
+    page.locator("#chat").get_by_label("Temperature").fill("0.25")
+    converse(page, "Hello")
+    page.reload()
+    sent = converse(page, "Go on")
+    assert [each["content"] for each in sent["messages"]] == [
+        "Be a pirate.",
+        "Hello",
+        "Aye.",
+        "Go on",
+    ]
+    assert sent["temperature"] == 0.25
+
+
+def test_a_chat_that_the_first_release_stored_opens_and_goes_on(page):
+    reply = {"role": "assistant", "content": "Old reply", "reasoning": "", "finished": True}
+    chats = [{"id": "abc", "turns": [{"role": "user", "content": "Old chat"}, reply]}]
+    reply_with(page, "New reply")
+    page.goto("/index#chat")
+    page.evaluate("text => localStorage['fleetserve chats'] = text", json.dumps(chats))
+    page.reload()
+    press(page, "Old chat")
+    converse(page, "More")
+    page.reload()
+    expect(page.locator(".content")).to_have_text(["Old chat", "Old reply", "More", "New reply"])
+
+
+def test_two_browser_tabs_lose_no_turn_of_one_chat(page):
+    other = page.context.new_page()
+    for each, text in ((page, "A"), (other, "B")):
+        reply_with(each, text)
+        each.goto("/index#chat")
+    converse(page, "one")
+    press(other, "one")
+    converse(other, "two")
+    expect(page.locator(".turn")).to_have_count(4)
+    assert len(converse(page, "three")["messages"]) == 5
+    expect(other.locator(".content")).to_have_text(["one", "A", "two", "B", "three", "A"])
+
+
+def test_closing_the_tab_during_a_first_reply_keeps_the_message(page):
+    closing = page.context.new_page()
+    closing.route(COMPLETIONS, lambda route: None)  # it never answers
+    closing.goto("/index#chat")
+    say(closing, "Do not lose me")
+    closing.close()
+    page.goto("/index#chat")
+    press(page, "Do not lose me")
+    expect(page.get_by_role("button", name="Continue")).to_be_visible()
+
+
+def test_a_reply_is_markdown_and_nothing_in_it_runs_or_loads(page):
+    reply_with(
+        page,
+        "**Bold** and `code`\n\n```html\n<b>&amp;</b>\n```\n\n3. third\n4. fourth\n\n"
+        "| a |\n|---|\n| 1 |\n\n![a map](http://127.0.0.1:9/x.png) [bad](javascript:alert(1))\n\n"
+        "<script>document.title = 'ran'</script>",
+    )
+    page.goto("/index#chat")
+    converse(page, "**as typed**")
+    reply = page.locator(".assistant .content")
+    for selector, text in {
+        "strong": "Bold",
+        "pre": "<b>&amp;</b>",
+        "td": "1",
+        "a": "a map",
+    }.items():
+        expect(reply.locator(selector)).to_have_text(text)
+    expect(reply.locator("ol")).to_have_attribute("start", "3")
+    expect(reply).to_contain_text("[bad](javascript:alert(1))")
+    expect(reply).to_contain_text("<script>")
+    expect(page.locator(".user .content")).to_have_text("**as typed**")
+    assert (reply.locator("img, script").count(), page.title()) == (0, "Fleetserve")
+
+
+def test_a_model_that_failed_to_load_is_counted_and_its_tab_says_why(page, plan, fleet):
+    kinds = {name: {"kind": each["kind"]} for name, each in plan["models"].items()}
+    page.route(f"{fleet.url}/", lambda route: route.fulfill(json={"models": kinds}))
+    del plan["models"]["chat"]
+    plan["failed"] = {"chat": "it has no config.json"}
+    page.goto("/index")
+    expect(page.locator(".summary")).to_have_text("3 models, 2 replicas, 1 failed")
+    page.get_by_role("tab", name="Chat").click()
+    expect(page.locator("#absent")).to_have_text(
+        "“chat” could not be loaded: it has no config.json"
+    )
+
+
+def test_no_card_stays_green_once_the_server_has_stopped(page):
+    page.goto("/index")
+    expect(page.locator(".status.healthy")).to_have_count(3)
+    page.route("**/plan", lambda route: route.abort())
+    expect(page.locator(".status")).to_have_text(["unknown"] * 3)
+    page.unroute("**/plan")
+    expect(page.locator(".status.healthy")).to_have_count(3)
+
+
+def test_a_model_that_starts_from_zero_says_so_on_its_card_and_its_tab(page, plan):
+    plan["models"]["chat"] |= {"status": "idle", "replicas": 0}
+    page.goto("/index#chat")
+    expect(page.locator("#notice")).to_contain_text("A request starts one")
+    plan["models"]["chat"]["load"]["in_flight"] = 1
+    expect(page.locator("#notice")).to_contain_text("“chat” is starting")
+    expect(page.locator(".status").first).to_have_text("starting")
+
+
+def test_sleepers_show_who_shares_who_is_awake_and_how_long_a_wake_takes(page, plan):
+    for name in ("chat", "bot"):
+        plan["models"][name] |= {"sleep_after_s": 0, "claim": {"releasable": {"ram": 1}}}
+    plan["models"]["chat"] |= {"status": "asleep", "wake_s": 0.4}
+    plan["models"]["chat"]["load"]["asleep"] = 1
+    page.goto("/index")
+    card = page.locator(".models article").first
+    expect(card).to_contain_text("Takes turns with bot")
+    expect(figure(card, "Awake")).to_have_text("0")
+    expect(figure(card, "Wakes in")).to_have_text("400 ms")
+
+
+def test_the_dashboard_link_opens_serve_and_says_where_the_token_is(page):
+    page.goto("/index")
+    link = page.get_by_role("link", name="Ray dashboard")
+    expect(link).to_have_attribute("href", "http://127.0.0.1:8265/#/serve")
+    expect(page.locator(".token")).to_contain_text("Its token")
+
+
+def test_a_bout_has_a_clock_and_says_when_time_runs_out(page):
+    page.route("**/query", lambda route: None)
+    page.clock.install()
+    page.goto("/index#arena")
+    expect(page.get_by_role("timer")).to_have_text("30 s left")
+    page.clock.pause_at(page.evaluate("Date.now() / 1000 + 60"))
+    press(page, "Start")
+    page.clock.run_for(30_500)
+    expect(page.get_by_role("timer")).to_have_text("0 s left")
+    expect(page.locator(".verdict")).to_have_text("Time ran out: a draw.")
+
+
+def test_a_selection_outlives_an_update_and_back_stays_in_the_console(page, plan):
+    page.goto("/index")
+    card = page.locator(".models article").first
+    card.locator("p.muted").first.select_text()
+    plan["models"]["chat"]["replicas"] = 2
+    expect(figure(card, "Replicas")).to_contain_text("2 of")
+    assert page.evaluate("String(getSelection())") == "chat · x · cpu"
+    page.get_by_role("tab", name="Chat").click()
+    page.go_back()
+    expect(page.get_by_role("tabpanel", name="Fleet")).to_be_visible()
+
+
+def test_the_error_of_a_wrong_key_goes_when_another_is_entered(page):
+    page.goto("/index#similarity")
+    page.get_by_label("API key").fill("wrong")
+    press(page, "Compare")
+    expect(page.locator("#similarity .error")).to_contain_text("refuses this API key")
+    page.get_by_label("API key").fill("secret")
+    expect(page.locator("#similarity .error")).to_be_hidden()
