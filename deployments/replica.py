@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Generic, TypeVar, cast
 
 import psutil
@@ -27,6 +28,7 @@ from deployments.sleep.ledger import Claim
 from deployments.sleep.node_ledger import open_node_ledger
 from deployments.sleep.suspension import Suspension, suspension_of
 from deployments.specs import ModelSpec, Share, TextSpec
+from deployments.step_stream import StepSender, StreamAddress
 from deployments.text.model import TextModel
 
 logger = logging.getLogger(__name__)
@@ -190,6 +192,10 @@ class Replica(ABC, Generic[Spec, Model, Info]):
 class TextReplica(Replica[Text, LoadedModel, TextInfo]):
     """The base of the three kinds that generate text."""
 
+    @cached_property
+    def _steps(self) -> StepSender:
+        return StepSender()
+
     async def start(self, model: LoadedModel, spec: Text) -> Engine:
         self.model = TextModel(model, spec, self.share, self.worker)
         self.info = replace(
@@ -229,6 +235,12 @@ class TextReplica(Replica[Text, LoadedModel, TextInfo]):
                     whole.append(delta)
         if whole:
             yield merge(whole)
+
+    async def deliver(
+        self, request: GenerateRequest, address: StreamAddress | None
+    ) -> Delta | None:
+        """`generate` as the ingress calls it: a unary call, with the deltas on the step stream."""
+        return await self._steps.deliver(self.generate(request), address)
 
     async def tokenize(self, prompt: Prompt, add_bos: bool) -> list[int]:
         async with self.awake():
