@@ -8,7 +8,6 @@ depends on its batch-mates. The kernels here are torch's own, the ones that torc
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from transformers.pytorch_utils import Conv1D
 
 from deployments.errors import LoadError
 from deployments.hardware import return_freed_memory
@@ -129,7 +128,8 @@ def _storable(scales: Tensor) -> Tensor:
 
 def linear_weight(module: nn.Module) -> Tensor | None:
     """The [out, in] weights of a plain linear layer, or None for any other module."""
-    if type(module) is Conv1D:  # GPT-2's name for a transposed nn.Linear
+    # GPT-2's transposed nn.Linear, by name so that the native backend imports no transformers.
+    if (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D"):
         return module.get_parameter("weight").data.T
     return module.weight.data if type(module) is nn.Linear else None
 
