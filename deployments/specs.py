@@ -1,6 +1,7 @@
 """What the user asks of a model (a spec), and what the plan grants each replica (a share)."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
 
@@ -148,8 +149,10 @@ class GenerativeSpec(BaseSpec):
     task = "generate"
     kind_sampling: ClassVar[Sampling]
 
-    def default_sampling(self) -> Sampling:
-        return replace(self.kind_sampling, **self.sampling.model_dump(exclude_none=True))
+    def default_sampling(self, model_defaults: Mapping[str, Any] | None = None) -> Sampling:
+        """The kind's defaults, under the model's own if they are given, under the config's."""
+        chosen = {**(model_defaults or {}), **self.sampling.model_dump(exclude_none=True)}
+        return replace(self.kind_sampling, **chosen)
 
 
 class ChatSpec(GenerativeSpec):

@@ -44,6 +44,10 @@ class BackendDescriptor:
     reranker_families: ClassVar[frozenset[RerankerFamily]] = frozenset({"cross_encoder"})
     first_choice_for: ClassVar[frozenset[Kind]] = frozenset()
     """`backend: auto` tries it first for these kinds. For others, the registry has the order."""
+    takes_over_on_gpu: ClassVar[bool] = False
+    """On a GPU, `backend: auto` takes it for a text generator that the usual backend cannot batch,
+    hold at its stored precision, or fit on one GPU."""
+    merges_adapters: ClassVar[bool] = False
     extra: ClassVar[str | None] = None
     """The extra of Fleetserve that installs its runtime."""
     is_optional: ClassVar[bool] = False
@@ -89,6 +93,14 @@ class BackendDescriptor:
     def keeps_kv(self, spec: ModelSpec, shape: ModelShape) -> bool:
         return spec.task == "generate"
 
+    def batching_obstacle(self, spec: ModelSpec, shape: ModelShape, max_context: int) -> str | None:
+        """Why it would run one sequence at a time."""
+        return None
+
+    def expands(self, shape: ModelShape) -> bool:
+        """Whether it turns the checkpoint's quantised weights into floats."""
+        return False
+
     # What it takes, in bytes on its device.
 
     def weights_bytes(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
@@ -104,6 +116,10 @@ class BackendDescriptor:
 
     def kv_bytes_per_token(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
         return shape.kv_elements_per_token * DTYPE_BYTES[share.dtype]
+
+    def recurrent_states(self, share: Share) -> int:
+        """How many sequences' recurrent states it holds."""
+        return share.max_concurrency
 
     def activation_width(self, share: Share) -> int:
         return DTYPE_BYTES[share.dtype]

@@ -1,6 +1,6 @@
 """Whether a model runs on a backend, in a quantisation, on a device. Descriptors have the facts."""
 
-from deployments.scoring.family import family_of, family_refusal
+from deployments.scoring.family import family_of
 from deployments.sizing.backend_descriptor import (
     CHECKPOINT_TYPES,
     BackendDescriptor,
@@ -8,7 +8,9 @@ from deployments.sizing.backend_descriptor import (
     descriptors,
 )
 from deployments.sizing.gguf_types import GGUF_ALIASES
+from deployments.sizing.model_kind import kind_refusal
 from deployments.sizing.model_shape import ModelShape
+from deployments.sizing.transformers_catalog import has_head, is_known
 from deployments.specs import Backend, Device, ModelSpec, RerankerFamily, RerankerSpec
 
 
@@ -24,6 +26,8 @@ def candidates(spec: ModelSpec) -> list[BackendDescriptor]:
 
 def refusal(spec: ModelSpec, shape: ModelShape, backend: Backend, device: Device) -> str | None:
     """Why this cannot work, or None if it can."""
+    if reason := kind_refusal(spec, shape):
+        return reason
     descriptor, family = descriptor_of(backend), reranker_family(spec, shape)
     if spec.task not in descriptor.loaders or (
         family and family not in descriptor.reranker_families
@@ -34,13 +38,27 @@ def refusal(spec: ModelSpec, shape: ModelShape, backend: Backend, device: Device
     if not descriptor.reads(spec, shape):
         formats = " or ".join(descriptor.formats)
         return f"{backend} cannot read {shape.format} weights, only {formats}"
-    if isinstance(spec, RerankerSpec) and (
-        reason := family_refusal(spec, shape.model_type, shape.architecture, spec.dtype)
-    ):
-        return reason
+    if shape.is_adapter and not descriptor.merges_adapters:
+        able = [each.name for each in descriptors() if each.merges_adapters]
+        return f"{backend} cannot merge a PEFT adapter. Use {' or '.join(able)}"
     return descriptor.refusal(spec, shape, device) or _quantization_refusal(
         spec, shape, descriptor, device
     )
+
+
+def architecture_refusal(spec: ModelSpec, shape: ModelShape) -> str | None:
+    """Why transformers cannot build the model, for the backends that have it do so."""
+    model_type, has_own_code = shape.model_type, "auto_map" in shape.config
+    if has_own_code and spec.trust_remote_code:
+        return None
+    generates = has_head(model_type, "CAUSAL_LM") or has_head(model_type, "IMAGE_TEXT_TO_TEXT")
+    if generates or (is_known(model_type) and spec.task != "generate"):
+        return None
+    if has_own_code:
+        return f"{spec.source} runs on code of its own. If you trust it, set `trust_remote_code`"
+    if is_known(model_type):
+        return f"transformers cannot generate text with a {model_type} model"
+    return f"the installed transformers does not know the model type '{model_type}'"
 
 
 def _quantization_refusal(

@@ -47,8 +47,9 @@ def _kv_bytes(spec: ModelSpec, shape: ModelShape, share: Share) -> int:
         return KALM_CACHE_BYTES
     if not share.kv_tokens:
         return 0
-    per_token = descriptor_of(share.backend).kv_bytes_per_token(spec, shape, share)
-    return share.kv_tokens * per_token + share.max_concurrency * shape.state_elements * 4
+    backend = descriptor_of(share.backend)
+    state_bytes = backend.recurrent_states(share) * shape.state_elements * 4
+    return share.kv_tokens * backend.kv_bytes_per_token(spec, shape, share) + state_bytes
 
 
 def _activation_bytes(spec: ModelSpec, shape: ModelShape, share: Share) -> int:

@@ -3,26 +3,37 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
-from deployments.budgets import OFFSET_POSITIONS
 from deployments.errors import LoadError
+from deployments.sizing.model_config import (
+    TOWER,
+    Config,
+    context_limit,
+    count_layers,
+    kv_elements_by_layer,
+    layer_kinds,
+    number,
+    state_elements,
+    text_config,
+)
 from deployments.sizing.tensor_headers import Header, TensorInfo, read_header
+from deployments.sizing.transformers_catalog import config_defaults
+from deployments.source_files import MODULES_FILE
 from deployments.sources import Source
 from deployments.specs import BaseSpec, Dtype
 
 WeightFormat = Literal["safetensors", "pickle", "gguf", "onnx"]
-Config = Mapping[str, Any]
 
 _FORMATS: dict[str, WeightFormat] = {"safetensors": "safetensors", "gguf": "gguf", "onnx": "onnx"}
 _DTYPES: dict[str, Dtype] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _NOT_WEIGHTS = re.compile(r"\.(attn\.bias|masked_bias|position_ids|inv_freq)$")
 _EMBEDDING = re.compile(r"embed|wte|wpe|token_embd")
 _TOKEN_EMBEDDING = re.compile(r"embed|wte|shared")
-_RECURRENT_LAYER = re.compile(r"conv|mamba|linear|recurrent|^M$")
-_NO_CONTEXT_LIMIT = 32768  # for recurrent and ALiBi models, which state none
+_TOWER_TENSOR = re.compile(rf"(model\.)?{TOWER.pattern}\.")
+_SENTENCE_CONFIG = "sentence_bert_config.json"
 _GGUF_KEYS = {
     "num_hidden_layers": "block_count",
     "hidden_size": "embedding_length",
@@ -34,6 +45,8 @@ _GGUF_KEYS = {
     "v_head_dim": "attention.value_length",
     "state_size": "ssm.state_size",
     "full_attention_interval": "full_attention_interval",
+    "pooling_type": "pooling_type",
+    "causal": "attention.causal",
 }
 
 
@@ -62,18 +75,29 @@ class ModelShape:
     kv_heads: int
     kv_elements_per_token: int  # keys and values of all layers
     state_elements: int  # the recurrent state of one sequence
+    config: Config = field(default_factory=dict, compare=False, repr=False)  # see `text_config`
+    is_adapter: bool = False  # a PEFT adapter; all else here describes its base model
+    modules: tuple[str, ...] = ()  # the classes in sentence-transformers' modules.json
+    sentence_limit: int | None = None  # the tokens of a text that sentence-transformers reads
+
+    @property
+    def is_multimodal(self) -> bool:
+        """If so, the sizes here leave out its vision and audio towers."""
+        return bool(self.config.get("vision_config") or self.config.get("audio_config"))
 
 
 def read_shape(spec: BaseSpec) -> ModelShape:
     """Raises LoadError if the files cannot be found or understood."""
     source = Source.of(spec)
     sizes = source.list_files()
+    if base := source.base(sizes):
+        return replace(_read_model(base, base.list_files()), is_adapter=True)
+    return _read_model(source, sizes)
+
+
+def _read_model(source: Source, sizes: Mapping[str, int]) -> ModelShape:
     names = source.weight_files(sizes)
     weight_format = _FORMATS.get(names[0].rpartition(".")[2], "pickle")
-    if weight_format == "gguf" and (
-        split := re.fullmatch(r"(.+-)00001(-of-(\d+)\.gguf)", names[0])
-    ):
-        names = [f"{split[1]}{part + 1:05}{split[2]}" for part in range(int(split[3]))]
     headers = [] if weight_format == "onnx" else _read_headers(source, names)
     tensors = {name: info for header in headers for name, info in header.tensors.items()}
 
@@ -88,6 +112,8 @@ def read_shape(spec: BaseSpec) -> ModelShape:
     except (ValueError, TypeError, LookupError, AttributeError, ZeroDivisionError) as error:
         described_in = names[0] if weight_format == "gguf" else "config.json"
         raise LoadError(f"{described_in} in {source} describes no model: {error}") from error
+    if weight_format != "gguf" and MODULES_FILE in sizes:
+        shape = _with_modules(shape, source, sizes)
     if tensors:
         return _with_tensors(shape, tensors)
     if weight_format != "onnx":
@@ -107,31 +133,35 @@ def _read_headers(source: Source, names: list[str]) -> list[Header]:
 
 def from_config(whole: Config, weight_format: WeightFormat = "safetensors") -> ModelShape:
     """The shape that a config describes, with a parameter count that assumes the usual layers."""
-    config = _text_config(whole)
-    hidden = _number(config, "hidden_size", "n_embd", "d_model", "dim", "n_embed")
-    layers = _number(config, "num_hidden_layers", "n_layer", "num_layers", "n_layers")
-    vocab = _number(config, "vocab_size")
-    heads = _number(config, "num_attention_heads", "n_head", "num_heads", "n_heads", default=0)
-    kv_heads = _number(config, "num_key_value_heads", "num_kv_heads", default=heads)
+    config = text_config(whole)
+    hidden = number(config, "hidden_size", "n_embd", "d_model", "dim", "n_embed")
+    listed = len(layer_kinds(config)) or None
+    layers = number(
+        config, "num_hidden_layers", "n_layer", "num_layers", "n_layers", default=listed
+    )
+    vocab = number(config, "vocab_size")
+    heads = number(config, "num_attention_heads", "n_head", "num_heads", "n_heads", default=0)
+    kv_heads = number(config, "num_key_value_heads", "num_kv_heads", default=heads)
     if config.get("multi_query") and not config.get("new_decoder_architecture"):
         kv_heads = 1
-    key_dim = _number(config, "head_dim", "d_kv", default=hidden // max(heads, 1))
+    key_dim = number(config, "head_dim", "d_kv", default=hidden // max(heads, 1))
     if config.get("qk_nope_head_dim"):
         key_dim = config["qk_nope_head_dim"] + config["qk_rope_head_dim"]
-    value_dim = _number(config, "v_head_dim", default=key_dim)
-    inner = _number(config, "intermediate_size", "n_inner", "ffn_dim", "d_ff", default=4 * hidden)
-    attention_layers, recurrent_layers = _count_layers(config, layers) if heads else (0, layers)
+    value_dim = number(config, "v_head_dim", default=key_dim)
+    inner = number(config, "intermediate_size", "n_inner", "ffn_dim", "d_ff", default=4 * hidden)
+    attention_layers, recurrent_layers = count_layers(config, layers) if heads else (0, layers)
 
     architecture = (whole.get("architectures") or [""])[0]
     is_classifier = architecture.endswith("Classification")
-    is_tied = config.get("tie_word_embeddings", True) and not is_classifier
+    usually_tied = config_defaults(config.get("model_type") or "").get("tie_word_embeddings", True)
+    is_tied = config.get("tie_word_embeddings", usually_tied) and not is_classifier
     is_gated = any(key in config for key in ("rms_norm_eps", "rope_theta", "rope_parameters"))
-    context_limit = _context_limit(config)
-    experts = _number(config, "num_local_experts", "num_experts", "n_routed_experts", default=1)
-    expert_inner = _number(config, "moe_intermediate_size", default=inner) if experts > 1 else inner
+    positions = context_limit(config)
+    experts = number(config, "num_local_experts", "num_experts", "n_routed_experts", default=1)
+    expert_inner = number(config, "moe_intermediate_size", default=inner) if experts > 1 else inner
     mixer = hidden * (heads + kv_heads) * (key_dim + value_dim)
     feed_forward = (3 if is_gated else 2) * hidden * expert_inner * experts
-    embedding = (vocab + (0 if is_gated else context_limit)) * hidden
+    embedding = (vocab + (0 if is_gated else positions)) * hidden
     own_head = 0 if is_tied or is_classifier else vocab * hidden
     stacks = 2 if whole.get("is_encoder_decoder") else 1
     parameters = embedding + stacks * layers * (mixer + feed_forward) + own_head
@@ -155,77 +185,18 @@ def from_config(whole: Config, weight_format: WeightFormat = "safetensors") -> M
         own_head_parameters=own_head,
         expert_parameters=layers * feed_forward if experts > 1 else 0,
         stored_bytes=int(floats * width + (parameters - floats) * layer_width),
-        context_limit=context_limit,
+        context_limit=positions,
         vocab_size=vocab,
         hidden_size=hidden,
         intermediate_size=inner,
         layers=layers,
         heads=heads,
         kv_heads=kv_heads,
-        kv_elements_per_token=attention_layers * kv_heads * (key_dim + value_dim),
-        state_elements=recurrent_layers * _state_elements(config, hidden),
+        kv_elements_per_token=kv_elements_by_layer(config, kv_heads, key_dim)
+        or attention_layers * kv_heads * (key_dim + value_dim),
+        state_elements=recurrent_layers * state_elements(config, hidden),
+        config=config,
     )
-
-
-def _text_config(config: Config) -> Config:
-    """Multimodal, encoder-decoder and OpenLLM configs nest the language model's settings."""
-    for key in ("text_config", "llm_config", "decoder", "model_config"):
-        if isinstance(inner := config.get(key), dict):
-            return {**config, **{k: v for k, v in _text_config(inner).items() if v is not None}}
-    return config
-
-
-def _number(config: Config, *keys: str, default: int | None = None) -> int:
-    """The first of `keys` that is set; the largest value, where each layer has its own."""
-    for key in keys:
-        if value := config.get(key):
-            return int(max(value) if isinstance(value, list) else value)
-    if default is None:
-        raise ValueError(f"it has no {keys[0]}")
-    return default
-
-
-def _context_limit(config: Config) -> int:
-    keys = ("max_position_embeddings", "n_positions", "block_size", "max_seq_len", "seq_length")
-    limit = _number(config, *keys, default=_NO_CONTEXT_LIMIT)
-    if config.get("model_type") in OFFSET_POSITIONS:
-        return limit - _number(config, "pad_token_id", default=1) - 1
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if rope.get("rope_type", rope.get("type")) == "yarn":
-        original = rope.get("original_max_position_embeddings", limit)
-        return max(limit, int(original * (rope.get("factor") or 1)))
-    return limit
-
-
-def _count_layers(config: Config, layers: int) -> tuple[int, int]:
-    """How many layers attend, and how many keep a recurrent state. Hybrids say so in many ways."""
-    attending = layers
-    if kinds := (
-        config.get("layer_types")
-        or config.get("layers_block_type")
-        or config.get("hybrid_override_pattern")
-    ):
-        recurrent = sum(bool(_RECURRENT_LAYER.search(kind)) for kind in kinds)
-        return layers - recurrent, recurrent + list(kinds).count("hybrid")
-    if isinstance(kv_heads := config.get("num_key_value_heads"), list):
-        attending = sum(map(bool, kv_heads))
-    elif indexes := config.get("full_attn_idxs") or config.get("attn_layer_indices"):
-        attending = len(indexes)
-    elif period := config.get("attn_layer_period") or config.get("full_attention_interval"):
-        attending = -(-layers // period)
-    elif config.get("mamba_d_state"):
-        return layers, layers  # both, side by side in each layer
-    return attending, layers - attending
-
-
-def _state_elements(config: Config, hidden: int) -> int:
-    """One recurrent layer's state: its convolution's window, and a matrix if it has one."""
-    if heads := config.get("linear_num_value_heads"):
-        return heads * config["linear_value_head_dim"] * (config["linear_key_head_dim"] + 12)
-    state = _number(config, "state_size", "mamba_d_state", "ssm_state_size", default=0)
-    window = _number(config, "conv_L_cache", "conv_kernel", "mamba_d_conv", default=4)
-    expand = _number(config, "expand", "mamba_expand", default=2 if state else 1)
-    return hidden * expand * (state + window)
 
 
 def _gguf_config(header: Header) -> Config:
@@ -239,8 +210,31 @@ def _gguf_config(header: Header) -> Config:
     }
 
 
+def _with_modules(shape: ModelShape, source: Source, names: Collection[str]) -> ModelShape:
+    modules = [each for each in source.read_json(MODULES_FILE, list) if isinstance(each, dict)]
+    settings = source.read_json(_SENTENCE_CONFIG) if _SENTENCE_CONFIG in names else {}
+    limit = settings.get("max_seq_length")
+    return replace(
+        shape,
+        modules=tuple(str(each.get("type")).rpartition(".")[2] for each in modules),
+        sentence_limit=limit if isinstance(limit, int) and limit > 0 else None,
+    )
+
+
+def _without_towers(
+    shape: ModelShape, tensors: Mapping[str, TensorInfo]
+) -> tuple[ModelShape, Mapping[str, TensorInfo]]:
+    """The outer and inner configs may disagree on whether the head is tied, so the files decide."""
+    head = shape.vocab_size * shape.hidden_size
+    own = head if any(name.endswith("lm_head.weight") for name in tensors) else 0
+    kept = {name: tensor for name, tensor in tensors.items() if not _TOWER_TENSOR.match(name)}
+    return replace(shape, own_head_parameters=own, tied_head_parameters=head - own), kept
+
+
 def _with_tensors(shape: ModelShape, tensors: Mapping[str, TensorInfo]) -> ModelShape:
     """Replace the config's estimates by what the files hold."""
+    if shape.is_multimodal:
+        shape, tensors = _without_towers(shape, tensors)
     repeats_head = shape.tied_head_parameters and any(map(_TOKEN_EMBEDDING.search, tensors))
     weights = {
         name: tensor
@@ -256,12 +250,12 @@ def _with_tensors(shape: ModelShape, tensors: Mapping[str, TensorInfo]) -> Model
         dtype=next((_DTYPES[name] for name in dtypes if name in _DTYPES), shape.dtype),
         stored_bytes=sum(tensor.size_bytes for tensor in weights.values()),
     )
-    if shape.quant_method:
+    if shape.quant_method and shape.quant_method != "fp8":
         return shape  # several weights are packed into each element
     embedding = sum(tensor.elements for name, tensor in weights.items() if _EMBEDDING.search(name))
     return replace(
         shape,
-        quant_method=dtypes[0].lower() if shape.format == "gguf" else None,
+        quant_method=dtypes[0].lower() if shape.format == "gguf" else shape.quant_method,
         parameters=sum(tensor.elements for tensor in weights.values()),
         embedding_parameters=max(embedding, shape.tied_head_parameters),
     )

@@ -1,18 +1,57 @@
 """What the plan knows of transformers."""
 
+from dataclasses import replace
+
+from deployments.backends.hf.batching import config_obstacle
 from deployments.sizing.backend_descriptor import CHECKPOINT_TYPES, INTEGER_TYPES
+from deployments.sizing.compatibility import architecture_refusal
 from deployments.sizing.model_shape import ModelShape
 from deployments.sizing.torch_memory import TorchBackend
-from deployments.specs import ModelSpec
+from deployments.specs import Device, ModelSpec, Share
+
+EXPANDED_TYPES = ("mxfp4", "fp8")
+"""Stored types that are expanded to floats at load: their kernels would come from the hub."""
 
 
 class Transformers(TorchBackend):
     loaders = {"generate": "generate", "score": "score", "embed": "embed"}
     quantizations = INTEGER_TYPES | CHECKPOINT_TYPES
     reranker_families = frozenset({"cross_encoder", "qwen3", "kalm"})
+    merges_adapters = True
+
+    def refusal(self, spec: ModelSpec, shape: ModelShape, device: Device) -> str | None:
+        if shape.is_adapter and shape.quant_method and not self.expands(shape):
+            return f"an adapter cannot be merged into {shape.quant_method} weights, only floats"
+        return super().refusal(spec, shape, device) or architecture_refusal(spec, shape)
 
     def spans_gpus(self, spec: ModelSpec, shape: ModelShape, gpus: int) -> bool:
         return gpus == 1 or spec.task == "generate"
+
+    def batching_obstacle(self, spec: ModelSpec, shape: ModelShape, max_context: int) -> str | None:
+        return config_obstacle(shape.config, max_context) if spec.task == "generate" else None
+
+    def expands(self, shape: ModelShape) -> bool:
+        return shape.quant_method in EXPANDED_TYPES
+
+    def recurrent_states(self, share: Share) -> int:
+
+        return share.max_concurrency + snapshot_slots(share)
+
+    def weights_bytes(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
+        return super().weights_bytes(spec, self._as_loaded(shape), share)
+
+    def loading_peak_bytes(self, shape: ModelShape, share: Share, weights_bytes: int) -> int:
+        return super().loading_peak_bytes(self._as_loaded(shape), share, weights_bytes)
+
+    def _as_loaded(self, shape: ModelShape) -> ModelShape:
+        if self.expands(shape) or shape.is_adapter:  # the results do not fit in bfloat16 exactly
+            return replace(shape, quant_method=None, dtype="float32")
+        return shape
+
+
+def snapshot_slots(share: Share) -> int:
+    """Recurrent states that are kept for later turns, besides those of the running sequences."""
+    return max(4, share.max_concurrency // 2)
 
 
 DESCRIPTOR = Transformers()

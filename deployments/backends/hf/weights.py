@@ -1,16 +1,26 @@
 """Loads a transformers model's weights onto the replica's device, quantised as its spec asks."""
 
+import logging
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
+from deployments.adapters import ADAPTER_FOLDER
+from deployments.backends.hf.descriptor import EXPANDED_TYPES
+from deployments.backends.hf.text_only import as_causal_lm, text_only_class
 from deployments.errors import LoadError
 from deployments.specs import BaseSpec, Share
 from deployments.torch_runtime.quantization import quantize
 
+logger = logging.getLogger(__name__)
+
+_ERROR_CHARACTERS = 300
 # What transformers itself imports to read such a checkpoint.
 _CHECKPOINT_LIBRARIES = {"gptq": ("gptqmodel", "optimum"), "awq": ("gptqmodel",)}
 
@@ -18,40 +28,73 @@ _CHECKPOINT_LIBRARIES = {"gptq": ("gptqmodel", "optimum"), "awq": ("gptqmodel",)
 def load_pretrained(auto_class: Any, folder: Path, spec: BaseSpec, share: Share) -> Any:
     """The model in eval mode. A checkpoint that lacks weights is refused, not filled at random.
 
-    It has `is_quantized`, and in `parameter_count` its size before `quantize`.
+    A PEFT adapter is merged, and a multimodal text generator comes without its towers. The model
+    has `is_quantized`, and in `parameter_count` its size before `quantize`.
     """
-    stored = _stored_quantization(folder, spec)
+    with _explaining_errors(spec):
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
+    stored = _stored_quantization(config, spec)
     scheme = None if stored else spec.quantization
     spread = share.device == "cuda" and share.num_gpus > 1
-    try:
-        model, report = auto_class.from_pretrained(
-            folder,
-            dtype=getattr(torch, share.dtype),
-            # The share is sized for the quantised weights, so the floats must stay off the GPU.
-            device_map="auto" if spread else "cpu" if scheme else share.device,
-            trust_remote_code=spec.trust_remote_code,
-            output_loading_info=True,
-        )
-    except Exception as error:
-        raise LoadError(f"transformers cannot load {spec.source}: {error}") from error
-    if missing := sorted(report["missing_keys"]):
-        raise LoadError(f"{spec.source} lacks {len(missing)} weights, such as {missing[0]}")
+    # The share is sized for the quantised weights, so the floats must stay off the GPU.
+    device_map = "auto" if spread else "cpu" if scheme else share.device
+    with _explaining_errors(spec):
+        model = _read_model(auto_class, folder, config, spec, share, device_map)
     model.eval().requires_grad_(False)
     model.parameter_count = model.num_parameters()
     quantize(model, scheme, None if spread else share.device)
     if scheme and not spread:
         model.to(share.device)
-    model.is_quantized = bool(stored or scheme)
+    model.is_quantized = bool(scheme or (stored and stored not in EXPANDED_TYPES))
     return model
 
 
-def _stored_quantization(folder: Path, spec: BaseSpec) -> str | None:
-    """How the checkpoint is quantised already, once it is clear that this can be served."""
+def _read_model(
+    auto_class: Any, folder: Path, config: Any, spec: BaseSpec, share: Share, device_map: str
+) -> Any:
+    dtype = getattr(torch, share.dtype)
+    quantization = getattr(config, "quantization_config", None) or {}
+    if expands := quantization.get("quant_method") in EXPANDED_TYPES:
+        quantization["dequantize"] = True
+    text_only = auto_class is AutoModelForCausalLM and text_only_class(config)
+    model, report = (text_only or auto_class).from_pretrained(
+        folder,
+        config=config,
+        dtype=dtype,
+        device_map=device_map,
+        output_loading_info=True,
+        **({} if text_only else {"trust_remote_code": spec.trust_remote_code}),
+    )
+    # An embedder never calls BERT's pooler, and many are saved without one.
+    unread = ("pooler.",) if auto_class is AutoModel else ()
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unread)):
+        raise LoadError(f"{spec.source} lacks {len(missing)} weights, such as {missing[0]}")
+    if expands:  # to bfloat16, whatever was asked for
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(dtype)
+    if (folder / ADAPTER_FOLDER).is_dir():
+        from deployments.backends.hf.adapter import merge_adapter  # late: peft is slow to import
+
+        model = merge_adapter(model, folder / ADAPTER_FOLDER)
+    return as_causal_lm(model) if text_only else model
+
+
+@contextmanager
+def _explaining_errors(spec: BaseSpec) -> Iterator[None]:
+    """Some of transformers' messages list every architecture. The log keeps the whole text."""
     try:
-        config, _ = PreTrainedConfig.get_config_dict(folder)
-    except OSError as error:
-        raise LoadError(f"transformers cannot load {spec.source}: {error}") from error
-    stored = (config.get("quantization_config") or {}).get("quant_method")
+        yield
+    except LoadError:
+        raise
+    except Exception as error:
+        logger.warning("transformers cannot load %s", spec.source, exc_info=True)
+        cause = textwrap.shorten(str(error) or type(error).__name__, _ERROR_CHARACTERS)
+        raise LoadError(f"transformers cannot load {spec.source}: {cause}") from error
+
+
+def _stored_quantization(config: Any, spec: BaseSpec) -> str | None:
+    """How the checkpoint is quantised already, once it is clear that this can be served."""
+    stored = (getattr(config, "quantization_config", None) or {}).get("quant_method")
     wanted = spec.quantization
     if stored and wanted not in (None, stored):
         raise LoadError(f"{spec.source} is {stored} already, and cannot become {wanted}")

@@ -2,6 +2,7 @@
 
 from deployments.budgets import DTYPE_BYTES
 from deployments.sizing.backend_descriptor import INTEGER_TYPES, BackendDescriptor
+from deployments.sizing.compatibility import architecture_refusal
 from deployments.sizing.model_shape import ModelShape
 from deployments.sizing.torch_memory import converted_bytes, quantized_bytes
 from deployments.specs import Device, ModelSpec, Share
@@ -25,7 +26,11 @@ class Onnx(BackendDescriptor):
             return "onnx has no bfloat16. Set dtype to float32 or float16"
         if shape.state_elements:
             return "onnx runs no model with recurrent layers. Use transformers"
-        return super().refusal(spec, shape, device)
+        if shape.format == "onnx":
+            return super().refusal(spec, shape, device)
+        if shape.is_multimodal:
+            return "onnx exports no multimodal model. Use transformers"
+        return super().refusal(spec, shape, device) or architecture_refusal(spec, shape)
 
     def weights_bytes(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
         if shape.format == "onnx":

@@ -1,0 +1,38 @@
+"""Whether a transformers model can batch, as far as its config and source tell.
+
+The plan and the loader both ask here. At load, a trial has the last word.
+"""
+
+from deployments.sizing.model_config import RECURRENT_LAYER, Config, layer_kinds
+from deployments.sizing.transformers_catalog import modeling_source
+
+_SUPPORTED_LAYERS = frozenset(
+    {"full_attention", "sliding_attention", "chunked_attention", "attention", "hybrid"}
+    | {"mlp", "moe", "*", "-", "E"}  # Nemotron-H's
+)
+
+
+def config_obstacle(config: Config, max_context: int) -> str | None:
+    """What rules batching out, of the things that a short trial would not show."""
+    code = modeling_source(config.get("model_type") or "")
+    if code and not _has_replaceable_mixers(code):  # remote code is asked once it is loaded
+        return "its attention cannot be replaced"
+    kinds = {kind for kind in layer_kinds(config) if not RECURRENT_LAYER.search(kind)}
+    if others := kinds - _SUPPORTED_LAYERS:
+        return f"it has {', '.join(sorted(others))} layers"
+    if config.get("alibi"):
+        return "its attention has a position bias"
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type")) in ("longrope", "su"):
+        key = "original_max_position_embeddings"
+        if max_context > (rope.get(key) or config.get(key) or 0):
+            return "its rotary embedding changes with the length; a lower max_context avoids that"
+    return None
+
+
+def _has_replaceable_mixers(code: str) -> bool:
+    """Attention must go through transformers' interface, and recurrent state through its cache."""
+    if "_supports_attention_backend = True" in code:
+        return True
+    has_other_attention = "Attention(nn.Module)" in code and "ALL_ATTENTION_FUNCTIONS" not in code
+    return ".has_previous_state(" in code and not has_other_attention

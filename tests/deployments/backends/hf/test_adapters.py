@@ -1,0 +1,75 @@
+"""A PEFT adapter as the source computes what peft computes."""
+
+import json
+
+import pytest
+import torch
+from peft import IA3Config, LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from deployments.backends.hf.generate import build_runner
+from deployments.backends.hf.weights import load_pretrained
+from deployments.engine.interfaces import Chunk
+from deployments.errors import LoadError
+from deployments.shares import PlanError, standalone_share
+from deployments.sources import Source
+from tests.support.models import cpu_share, plain_logits, tiny_model
+from tests.support.planning import spec
+from tests.support.runner_suite import random_tokens
+
+ADAPTERS = {
+    "lora": LoraConfig(target_modules="all-linear", init_lora_weights=False),
+    "dora": LoraConfig(target_modules=["q_proj"], init_lora_weights=False, use_dora=True),
+    "tied-head": LoraConfig(target_modules=["lm_head"], init_lora_weights=False),
+    "new-tokens": LoraConfig(target_modules=["v_proj"], init_lora_weights=False),
+    "ia3": IA3Config(init_ia3_weights=False),
+}
+
+
+def save_adapter(tmp_path, name):
+    tiny_model("llama", tie_word_embeddings=True).save_pretrained(tmp_path / "base")
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    if name == "new-tokens":
+        base.resize_token_embeddings(136, mean_resizing=False)
+    tuned = get_peft_model(base, ADAPTERS[name]).eval()
+    tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers=name == "new-tokens")
+    return tuned, spec(tmp_path / "adapter")
+
+
+def load(chat):
+    share = standalone_share(chat, "cpu")
+    model = load_pretrained(AutoModelForCausalLM, Source.of(chat).fetch(), chat, share)
+    return build_runner(model, share)
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_logits_equal_pefts(tmp_path, name):
+    tuned, chat = save_adapter(tmp_path, name)
+    text = random_tokens(0, 12)
+    expected = plain_logits(tuned, text)
+    with tuned.disable_adapter():
+        assert not torch.allclose(plain_logits(tuned, text), expected, atol=1e-2)
+    logits = load(chat).forward([Chunk(0, 0, text, 12)])
+    torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
+
+
+def test_only_a_backend_that_merges_is_planned(tmp_path):
+    _, chat = save_adapter(tmp_path, "lora")
+    assert standalone_share(spec(chat.source, "action"), "cpu").backend == "transformers"
+    with pytest.raises(PlanError, match=r"cannot merge a PEFT adapter\. Use transformers"):
+        standalone_share(spec(chat.source, backend="llama_cpp"), "cpu")
+
+
+def test_an_adapter_for_another_model_is_refused(tmp_path):
+    _, chat = save_adapter(tmp_path, "lora")
+    tiny_model("llama", num_hidden_layers=1).save_pretrained(tmp_path / "base")
+    with pytest.raises(LoadError, match="does not fit its base model"):
+        load(chat)
+
+
+def test_a_load_error_is_short(tmp_path):
+    config = {"model_type": "t5", "architectures": ["T5Model"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(LoadError, match="T5Config") as error:
+        load_pretrained(AutoModelForCausalLM, tmp_path, spec("org/t5"), cpu_share())
+    assert len(str(error.value)) < 400

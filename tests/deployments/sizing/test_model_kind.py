@@ -1,0 +1,102 @@
+"""The plan knows a model's kind from its files, and refuses what would not load."""
+
+import json
+
+import pytest
+from transformers import AutoConfig
+from transformers.models.auto import modeling_auto
+
+from deployments.errors import LoadError
+from deployments.shares import PlanError, standalone_share
+from deployments.sizing import transformers_catalog as catalog
+from deployments.sizing.model_kind import read_kind
+from tests.support.planning import CONFIGS, spec, write_model
+
+QWEN3 = CONFIGS["qwen3"] | {"architectures": ["Qwen3ForCausalLM"]}
+POOLED = {
+    "modules.json": [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}],
+    "sentence_bert_config.json": {"max_seq_length": 256},
+}
+MODELS = {
+    "chat": (CONFIGS["135m"], {}, "chat"),
+    "gpt2": (CONFIGS["gpt2"], {}, "gpt"),
+    "cross-encoder": (CONFIGS["bert"], {}, "reranker"),
+    "kalm": (CONFIGS["kalm"], {}, "reranker"),
+    "Qwen3-Reranker": (QWEN3, {}, "reranker"),
+    "encoder": (CONFIGS["bert"] | {"architectures": ["BertModel"]}, POOLED, "embedding"),
+    "masked-lm": (CONFIGS["bert"] | {"architectures": ["BertForMaskedLM"]}, {}, "embedding"),
+    "pooled-decoder": (QWEN3, POOLED, "embedding"),
+}
+
+
+def write(tmp_path, name):
+    config, files, _ = MODELS[name]
+    folder = write_model(tmp_path / name, config)
+    for file, content in files.items():
+        (folder / file).write_text(json.dumps(content))
+    return folder
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_kind_that_is_read_plans(tmp_path, name):
+    folder = write(tmp_path, name)
+    assert read_kind(str(folder)) == MODELS[name][2]
+    assert standalone_share(spec(folder, MODELS[name][2]), "cpu").memory_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *((name, "chat") for name in ("encoder", "masked-lm", "pooled-decoder", "cross-encoder")),
+        *((name, "reranker") for name in ("chat", "gpt2", "encoder", "pooled-decoder")),
+        *((name, "embedding") for name in ("chat", "cross-encoder", "kalm")),
+        ("kalm", "action"),
+    ],
+)
+def test_a_wrong_kind_is_refused_with_the_right_one(tmp_path, name, kind):
+    with pytest.raises(PlanError, match=f"[Ss]et `kind: {MODELS[name][2]}`"):
+        standalone_share(spec(write(tmp_path, name), kind), "cpu")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"architectures": ["BertForTokenClassification"]},
+        {"model_type": "t5", "architectures": ["T5Model"], "is_encoder_decoder": True},
+    ],
+)
+def test_a_model_of_no_kind(tmp_path, changes):
+    folder = write_model(tmp_path / "m", CONFIGS["bert"] | changes)
+    with pytest.raises(LoadError, match="no kind serves"):
+        read_kind(str(folder))
+    with pytest.raises(PlanError, match="no kind serves"):
+        standalone_share(spec(folder), "cpu")
+
+
+def test_an_unknown_architecture_needs_its_own_trusted_code(tmp_path):
+    unknown = CONFIGS["135m"] | {"model_type": "novel"}
+    with pytest.raises(PlanError, match="does not know the model type 'novel'"):
+        standalone_share(spec(write_model(tmp_path / "a", unknown)), "cpu")
+    folder = write_model(tmp_path / "b", unknown | {"auto_map": {"AutoConfig": "novel.Config"}})
+    with pytest.raises(PlanError, match="set `trust_remote_code`"):
+        standalone_share(spec(folder), "cpu")
+    assert standalone_share(spec(folder, trust_remote_code=True), "cpu").backend == "transformers"
+
+
+@pytest.mark.parametrize("name", ["encoder", "pooled-decoder"])
+def test_an_embedder_reads_as_much_as_its_maker_says(tmp_path, name):
+    folder = write(tmp_path, name)
+    share = standalone_share(spec(folder, "embedding", backend="transformers"), "cpu")
+    assert (share.max_context, share.kv_tokens) == (256, 0)
+    assert standalone_share(spec(folder, "embedding", max_context=400), "cpu").max_context == 400
+
+
+def test_the_catalog_agrees_with_transformers():
+    for head in ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MASKED_LM"):
+        types = getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES")
+        for model_type in modeling_auto.CONFIG_MAPPING_NAMES:
+            assert catalog.has_head(model_type, head) == (model_type in types)
+    config, defaults = AutoConfig.for_model("gemma3_text"), catalog.config_defaults("gemma3_text")
+    for key in ("vocab_size", "num_attention_heads", "head_dim", "tie_word_embeddings"):
+        assert defaults[key] == getattr(config, key)
+    assert "class Gemma3Attention" in catalog.modeling_source("gemma3_text")
