@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from deployments.model_info import ModelInfo
 
@@ -107,6 +107,22 @@ class Opening:
     version: str = ""  # of its deployment; a reply resumes only on the same
 
 
+class ReplyEvent(NamedTuple):
+    """A step in the parsing of a chat reply. A call's `arguments` events join to JSON."""
+
+    kind: Literal[
+        "reasoning_start",  # with the whitespace before it
+        "reasoning",
+        "reasoning_end",
+        "content",
+        "call_start",  # with the function's name
+        "arguments",
+        "call_end",
+        "call_failed",  # the open call, if any, is malformed or cut short
+    ]
+    text: str = ""
+
+
 @dataclass(frozen=True)
 class Delta:
     """The next part of a reply. Counts are totals so far; the last delta has a finish reason.
@@ -127,6 +143,7 @@ class Delta:
     decode_s: float = 0.0  # since its first token
     opening: Opening | None = None  # on a replica's first delta
     stop_reason: str | int | None = None  # the request's stop string or token that ended the reply
+    events: tuple[ReplyEvent, ...] = ()  # `text` parsed, if the replica parses this reply
 
 
 def merge(deltas: Sequence[Delta]) -> Delta:
@@ -140,6 +157,7 @@ def merge(deltas: Sequence[Delta]) -> Delta:
         logprobs=tuple(entry for delta in deltas for entry in delta.logprobs),
         prompt_logprobs=tuple(entry for delta in deltas for entry in delta.prompt_logprobs),
         opening=deltas[0].opening,
+        events=tuple(event for delta in deltas for event in delta.events),
     )
 
 
@@ -189,6 +207,7 @@ class EmbedRequest:
     dimensions: int | None = None
     deadline: float | None = None  # seconds since the epoch
     client: str = ""
+    max_tokens: int | None = None  # lowers the model's limit for each input
 
 
 @dataclass(frozen=True)
