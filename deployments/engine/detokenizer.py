@@ -16,8 +16,10 @@ class Detokenizer:
         decode: Callable[[Sequence[int]], str],
         prompt_ids: Sequence[int],
         stop: Sequence[str] = (),
+        include_stop_text: bool = False,
     ) -> None:
-        self.stopped = False
+        self.stopped: str | None = None  # the stop string that matched
+        self._include_stop_text = include_stop_text
         self._decode = decode
         self._stop = stop
         self._held = ""  # could be the start of a stop string
@@ -30,7 +32,7 @@ class Detokenizer:
             if self._set_context(list(prompt_ids[-count:])):
                 break
 
-    def push(self, token: int) -> str:
+    def push(self, token: int, may_stop: bool = True) -> str:
         """The text that this token makes safe to send."""
         self._new.append(token)
         window = self._decode(self._context + self._new)
@@ -39,14 +41,14 @@ class Detokenizer:
         self._read_chars += len(text)
         if whole == window and self._set_context(self._new):
             self._new = []
-        return self._release(text)
+        return self._release(text, may_stop)
 
-    def flush(self) -> str:
+    def flush(self, may_stop: bool = True) -> str:
         """All that was held back, at the end of the reply."""
         if self.stopped:
             return ""
-        text = self._release(self._decode(self._context + self._new)[self._read_chars :])
-        return text + self._held
+        rest = self._decode(self._context + self._new)[self._read_chars :]
+        return self._release(rest, may_stop) + self._held
 
     def _set_context(self, tokens: list[int]) -> bool:
         text = self._decode(tokens)
@@ -55,11 +57,16 @@ class Detokenizer:
         self._context, self._read_chars = tokens, len(text)
         return True
 
-    def _release(self, text: str) -> str:
-        text = self._held + text
-        if matches := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)]
+    def _release(self, text: str, may_stop: bool) -> str:
+        if not self._stop:
+            return text
+        old_chars, text = len(self._held), self._held + text
+        # Only a match that ends in the new text counts.
+        found = ((text.find(stop, max(0, old_chars - len(stop) + 1)), stop) for stop in self._stop)
+        if may_stop and (matches := [match for match in found if match[0] >= 0]):
+            (at, stop), self._held = min(matches), ""
+            self.stopped = stop
+            return text[: at + len(stop) if self._include_stop_text else at]
         safe = partial_match(text, self._stop)
         self._held = text[safe:]
         return text[:safe]

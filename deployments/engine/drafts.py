@@ -21,8 +21,9 @@ class NgramLookup:
 
     def propose(self) -> list[int]:
         tokens = self._tokens
-        for end in range(self._indexed, len(tokens)):
-            self._follows[tuple(tokens[end - _NGRAM : end])] = end
+        shifted = (tokens[self._indexed - back :] for back in range(_NGRAM, 0, -1))
+        ngrams = zip(*shifted, strict=False)
+        self._follows.update(zip(ngrams, range(self._indexed, len(tokens)), strict=False))
         self._indexed = max(self._indexed, len(tokens))
         source = self._follows.get(tuple(tokens[-_NGRAM:]), 0)
         longest = min(source, _MAX_DRAFT + self._least_match)

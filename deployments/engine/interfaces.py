@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -58,6 +58,12 @@ class Engine(Protocol):
     def check_health(self) -> None:
         """Raise if the engine is dead or stalled."""
 
+    def sleep(self) -> None:
+        """Give back the KV cache's memory. Blocks: call it off the event loop, and while idle."""
+
+    def wake(self) -> None:
+        """Undo `sleep`, before the next job. Blocks likewise."""
+
     def close(self) -> None: ...
 
 
@@ -65,7 +71,7 @@ class Engine(Protocol):
 class Chunk:
     """Tokens to write into a sequence. What it held from `start` on is discarded first."""
 
-    slot: int  # which sequence: from 0 to below the share's max_concurrency
+    slot: int  # which sequence: from 0 to below max_concurrency plus the runner's `cache_slots`
     start: int  # never past the sequence's end
     tokens: Sequence[int]
     num_logits: int  # wanted for this many of the last tokens
@@ -76,10 +82,17 @@ class Runner(Protocol):
 
     The caller keeps the summed lengths of all sequences within the share's `kv_tokens`, counted
     after the discards of a step, and a step within `STEP_TOKENS` plus `max_concurrency` tokens.
+
+    A runner may also have these, and is taken to lack what it does not define:
+
+    - `shares_cells = True`: a fork shares memory, so the tokens that it copies count once.
+    - `cache_slots = N`: it accepts N slots beyond `max_concurrency`, for cached prefixes.
+    - `snapshots = True`: though it cannot rewind, it can fork a slot at its whole length.
+    - `release()` and `restore()`: give back its KV memory while all slots are empty, and retake it.
     """
 
     vocab_size: int  # the width of the logits
-    rewinds: bool  # if not, `start` is always 0 or the sequence's end, and `fork` is never called
+    rewinds: bool  # if not, `start` is 0 or the sequence's end, and only `snapshots` forks
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         """Run one step, with at most one chunk per slot. Returns float32 [wanted rows, vocab].
@@ -108,8 +121,8 @@ class Tokenizer(Protocol):
         Without `controls`, the text of a control token is spelled out like any other text.
         """
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text, without control tokens other than MARKERS. Broken UTF-8 becomes U+FFFD."""
+    def decode(self, ids: Sequence[int], shown: Collection[int] = ()) -> str:
+        """The text, with no control tokens but MARKERS and `shown`. Broken UTF-8 becomes U+FFFD."""
 
     def piece(self, token: int) -> bytes:
         """The bytes of one token; for a control token, its name."""

@@ -1,36 +1,33 @@
 """The batching engine: one thread owns the runner, steps every sequence and waits for no client."""
 
-import asyncio
 import logging
 import queue
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable
-from functools import cached_property, partial
+from concurrent.futures import Future
+from functools import partial
 
 import torch
-from llguidance import LLTokenizer
 from torch import Tensor
 
-from deployments.engine import sampler
-from deployments.engine.grammar import Grammar
+from deployments.engine.grammar_compiler import GrammarCompiler
 from deployments.engine.interfaces import STEP_TOKENS, Job, Runner, Tokenizer
-from deployments.engine.job_state import Outbox, Reply
+from deployments.engine.job_state import JobState
+from deployments.engine.outbox import Outbox, wake_readers
+from deployments.engine.sampler import Row, sample
 from deployments.engine.scheduler import Fork, Scheduler, Sequence, Step
 from deployments.errors import DeadlineExceeded, EngineFailure, FleetError, InvalidRequest
 from deployments.protocol import Activity, Delta
 from deployments.specs import Share
+from deployments.step_health import STALL_S, StepHealth
 
 logger = logging.getLogger(__name__)
 
-STALL_S = 300  # far above the slowest honest step: a large model's prefill chunk on a CPU
-# A step of this many tokens is bound by reading the weights, so it takes little longer than a step
-# of one. Guesses fill the spare rows, and stop when real sequences need them.
+# N-gram speculative decoding runs only while a step is bound by memory: up to this many rows, it
+# takes little longer than a step of one.
 _CHEAP_ROWS = {"cpu": 12, "cuda": 64}
-# Each delta that is sent costs the replica, the ingress and the proxy about 2 ms of CPU, which on a
-# CPU node the model loses. So the more streams there are, the more tokens go in one.
-_PAUSE_PER_STREAM_S = 0.02
-_LONGEST_PAUSE_S = {"cpu": 0.25, "cuda": 0.05}
+_STOPPED = "the engine has stopped"
 
 
 class BatchingEngine:
@@ -43,43 +40,37 @@ class BatchingEngine:
         cheap_rows: int | None = None,
     ) -> None:
         self._runner = runner
-        self._tokenizer = tokenizer
-        self._scheduler = Scheduler(
-            share.max_concurrency,
-            share.kv_tokens,
-            step_tokens or STEP_TOKENS[share.device],
-            runner.rewinds,
+        self._vocab_size = runner.vocab_size
+        self._grammars = GrammarCompiler(tokenizer, runner.vocab_size)
+        self._scheduler = Scheduler.for_runner(
+            runner, share.max_concurrency, share.kv_tokens, step_tokens or STEP_TOKENS[share.device]
         )
         self._cheap_rows = cheap_rows or _CHEAP_ROWS[share.device]
-        self._longest_pause_s = _LONGEST_PAUSE_S[share.device]
-        self._replies: dict[Sequence, Reply] = {}
+        self._jobs: dict[Sequence, JobState] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._written: list[Outbox] = []  # since their readers were last woken
+        self._health = StepHealth(share.device)
         self._activity = Activity()
         self._aborted = 0
-        self._step_started_s: float | None = None
-        self._closed = False
+        self._asleep = self._closed = False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     async def generate(self, job: Job) -> AsyncGenerator[Delta, None]:
         if len(job.prompt_ids) + job.max_tokens > self._scheduler.kv_tokens:
             raise InvalidRequest("the prompt and the reply together exceed the KV budget", "prompt")
-        outbox = Outbox()
-        if job.grammar or job.resume_ids:  # compiling or replaying would block the event loop
-            reply = await asyncio.to_thread(self._build_reply, job, outbox)
-        else:
-            reply = self._build_reply(job, outbox)
-        self._inbox.put(partial(self._add, reply))
+        self._check_open()
+        state = JobState(await self._grammars.start_reply(job), self._vocab_size)
+        self._inbox.put(partial(self._add, state))
         delta = Delta(prompt_tokens=len(job.prompt_ids), completion_tokens=len(job.resume_ids))
         try:
-            if self._closed:
-                raise EngineFailure("the engine has stopped")
+            self._check_open()  # or the thread may never read its inbox again
             yield delta
             while not delta.finish_reason:
-                yield (delta := await outbox.take())
+                yield (delta := await state.outbox.take())
         finally:
             if not delta.finish_reason:
-                self._inbox.put(partial(self._abort, reply))
+                self._inbox.put(partial(self._abort, state))
 
     def activity(self) -> Activity:
         return self._activity
@@ -87,23 +78,37 @@ class BatchingEngine:
     def check_health(self) -> None:
         if not self._thread.is_alive():
             raise EngineFailure("the engine thread has died")
-        started_s = self._step_started_s
-        if started_s is not None and time.monotonic() - started_s > STALL_S:
-            raise EngineFailure(f"the engine has been in one step for over {STALL_S} s")
+        self._health.check()
+
+    def sleep(self) -> None:
+        self._call_on_thread(self._sleep)
+
+    def wake(self) -> None:
+        self._call_on_thread(self._wake)
 
     def close(self) -> None:
         self._closed = True
         self._inbox.put(lambda: None)
         self._thread.join(STALL_S)
+        self._grammars.close()
 
-    @cached_property
-    def _vocabulary(self) -> LLTokenizer:
-        eos_ids = sorted(self._tokenizer.eos_ids)
-        return self._tokenizer.grammar_vocabulary(self._runner.vocab_size, eos_ids)
+    def _check_open(self) -> None:
+        if self._closed:
+            raise EngineFailure(_STOPPED)
 
-    def _build_reply(self, job: Job, outbox: Outbox) -> Reply:
-        grammar = Grammar(self._vocabulary, job.grammar) if job.grammar else None
-        return Reply(job, self._tokenizer, grammar, outbox)
+    def _call_on_thread(self, action: Callable[[], None]) -> None:
+        outcome: Future[None] = Future()
+
+        def call() -> None:
+            try:
+                action()
+                outcome.set_result(None)
+            except Exception as error:
+                outcome.set_exception(error)
+
+        self._inbox.put(call)
+        self._check_open()
+        outcome.result()
 
     # Everything below runs on the engine thread.
 
@@ -111,118 +116,130 @@ class BatchingEngine:
     def _run(self) -> None:
         try:
             while not self._closed:
-                if not self._replies:
+                if not self._jobs:
                     self._publish_activity(batch_size=0)
+                    self._wake_readers()
                     self._inbox.get()()
                 self._read_inbox()
                 self._drop_expired()
-                self._step_started_s = time.monotonic()
-                self._step()
-                self._step_started_s = None
+                if self._jobs:
+                    self._step()
         finally:
             self._closed = True
             self._read_inbox()
-            for reply in self._replies.values():
-                reply.outbox.put(EngineFailure("the engine has stopped"))
+            for state in list(self._jobs.values()):
+                self._report(state, EngineFailure(_STOPPED))
+            self._wake_readers()
+            del self._runner  # its memory goes now, whoever still holds the engine
 
     def _read_inbox(self) -> None:
         while not self._inbox.empty():
             self._inbox.get()()
 
-    def _add(self, reply: Reply) -> None:
-        self._replies[reply.sequence] = reply
-        self._scheduler.add(reply.sequence)
+    def _add(self, state: JobState) -> None:
+        if self._asleep:
+            self._report(state, EngineFailure("the model is asleep"))
+            return
+        self._jobs[state.sequence] = state
+        self._scheduler.add(state.sequence)
 
-    def _abort(self, reply: Reply) -> None:
-        if reply.sequence in self._replies:
+    def _abort(self, state: JobState) -> None:
+        if state.sequence in self._jobs:
             self._aborted += 1
-            self._remove(reply)
+            self._remove(state)
 
-    def _remove(self, reply: Reply, error: FleetError | None = None) -> None:
-        del self._replies[reply.sequence]
-        self._scheduler.remove(reply.sequence, keep_prefix=not isinstance(error, EngineFailure))
+    def _remove(self, state: JobState, error: FleetError | None = None) -> None:
+        del self._jobs[state.sequence]
+        self._scheduler.remove(state.sequence, keep_prefix=not isinstance(error, EngineFailure))
         if error:
-            reply.outbox.put(error)
+            self._report(state, error)
+
+    def _report(self, state: JobState, error: FleetError) -> None:
+        state.outbox.items.append(error)
+        self._written.append(state.outbox)
+
+    def _wake_readers(self) -> None:
+        wake_readers(self._written)
+        self._written.clear()
 
     def _drop_expired(self) -> None:
         now = time.time()
-        for reply in list(self._replies.values()):
-            if reply.job.deadline is not None and now > reply.job.deadline:
-                self._remove(reply, DeadlineExceeded("the deadline passed before the reply ended"))
+        for state in list(self._jobs.values()):
+            if state.job.deadline is not None and now > state.job.deadline:
+                self._remove(state, DeadlineExceeded("the deadline passed before the reply ended"))
+
+    def _sleep(self) -> None:
+        if self._jobs:
+            raise EngineFailure("the engine cannot sleep while it has requests")
+        if not self._asleep:
+            self._scheduler.clear_cache()
+            self._move(self._scheduler.schedule())
+            self._publish_activity(batch_size=0)
+            self._asleep = True
+            getattr(self._runner, "release", lambda: None)()
+
+    def _wake(self) -> None:
+        if self._asleep:
+            getattr(self._runner, "restore", lambda: None)()
+            self._asleep = False
 
     def _draft(self) -> None:
         running = self._scheduler.running
         busy = len(running) + len(self._scheduler.waiting)
         spare_rows = max(0, self._cheap_rows - busy) // max(1, len(running))
         for sequence in running:
-            sequence.draft = self._replies[sequence].draft(spare_rows)
+            sequence.draft = self._jobs[sequence].draft(spare_rows)
 
     def _step(self) -> None:
         if self._runner.rewinds:  # else a wrong draft could not be taken back
             self._draft()
         step = self._scheduler.schedule()
         self._publish_activity(len(step.chunks))
+        self._wake_readers()  # only now: they take the GIL, which the forward pass gives up
+        now_s = time.monotonic()
+        for sequence in step.chunks:
+            state = self._jobs[sequence]
+            state.started_s = state.started_s or now_s
+        try:
+            with self._health.step():
+                self._move(step)
+                logits = self._runner.forward(list(step.chunks.values()))
+                self._scheduler.advance(step)
+                self._sample(step, logits)
+        except Exception as error:  # out of memory, say: sequences outside this step are unharmed
+            logger.exception("A step of %d sequences failed", len(step.chunks))
+            failure = f"the model failed on this request ({type(error).__name__})"
+            for sequence in step.chunks.keys() & self._jobs.keys():
+                self._remove(self._jobs[sequence], EngineFailure(failure))
+            self._scheduler.discard(step)
+
+    def _move(self, step: Step) -> None:
         for move in step.moves:
             if isinstance(move, Fork):
                 self._runner.fork(move.source, move.target, move.length)
             else:
                 self._runner.free(move.slot)
-        if not step.chunks:
-            return
-        pause_s = min(self._longest_pause_s, _PAUSE_PER_STREAM_S * len(step.chunks))
-        for sequence in step.chunks:
-            self._replies[sequence].enter_step(pause_s)
-        try:
-            logits = self._runner.forward(list(step.chunks.values()))
-            self._scheduler.advance(step)
-            due = self._read_prompts(step, logits)
-            while due:
-                due = self._sample(due, logits)
-        except Exception as error:  # out of memory, say: sequences outside this step are unharmed
-            logger.exception("A step of %d sequences failed", len(step.chunks))
-            failure = f"the model failed on this request ({type(error).__name__})"
-            for sequence in step.chunks.keys() & self._replies.keys():
-                self._remove(self._replies[sequence], EngineFailure(failure))
 
-    def _read_prompts(self, step: Step, logits: Tensor) -> dict[Reply, int]:
-        """Hand out the rows that predict prompt tokens. Returns the row for each token now due."""
-        due, end = {}, 0
+    def _sample(self, step: Step, logits: Tensor) -> None:
+        rows: dict[JobState, list[Row]] = {}
+        first = 0
         for sequence, chunk in step.chunks.items():
-            reply = self._replies[sequence]
-            start, end = end, end + chunk.num_logits
-            prompt_end = end
-            if sequence.pending == 0:
-                due[reply] = prompt_end = end - 1 - len(sequence.unconfirmed)
-            if prompt_end > start:
-                reply.read_prompt(logits[start:prompt_end])
-        return due
-
-    def _sample(self, due: dict[Reply, int], logits: Tensor) -> dict[Reply, int]:
-        """Give each reply a token. Returns the next row of those whose draft it confirmed."""
-        rows = logits if len(due) == len(logits) else logits[list(due.values())]
-        logprobs, draws = [], []
-        for reply, row in zip(due, rows, strict=True):
-            logprobs.append(None if reply.job.logprobs is None else row.log_softmax(dim=-1))
+            state = self._jobs[sequence]
             try:
-                draws.append(reply.prepare(row))
+                rows[state] = state.rows(first, chunk.num_logits)
             except FleetError as error:  # its grammar has hit a limit
-                draws.append(0.0)
-                self._remove(reply, error)
-        tokens = sampler.sample(rows, [reply.job.sampling for reply in due], draws)
-        confirmed = {}
-        for reply, token, row_logprobs in zip(due, tokens, logprobs, strict=True):
-            if reply.sequence not in self._replies:
-                continue
+                self._remove(state, error)
+            first += chunk.num_logits
+        picks, first = sample(logits, [row for own in rows.values() for row in own]), 0
+        for state, own in rows.items():
             try:
-                if token < 0:
-                    raise EngineFailure("the model's logits are not finite; try a wider dtype")
-                if reply.append(token, row_logprobs):
-                    confirmed[reply] = due[reply] + 1
+                if state.accept(own, picks[first : first + len(own)]):
+                    self._written.append(state.outbox)
+                    if state.reply.finish_reason:
+                        self._remove(state)
             except FleetError as error:
-                self._remove(reply, error)
-            if reply.finished:
-                self._remove(reply)
-        return confirmed
+                self._remove(state, error)
+            first += len(own)
 
     def _publish_activity(self, batch_size: int) -> None:
         scheduler = self._scheduler

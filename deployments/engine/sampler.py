@@ -1,34 +1,52 @@
-"""Picks the next token of each row of logits, on the device that holds them.
+"""Picks the next token of every row of a step's logits, on the device that holds them.
 
-A draw depends on the seed and the position alone, so neither batch-mates nor a resume change it.
+Penalties, grammar masks, sampling and logprobs are batched over the rows, drafts included. A step
+uploads one buffer and reads one tensor back; nothing in between waits for a GPU. A draw depends on
+the seed and the position alone, so neither batch-mates nor a resume change it.
 """
 
 import hashlib
-from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from deployments.engine.distribution import Filters, most_likely, sample_rows
+from deployments.engine.penalties import Adjustment
 from deployments.protocol import Sampling
 
-_GREEDY_BELOW = 1e-5
-_NUCLEUS_GUESS = 128  # most nuclei fit in this many tokens, which saves sorting the vocabulary
+GREEDY_BELOW = 1e-5  # a temperature
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_MASK_TABLE = np.where(_BITS, 0, -np.inf).astype(np.float32)  # what a byte adds to its 8 logits
+_ALIGNMENT_BYTES = 8
+
+Arrays = dict[str, NDArray[Any]]
 
 
-def penalise(logits: Tensor, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> None:
-    """Apply penalties and biases to one row, in place."""
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = torch.tensor(list(set(tokens)), device=logits.device)
-        values = logits[seen]
-        logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
-    shifts = dict(sampling.logit_bias)
-    if sampling.presence_penalty or sampling.frequency_penalty:
-        for token, count in Counter(tokens[prompt_length:]).items():
-            cost = sampling.presence_penalty + sampling.frequency_penalty * count
-            shifts[token] = shifts.get(token, 0) - cost
-    if shifts:
-        logits[list(shifts)] += logits.new_tensor(list(shifts.values()))
+@dataclass(slots=True)
+class Row:
+    index: int  # in the logits
+    sampling: Sampling = Sampling(temperature=0)  # noqa: RUF009 (it is frozen)
+    draw: float = 0.0
+    adjustment: Adjustment | None = None
+    mask: bytes | None = None  # a bit for each token, set if it is allowed
+    top: int | None = None  # report the token's logprob, and this many alternatives
+    known: int | None = None  # the token, if it is the prompt's and need not be picked
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.sampling.temperature < GREEDY_BELOW
+
+
+@dataclass(slots=True)
+class Pick:
+    token: int  # -1 if the row's logits are not numbers
+    logprob: float | None = None  # the model's own, before any adjustment
+    top: Sequence[tuple[int, float]] = ()
 
 
 def draw(seed: int, position: int) -> float:
@@ -37,40 +55,105 @@ def draw(seed: int, position: int) -> float:
     return int.from_bytes(digest) / 2**24
 
 
-def sample(logits: Tensor, settings: Sequence[Sampling], draws: Sequence[float]) -> list[int]:
-    """One token per row of [rows, vocab]; -1 for a row whose logits are not numbers."""
-    peaks, tokens = logits.max(dim=-1)
-    if rows := [row for row, each in enumerate(settings) if each.temperature >= _GREEDY_BELOW]:
-        chosen = [settings[row] for row in rows]
-        temperatures = logits.new_tensor([each.temperature for each in chosen])
-        weights = (logits[rows] - peaks[rows, None]).div_(temperatures[:, None]).exp_()
-        weights.masked_fill_(weights < _cutoffs(weights, chosen), 0)
-        cumulative = weights.cumsum_(dim=-1)
-        targets = logits.new_tensor([[draws[row]] for row in rows]) * cumulative[:, -1:]
-        tokens[rows] = torch.searchsorted(cumulative, targets, right=True)[:, 0]
-    return torch.where(peaks.isfinite(), tokens, -1).tolist()
+def sample(logits: Tensor, rows: Sequence[Row]) -> list[Pick]:
+    """A pick for each of the rows, which are in order. Overwrites the logits, [any rows, vocab]."""
+    if not rows:
+        return []
+    reported = [i for i, row in enumerate(rows) if row.top is not None]
+    width = min(max((rows[i].top or 0 for i in reported), default=0), logits.shape[1])
+    values = pick_on_device(logits, rows, reported, width).tolist()
+    picks = [Pick(int(token)) for token in values[: len(rows)]]
+    for i, at in zip(reported, range(len(rows), len(values), 1 + 2 * width), strict=True):
+        ids = map(int, values[at + 1 + width : at + 1 + 2 * width])
+        picks[i].logprob = values[at]
+        picks[i].top = list(zip(ids, values[at + 1 : at + 1 + width], strict=True))[: rows[i].top]
+    return picks
 
 
-def _cutoffs(weights: Tensor, settings: Sequence[Sampling]) -> Tensor:
-    """The least weight that passes top-k, then top-p, then min-p. A row's best weighs 1."""
-    vocab = weights.shape[1]
-    cutoffs = weights.new_tensor([[each.min_p] for each in settings])
-    top_k = [each.top_k if 0 < each.top_k < vocab else 0 for each in settings]
-    if not any(top_k) and all(each.top_p >= 1 for each in settings):
-        return cutoffs
+def pick_on_device(logits: Tensor, rows: Sequence[Row], reported: list[int], width: int) -> Tensor:
+    """The tokens; then for each reported row its logprob, the `width` best, and their ids."""
+    vocab = logits.shape[1]
+    sampled = [i for i, row in enumerate(rows) if not row.is_greedy]
+    filters = Filters([rows[i].sampling for i in sampled], vocab)
+    arrays = _penalty_arrays(rows, vocab) | _mask_arrays(rows, vocab)
+    if len(rows) < len(logits):
+        arrays["rows"] = np.array([row.index for row in rows])
+    if sampled:
+        arrays["sampled"] = np.array(sampled)
+        arrays["settings"] = filters.table([rows[i].draw for i in sampled])
+    if reported:
+        arrays["reported"] = np.array(reported)
+        arrays["known"] = np.array([-1 if row.known is None else row.known for row in rows])
+    given = _upload(arrays, logits.device)
 
-    k = torch.tensor(top_k, device=weights.device)[:, None]
-    kth = (k - 1).clamp(min=0)
-    top_p = weights.new_tensor([[each.top_p] for each in settings])
-    totals = weights.sum(dim=-1, keepdim=True)
-    width = max(_NUCLEUS_GUESS, *top_k)
-    while True:
-        best = weights.topk(min(width, vocab), dim=-1).values  # [rows, width], descending
-        mass = best.cumsum(dim=-1)
-        needed = torch.where(top_p < 1, top_p * torch.where(k > 0, mass.gather(1, kth), totals), 0)
-        if width >= vocab or not (mass[:, -1:] < needed).any():
-            break
-        width *= 16
-    last = torch.searchsorted(mass, needed).clamp(max=best.shape[1] - 1)
-    cutoffs = cutoffs.maximum(torch.where(top_p < 1, best.gather(1, last), 0))
-    return cutoffs.maximum(torch.where(k > 0, best.gather(1, kth), 0))
+    logits = logits.index_select(0, given["rows"]) if "rows" in given else logits.contiguous()
+    if reported:
+        logprobs = _select(logits, given["reported"]).log_softmax(dim=-1)
+    _adjust(logits, given)
+    peaks, tokens = most_likely(logits)
+    if sampled:
+        index = given["sampled"]
+        drawn = sample_rows(_select(logits, index), peaks[index], given["settings"], filters)
+        tokens.index_copy_(0, index, drawn)
+    if not reported:
+        return tokens.where(peaks.isfinite(), -1)
+    tokens = tokens.where(given["known"] < 0, given["known"])
+    best = logprobs.topk(width, dim=-1)
+    own = logprobs.gather(1, tokens[given["reported"], None])
+    report = torch.cat([own, best.values, best.indices], dim=1)  # float32 holds any token id
+    return torch.cat([tokens.where(peaks.isfinite(), -1), report.flatten()])
+
+
+def _select(logits: Tensor, index: Tensor) -> Tensor:
+    return logits if len(index) == len(logits) else logits.index_select(0, index)
+
+
+def _penalty_arrays(rows: Sequence[Row], vocab: int) -> Arrays:
+    """Indexes are into the flattened logits."""
+    adjusted = [(i, row.adjustment) for i, row in enumerate(rows) if row.adjustment]
+    if not adjusted:
+        return {}
+    penalties = np.array([rows[i].sampling.repetition_penalty for i, _ in adjusted], np.float32)
+    return {
+        "repeated": np.concatenate([each.repeated + i * vocab for i, each in adjusted]),
+        "penalties": penalties.repeat([len(each.repeated) for _, each in adjusted]),
+        "shifted": np.concatenate([each.shifted + i * vocab for i, each in adjusted]),
+        "shifts": np.concatenate([each.shifts for _, each in adjusted]),
+    }
+
+
+def _mask_arrays(rows: Sequence[Row], vocab: int) -> Arrays:
+    masks = {i: row.mask[: -(-vocab // 8)] for i, row in enumerate(rows) if row.mask}
+    if not masks:
+        return {}
+    bits = np.frombuffer(b"".join(masks.values()), np.uint8).reshape(len(masks), -1)
+    return {"masked": np.array(list(masks)), "mask_bits": bits, "mask_table": _MASK_TABLE}
+
+
+def _adjust(logits: Tensor, given: dict[str, Tensor]) -> None:
+    if "repeated" in given:
+        flat, penalties = logits.view(-1), given["penalties"]
+        seen = flat.index_select(0, given["repeated"])
+        flat[given["repeated"]] = torch.where(seen > 0, seen / penalties, seen * penalties)
+        flat.index_add_(0, given["shifted"], given["shifts"])
+    if "masked" in given:
+        additive = torch.nn.functional.embedding(given["mask_bits"].int(), given["mask_table"])
+        logits.index_add_(0, given["masked"], additive.flatten(1)[:, : logits.shape[1]])
+
+
+def _upload(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
+    """All the arrays, through one buffer and one copy that does not wait for the device."""
+    if not arrays:
+        return {}
+    sizes = [-(-each.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for each in arrays.values()]
+    staging = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=device.type == "cuda")
+    host, spans, start = staging.numpy(), {}, 0
+    for (name, array), size in zip(arrays.items(), sizes, strict=True):
+        spans[name] = slice(start, start + array.nbytes)
+        host[spans[name]] = array.reshape(-1).view(np.uint8)
+        start += size
+    buffer = staging.to(device, non_blocking=True)
+    return {
+        name: buffer[spans[name]].view(getattr(torch, array.dtype.name)).view(array.shape)
+        for name, array in arrays.items()
+    }

@@ -1,39 +1,26 @@
 """Decides what each forward step computes. It works on integers only and never sees a model.
 
-A sequence lives in one of the runner's slots. When it finishes, the slot keeps its tokens as a
-cached prefix until the room is needed. A prefix shared by two slots counts twice against the KV
-budget, so the budget holds whether a runner forks by sharing or by copying.
+A running sequence lives in one of the runner's slots. When it ends, the slot stays in the prefix
+cache until the room is needed. Admission reserves KV for a whole prompt, so a prefill always ends.
+The oldest running sequence advances in every step and is never preempted, so none starves.
 """
 
-from collections import deque
 from dataclasses import dataclass, field
+from typing import Self
 
-from deployments.engine.interfaces import Chunk
+import numpy as np
 
+from deployments.engine.interfaces import Chunk, Runner
+from deployments.engine.prefix_cache import Match, PrefixCache, common_length
+from deployments.engine.sequence import FairQueue, Sequence
 
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int]  # the prompt, then the reply so far
-    logits_from: int  # the first position whose logits are still wanted
-    prefix_reuse: bool = True
-    slot: int = -1
-    computed: int = 0  # how many of the tokens the slot holds
-    reused: int | None = None  # how many a cached prefix saved at the first admission
-    draft: list[int] = field(default_factory=list)  # guesses at what follows, for the next step
-    unconfirmed: list[int] = field(default_factory=list)  # the slot holds these after `computed`
+__all__ = ["Fork", "Free", "Scheduler", "Sequence", "Step"]
 
-    @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
-
-    def append(self, token: int) -> bool:
-        """Add a sampled token. Returns whether it was drafted, so that its logits are at hand."""
-        self.tokens.append(token)
-        if self.unconfirmed[:1] != [token]:
-            return False
-        del self.unconfirmed[0]
-        self.computed = self.logits_from = len(self.tokens)
-        return True
+_FEW_TOKENS = 16  # a saving of no more is worth neither a wait nor a snapshot
+# A conversation's next turn often renders the generation prompt differently, so the state that it
+# can continue from lies a little before the end of this turn's prompt.
+_SNAPSHOT_MARGIN = 16
+_OLDEST_SHARE = 4  # the oldest prefill gets at least one part in this many of the budget
 
 
 @dataclass(frozen=True)
@@ -54,134 +41,229 @@ class Step:
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
 
 
+@dataclass
 class Scheduler:
-    """First come, first served: the oldest sequence is never preempted, so none starves."""
+    max_running: int
+    kv_tokens: int
+    step_tokens: int
+    rewinds: bool  # this and the rest are the Runner's
+    cache_slots: int = 0
+    shares_cells: bool = False
+    snapshots: bool = False
 
-    def __init__(self, slots: int, kv_tokens: int, step_tokens: int, rewinds: bool) -> None:
-        self.slots = slots
-        self.kv_tokens = kv_tokens
-        self.step_tokens = step_tokens
-        self.rewinds = rewinds
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
-        self.cached: dict[int, list[int]] = {}  # by slot, least recently used first
+    def __post_init__(self) -> None:
+        self.waiting = FairQueue()
+        self.running: list[Sequence] = []  # in the order of admission
+        self.cache = PrefixCache()
         self.preempted = 0
-        self._empty = list(range(slots))[::-1]
+        self._empty = list(range(self.max_running + self.cache_slots))[::-1]
         self._moves: list[Fork | Free] = []
+        self._rewound: list[Sequence] = []  # their slots hold more, until their next chunk
+
+    @classmethod
+    def for_runner(cls, runner: Runner, max_running: int, kv_tokens: int, step_tokens: int) -> Self:
+        optional = ("cache_slots", "shares_cells", "snapshots")
+        traits = {name: getattr(runner, name) for name in optional if hasattr(runner, name)}
+        return cls(max_running, kv_tokens, step_tokens, runner.rewinds, **traits)
 
     @property
     def running_tokens(self) -> int:
-        """Counts whole prompts, so an admitted sequence always has room to finish its prefill."""
-        return sum(len(sequence.tokens) + len(sequence.draft) for sequence in self.running)
+        """What the running sequences hold or have reserved. A shared token counts once."""
+        own = sum(len(each.tokens) + len(each.draft) - each.indexed for each in self.running)
+        return self.cache.pinned_tokens + own
 
     @property
     def cached_tokens(self) -> int:
-        return sum(map(len, self.cached.values()))
+        """What only idle slots hold."""
+        return self.cache.tokens - self.cache.pinned_tokens
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence, keep_prefix: bool = True) -> None:
         """Take out a finished or aborted sequence."""
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
         if sequence.slot < 0:
-            self.waiting.remove(sequence)
             return
-        self.running.remove(sequence)
         if keep_prefix and sequence.prefix_reuse and sequence.computed:
-            self.cached[sequence.slot] = sequence.tokens[: sequence.computed] + sequence.unconfirmed
+            rest = sequence.tokens[sequence.indexed : sequence.computed] + sequence.unconfirmed
+            self.cache.extend(sequence.slot, np.array(rest, np.int64))
+            self.cache.release(sequence.slot)
         else:
             self._free(sequence.slot)
         sequence.slot = -1
 
     def schedule(self) -> Step:
-        """Give each decoding sequence its token, then spend a token budget on prefill."""
-        drafted = sum(len(sequence.draft) for sequence in self.running)
-        if self.running_tokens > self.kv_tokens or drafted > self.step_tokens // 2:
-            for sequence in self.running:
-                sequence.draft = []
-        while self.running_tokens > self.kv_tokens:
-            self._preempt(self.running[-1])
-        self._evict(room_tokens=0)
+        """Give each decoding sequence its token, then share a token budget among the prefills."""
+        self._fit()
+        for follower in [each for each in self.running if each.leader]:
+            self._check_leader(follower)
+        self._fit()  # a follower whose leader has gone needs more than it reserved
+        while len(self.running) < self.max_running and self.waiting and self._admit():
+            pass
+        self._evict()
 
-        chunks = {seq: self._chunk(seq, 1) for seq in self.running if seq.pending == 1}
-        # Prefill delays the next token of every stream, so it gets less while there are any.
-        budget = max(1, self.step_tokens // 2) if chunks else self.step_tokens
-        prefilling = deque(seq for seq in self.running if seq.pending > 1)
-        while budget and (seq := prefilling.popleft() if prefilling else self._admit()):
-            chunks[seq] = self._chunk(seq, budget)
-            budget -= len(chunks[seq].tokens)
-
-        moves, self._moves = self._moves, []
-        return Step(moves, chunks)
+        started = [each for each in self.running if each.slot >= 0]
+        sizes = {each: 1 for each in started if each.pending == 1}
+        if prefilling := [each for each in started if each.pending > 1]:
+            # Prefill delays the next token of every stream, so it gets less while there are any.
+            budget = max(1, self.step_tokens // 2) if sizes else self.step_tokens
+            sizes |= self._share_prefill(prefilling, budget)
+        step = Step(self._moves, {each: _chunk(each, size) for each, size in sizes.items() if size})
+        self._moves, self._rewound = [], []
+        return step
 
     def advance(self, step: Step) -> None:
         """Record that the runner has computed the step."""
         for sequence, chunk in step.chunks.items():
-            sequence.computed = chunk.start + len(chunk.tokens) - len(sequence.draft)
+            end = sequence.computed = chunk.start + len(chunk.tokens) - len(sequence.draft)
             sequence.unconfirmed, sequence.draft = sequence.draft, []
-            sequence.logits_from = max(sequence.logits_from, sequence.computed)
+            sequence.logits_from = max(sequence.logits_from, end)
+            if end <= len(sequence.prefill):
+                self.cache.extend(sequence.slot, sequence.prefill[sequence.indexed : end])
+                sequence.indexed = end
+                if end in sequence.snapshot_at:
+                    self._snapshot(sequence)
 
-    @staticmethod
-    def _chunk(sequence: Sequence, most_tokens: int) -> Chunk:
-        start = sequence.computed
-        end = start + min(sequence.pending, most_tokens)
-        num_logits = max(0, end - max(start, sequence.logits_from)) + len(sequence.draft)
-        return Chunk(sequence.slot, start, sequence.tokens[start:end] + sequence.draft, num_logits)
+    def discard(self, step: Step) -> None:
+        """After a failed step and the removal of its sequences: empty every slot that it moved."""
+        moved = {move.target if isinstance(move, Fork) else move.slot for move in step.moves}
+        self._moves += [Free(slot) for slot in moved.intersection(self._empty)]
+        for slot in moved.intersection(self.cache.idle):
+            self._free(slot)
+        for sequence in [each for each in reversed(self.running) if each.slot in moved]:
+            self._requeue(sequence)
 
-    def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.running) == self.slots:
-            return None
-        sequence = self.waiting[0]
-        room = self.kv_tokens - self.running_tokens - len(sequence.tokens)
-        if room < len(self.running):  # no token to spare: it would be preempted straight away
-            return None
-
-        donor, shared = self._longest_prefix(sequence) if sequence.prefix_reuse else (-1, 0)
-        held = self.cached.pop(donor, None)
-        last_slot = len(self.running) + 1 == self.slots
-        if held and (2 * shared >= len(held) or last_slot or len(held) > room):
-            sequence.slot = donor  # little is lost by writing over the rest, or there is no choice
-            self._evict(len(sequence.tokens))
-        else:
-            if held:
-                self.cached[donor] = held  # now the most recently used, so eviction spares it
-            self._evict(len(sequence.tokens), need_slot=True)
-            sequence.slot = self._empty.pop()
-            if shared:
-                self._moves.append(Fork(donor, sequence.slot, shared))
-
-        sequence.computed = shared
-        if sequence.reused is None:
-            sequence.reused = shared
-        self.running.append(self.waiting.popleft())
-        return sequence
-
-    def _longest_prefix(self, sequence: Sequence) -> tuple[int, int]:
-        """The slot that holds most of the sequence's opening, and how much; (-1, 0) if none."""
-        candidates = [(slot, held, len(held)) for slot, held in self.cached.items()]
-        if self.rewinds:
-            candidates += [(other.slot, other.tokens, other.computed) for other in self.running]
-        best = (-1, 0)
-        for slot, tokens, length in candidates:
-            limit = min(length, sequence.logits_from)
-            shared = next((i for i in range(limit) if tokens[i] != sequence.tokens[i]), limit)
-            if shared > best[1] and (self.rewinds or shared == length):
-                best = (slot, shared)
-        return best
-
-    def _evict(self, room_tokens: int, need_slot: bool = False) -> None:
-        excess = self.running_tokens + self.cached_tokens + room_tokens - self.kv_tokens
-        while excess > 0 or (need_slot and not self._empty):
-            slot = next(iter(self.cached))
-            excess -= len(self.cached.pop(slot))
+    def clear_cache(self) -> None:
+        """Empty every idle slot, through the moves of the next step."""
+        for slot in list(self.cache.idle):
             self._free(slot)
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _fit(self) -> None:
+        """Give up drafts, and then the newest sequences, until the rest fit the KV budget."""
+        drafted = sum(len(sequence.draft) for sequence in self.running)
+        if drafted > self.step_tokens // 2 or (drafted and self.running_tokens > self.kv_tokens):
+            for sequence in self.running:
+                sequence.draft = []
+        while self.running_tokens > self.kv_tokens:
+            self._requeue(self.running[-1])
+            self.preempted += 1
+
+    def _admit(self) -> bool:
+        sequence = self.waiting.peek(self.running)
+        match, leader, length = self._find_prefix(sequence, self.running)
+        shared = (length if leader else match.pinned) if self.shares_cells else 0
+        room = self.kv_tokens - self.running_tokens - len(sequence.tokens) + shared
+        if room < len(self.running):  # no token to spare: it would be preempted straight away
+            return False
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        self._place(sequence, match, leader, length)
+        return True
+
+    def _check_leader(self, follower: Sequence) -> None:
+        leader = follower.leader
+        assert leader
+        if leader.slot < 0 or leader.computed >= follower.leader_length:
+            older = self.running[: self.running.index(follower)]
+            self._place(follower, *self._find_prefix(follower, older))
+
+    def _find_prefix(
+        self, sequence: Sequence, older: list[Sequence]
+    ) -> tuple[Match, Sequence | None, int]:
+        """The best cached prefix; and who is still computing a longer one, with its length."""
+        if not sequence.prefix_reuse:
+            return Match(), None, 0
+        wanted = sequence.prefill[: sequence.logits_from]
+        match = self.cache.match(sequence.client, wanted, whole_only=not self.rewinds)
+        leader, length = None, match.length + _FEW_TOKENS
+        for other in older if self.rewinds or self.snapshots else ():
+            prefilling = other.slot >= 0 and other.computed < len(other.prefill)
+            if prefilling and other.prefix_reuse and other.client == sequence.client:
+                common = common_length(other.prefill, wanted)
+                if common > max(length, other.computed):
+                    leader, length = other, common
+        return match, leader, length
+
+    def _place(self, sequence: Sequence, match: Match, leader: Sequence | None, at: int) -> None:
+        """Have an admitted sequence wait until its leader is `at` a length, or give it a slot."""
+        sequence.leader, sequence.leader_length = leader, at
+        sequence.indexed = (at if leader else match.length) if self.shares_cells else 0
+        if leader:
+            if self.snapshots:
+                leader.snapshot_at.add(at)
+            return
+        if self.snapshots and match.whole:
+            self.cache.release(match.slot)  # others may continue from it too
+        if (match.whole and not self.snapshots) or not self._evict(slots=1, donor=match.slot):
+            sequence.slot = match.slot
+            self.cache.resume(match.slot, match.length)
+            self._rewound += [] if match.whole else [sequence]
+        else:
+            sequence.slot = self._copy(match.slot, sequence, match.length)
+        sequence.computed = sequence.indexed = match.length
+        if sequence.reused is None:
+            sequence.reused = match.length
+        if self.snapshots and sequence.prefix_reuse:
+            lengths = match.common, len(sequence.prefill) - _SNAPSHOT_MARGIN
+            sequence.snapshot_at = {each for each in lengths if each > match.length + _FEW_TOKENS}
+
+    def _copy(self, source: int, sequence: Sequence, length: int) -> int:
+        """An empty slot, given the first `length` tokens of the sequence from `source`."""
+        slot = self._empty.pop()
+        if length:
+            self._moves.append(Fork(source, slot, length))
+        if length and self.shares_cells:
+            self.cache.share(source, slot, length)
+        else:
+            self.cache.open(slot, sequence.client if sequence.prefix_reuse else None)
+            self.cache.extend(slot, sequence.prefill[:length])
+        return slot
+
+    def _snapshot(self, sequence: Sequence) -> None:
+        cost = 0 if self.shares_cells else sequence.computed
+        if (self._empty or self.cache.idle) and self.running_tokens + cost <= self.kv_tokens:
+            self._evict(cost, slots=1)
+            self.cache.release(self._copy(sequence.slot, sequence, sequence.computed))
+
+    def _share_prefill(self, prefilling: list[Sequence], budget: int) -> dict[Sequence, int]:
+        """A fixed share for the oldest; the rest goes to the shortest remaining prefill first."""
+        remaining = {sequence: sequence.pending for sequence in prefilling}
+        for follower in self.running:
+            if (leader := follower.leader) in remaining:  # it takes on its followers' priority
+                remaining[leader] = min(remaining[leader], len(follower.tokens) - leader.computed)
+        sizes = {sequence: int(sequence in self._rewound) for sequence in prefilling}
+        turns = [(prefilling[0], max(1, budget // _OLDEST_SHARE))]
+        turns += [(each, budget) for each in sorted(prefilling, key=remaining.__getitem__)]
+        for sequence, most in turns:
+            stops = (at - sequence.computed for at in sequence.snapshot_at)
+            wanted = min((each for each in stops if each > 0), default=sequence.pending)
+            granted = min(wanted - sizes[sequence], most, budget)
+            sizes[sequence] += granted
+            budget -= granted
+        return sizes
+
+    def _evict(self, tokens: int = 0, slots: int = 0, donor: int = -1) -> bool:
+        """Free the least recently used slots to make room. False if it is the donor's turn."""
+        room = self.kv_tokens - self.running_tokens - tokens
+        while self.cache.idle and (self.cached_tokens > room or len(self._empty) < slots):
+            if (slot := next(iter(self.cache.idle))) == donor:
+                return False
+            self._free(slot)
+        return True
+
+    def _requeue(self, sequence: Sequence) -> None:
         self.remove(sequence, keep_prefix=False)
-        sequence.computed, sequence.unconfirmed = 0, []
+        sequence.reset()
         self.waiting.appendleft(sequence)
-        self.preempted += 1
 
     def _free(self, slot: int) -> None:
+        self.cache.drop(slot)
         self._moves.append(Free(slot))
         self._empty.append(slot)
+
+
+def _chunk(sequence: Sequence, size: int) -> Chunk:
+    start, end = sequence.computed, sequence.computed + size
+    num_logits = max(0, end - max(start, sequence.logits_from)) + len(sequence.draft)
+    return Chunk(sequence.slot, start, sequence.tokens[start:end] + sequence.draft, num_logits)

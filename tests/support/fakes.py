@@ -1,33 +1,38 @@
 """A model with no weights, for tests of the engine's logic."""
 
+import itertools
 import zlib
 
 import torch
 
+from tests.support.byte_tokenizer import ByteTokenizer
 
-class ByteTokenizer:
-    """Token n is byte n; 256 ends a reply."""
-
-    eos_ids = frozenset({256})
-
-    def decode(self, ids):
-        return bytes(token for token in ids if token < 256).decode(errors="replace")
-
-    def piece(self, token):
-        return bytes([token]) if token < 256 else b"<eos>"
+__all__ = ["ByteTokenizer", "LedgerRunner", "certain", "hashed"]
 
 
 class LedgerRunner:
     """Holds the engine to the Runner contract. `predict(tokens)` gives each row of logits."""
 
     vocab_size = 257
+    shares_cells = snapshots = False
 
-    def __init__(self, predict, kv_tokens, rewinds=True):
+    def __init__(self, predict, kv_tokens, rewinds=True, **traits):
+        vars(self).update(traits)
         self.predict = predict
         self.kv_tokens = kv_tokens
         self.rewinds = rewinds
         self.slots = {}
+        self.cells = {}  # by slot: a number for the memory of each token
         self.steps = []
+        self._new_cells = itertools.count()
+
+    @property
+    def used_tokens(self):
+        return len(set().union(*self.cells.values()))
+
+    @property
+    def computed_tokens(self):
+        return sum(len(chunk.tokens) for step in self.steps for chunk in step)
 
     def forward(self, chunks):
         assert len({chunk.slot for chunk in chunks}) == len(chunks)
@@ -38,19 +43,24 @@ class LedgerRunner:
             assert chunk.start <= len(held)
             assert self.rewinds or chunk.start in (0, len(held))
             held = self.slots[chunk.slot] = held[: chunk.start] + list(chunk.tokens)
+            new = itertools.islice(self._new_cells, len(chunk.tokens))
+            self.cells[chunk.slot] = [*self.cells.get(chunk.slot, [])[: chunk.start], *new]
             ends = range(len(held) - chunk.num_logits + 1, len(held) + 1)
             rows += [self.predict(held[:end])[None] for end in ends]
-        assert sum(map(len, self.slots.values())) <= self.kv_tokens
+        assert self.used_tokens <= self.kv_tokens
         return torch.cat(rows)
 
     def fork(self, source, target, length):
-        assert self.rewinds
+        assert self.rewinds or (self.snapshots and length == len(self.slots[source]))
         assert target not in self.slots
         assert length <= len(self.slots[source])
         self.slots[target] = self.slots[source][:length]
+        cells = self.cells[source] if self.shares_cells else self._new_cells
+        self.cells[target] = list(itertools.islice(cells, length))
 
     def free(self, slot):
         self.slots.pop(slot, None)
+        self.cells.pop(slot, None)
 
 
 def certain(token):

@@ -1,18 +1,20 @@
 import asyncio
+import random
 import threading
 import time
+import weakref
 from contextlib import aclosing
 from dataclasses import replace
 
 import pytest
 import torch
 
+from deployments import step_health
 from deployments.engine import loop
 from deployments.engine.detokenizer import Detokenizer
 from deployments.engine.interfaces import Job
-from deployments.engine.job_state import Outbox
 from deployments.errors import DeadlineExceeded, EngineFailure, InvalidRequest
-from deployments.protocol import Delta, Sampling, merge
+from deployments.protocol import Sampling, merge
 from tests.support.fakes import ByteTokenizer, LedgerRunner, certain, hashed
 from tests.support.models import cpu_share
 
@@ -23,8 +25,8 @@ GREEDY = Sampling(temperature=0)
 def start():
     engines = []
 
-    def start(predict=hashed, kv_tokens=4096, rewinds=True, slots=8):
-        runner = LedgerRunner(predict, kv_tokens, rewinds)
+    def start(predict=hashed, kv_tokens=4096, rewinds=True, slots=8, **traits):
+        runner = LedgerRunner(predict, kv_tokens, rewinds, **traits)
         share = cpu_share(kv_tokens=kv_tokens, max_concurrency=slots)
         engines.append(loop.BatchingEngine(runner, ByteTokenizer(), share, step_tokens=32))
         return engines[-1], runner
@@ -166,7 +168,8 @@ async def test_a_stalled_thread_fails_the_health_check(start, monkeypatch):
     engine, runner = start(lambda tokens: release.wait() and hashed(tokens))
     reply = asyncio.create_task(whole(engine, Job(b"x", 1, GREEDY)))
     await until(lambda: runner.steps)
-    monkeypatch.setattr(loop, "STALL_S", 0)
+    monkeypatch.setattr(step_health, "STALL_S", 0)
+    monkeypatch.setattr(step_health, "_LONGEST_CPU_STEP_S", 0)
     with pytest.raises(EngineFailure, match="one step"):
         engine.check_health()
     release.set()
@@ -187,15 +190,133 @@ async def test_a_dead_thread_fails_its_requests_and_the_health_check(start):
         engine.check_health()
 
 
-async def test_an_outbox_holds_tokens_for_its_pause_but_never_the_first_or_the_last():
-    outbox = Outbox()
-    reader = asyncio.create_task(outbox.take())
-    await asyncio.sleep(0)
-    outbox.put(Delta("a"), pause_s=3600)
-    assert (await reader).text == "a"
-    reader = asyncio.create_task(outbox.take())
-    await asyncio.sleep(0)
-    outbox.put(Delta("b"), pause_s=3600)
-    assert not (await asyncio.wait([reader], timeout=0.05))[0]
-    outbox.put(Delta("c", finish_reason="stop"))
-    assert (await reader).text == "bc"
+async def test_each_step_wakes_the_event_loop_once_and_holds_no_token_back(start, monkeypatch):
+    go, running = threading.Semaphore(0), asyncio.get_running_loop()
+    engine, runner = start()
+    forward, wake, wakes = runner.forward, running.call_soon_threadsafe, []
+    runner.forward = lambda chunks: go.acquire(timeout=60) and forward(chunks)
+    monkeypatch.setattr(running, "call_soon_threadsafe", lambda *a: wakes.append(wake(*a)))
+    jobs = [Job(bytes([65 + i]), 9, GREEDY, speculation=False) for i in range(6)]
+    streams = [engine.generate(job) for job in jobs]
+    await anext(streams[0])
+    await until(lambda: engine.activity().running)
+    for stream in streams[1:]:
+        await anext(stream)
+    go.release()
+    await anext(streams[0])
+    for step in range(2, 9):
+        go.release()
+        assert [len((await anext(stream)).token_ids) for stream in streams] == [1] * 6
+        await until(lambda: len(wakes) == step)  # noqa: B023
+    go.release(9)
+
+
+async def test_a_fork_that_raises_fails_only_its_step(start):
+    engine, runner = start(shares_cells=True)
+    job = Job(b"a shared opening", 5, GREEDY)
+    expected = await whole(engine, job)
+    runner.fork = lambda *_: 1 / 0
+    with pytest.raises(EngineFailure, match="ZeroDivisionError"):
+        await whole(engine, job)
+    del runner.fork
+    again = await whole(engine, job)
+    assert (again.text, again.cached_tokens) == (expected.text, 15)
+    engine.check_health()
+
+
+@pytest.mark.parametrize("traits", [{}, {"rewinds": False, "snapshots": True}])
+async def test_random_failures_of_a_runner_never_give_a_wrong_reply(start, traits, caplog):
+    caplog.set_level("CRITICAL")
+    engine, runner = start(kv_tokens=200, shares_cells=True, **traits)
+    rng, broken = random.Random(0), []
+
+    def flaky(method):
+        def call(*arguments):
+            if rng.random() < 0.04:
+                raise OSError
+            try:
+                return method(*arguments)
+            except Exception as error:
+                broken.append(error)
+                raise
+
+        return call
+
+    runner.forward, runner.fork, runner.free = map(
+        flaky, (runner.forward, runner.fork, runner.free)
+    )
+    prompts = [b"%d opens a long and shared opening %d" % (i % 3, i) for i in range(120)]
+    replies = (whole(engine, Job(prompt, 4, GREEDY)) for prompt in prompts)
+    outcomes = zip(prompts, await asyncio.gather(*replies, return_exceptions=True), strict=True)
+    served = {prompt: each.text for prompt, each in outcomes if not isinstance(each, EngineFailure)}
+    assert 30 < len(served) < 120 and not broken
+    assert served == {prompt: alone(hashed, prompt, 4) for prompt in served}
+
+
+async def test_a_runner_that_fails_every_step_fails_the_health_check(start):
+    engine, _ = start(lambda tokens: 1 / 0)
+    for _ in range(step_health.MOST_FAILED_STEPS):
+        engine.check_health()
+        with pytest.raises(EngineFailure):
+            await whole(engine, Job(b"x", 1, GREEDY))
+    with pytest.raises(EngineFailure, match="steps in a row"):
+        engine.check_health()
+
+
+async def test_sleep_empties_the_runner_and_wake_serves_again(start):
+    engine, runner = start()
+    calls = []
+    runner.release = lambda: calls.append((threading.current_thread().name, dict(runner.slots)))
+    runner.restore = lambda: calls.append("restored")
+    job = Job(b"the same prompt", 3, GREEDY)
+    before = await whole(engine, job)
+    for _ in range(2):
+        await asyncio.to_thread(engine.sleep)
+    assert (calls, engine.activity().kv_cached_tokens) == ([("engine", {})], 0)
+    with pytest.raises(EngineFailure, match="asleep"):
+        await whole(engine, job)
+    await asyncio.to_thread(engine.wake)
+    after = await whole(engine, job)
+    assert (calls[1:], after.text, after.cached_tokens) == (["restored"], before.text, 0)
+
+
+async def test_a_closed_engine_lets_go_of_its_runner(start):
+    engine, runner = start()
+    await whole(engine, Job(b"x", 3, GREEDY))
+    runner = weakref.ref(runner)
+    engine.close()
+    assert runner() is None
+
+
+async def test_no_ending_token_comes_before_min_tokens(start):
+    engine, _ = start(lambda tokens: certain(256) + certain(46) * 0.8 + certain(97) * 0.6)
+    job = Job(b">", 20, GREEDY, frozenset({256}), min_tokens=7, stop_ids=frozenset({46}))
+    reply = await whole(engine, job)
+    assert (reply.text, reply.token_ids[-1], reply.finish_reason) == ("a" * 7, 256, "stop")
+    forced = await whole(engine, replace(job, grammar='start: "a.b"'))
+    assert (forced.text, forced.stop_reason) == ("a", 46)  # the grammar allowed nothing else
+
+
+@pytest.mark.parametrize("grammar", [None, 'start: (/[a-d]{3}/ "-and-")+ "."'])
+async def test_drafts_change_neither_tokens_nor_logprobs_under_penalties_or_a_grammar(
+    start, grammar
+):
+    engine, runner = start(unsure if not grammar else lambda tokens: unsure(tokens[:-1]))
+    sampling = Sampling(
+        seed=3, repetition_penalty=1.02, frequency_penalty=0.01, logit_bias={46: -9}
+    )
+    job = Job(b"abcdabc" * 2, 80, sampling, grammar=grammar, logprobs=2, speculation=False)
+    plain = await whole(engine, job)
+    drafted = await whole(engine, replace(job, speculation=True))
+    assert (drafted.token_ids, drafted.logprobs) == (plain.token_ids, plain.logprobs)
+    assert len(plain.logprobs) == 80 and len(runner.steps) - 80 < 70
+
+
+async def test_prompt_logprobs_span_prefill_chunks(start):
+    engine, _ = start()
+    prompt = bytes(range(32, 110))
+    reply = await whole(engine, Job(prompt, 0, logprobs=1, prompt_logprobs=True))
+    rows = [hashed(prompt[:end]).log_softmax(-1) for end in range(1, len(prompt))]
+    expected = [(t, row[t].item(), row.argmax()) for t, row in zip(prompt[1:], rows, strict=True)]
+    found = [(e.token_id, e.logprob, e.top[0].token_id) for e in reply.prompt_logprobs[1:]]
+    assert (found, reply.token_ids, reply.finish_reason) == (expected, (), "length")

@@ -1,0 +1,118 @@
+"""Temperature, top-k, top-p and min-p over rows of logits, then inverse-CDF sampling.
+
+Scans and sorts of a whole row are slow, and reductions are fast. So a row is cut into blocks, and
+each search first finds its blocks and then looks inside them. Only on a CPU is a value ever read.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from deployments.protocol import Sampling
+
+_BLOCK = 64
+_NUCLEUS_GUESS = 64  # most nuclei fit in this many tokens, which saves sorting the vocabulary
+_LEAST_EXPONENT = -60.0  # far below what a draw can reach; denormal numbers are slow on a CPU
+_LEAST_WEIGHT = 1e-25  # a little above its exponential
+_BELOW_ONE = 1 - 2**-24
+
+
+class Filters:
+    """What the host knows of the rows' settings, so that it can skip work that none needs."""
+
+    def __init__(self, settings: Sequence[Sampling], vocab: int) -> None:
+        self._settings = settings
+        self.top_k = [each.top_k if 0 < each.top_k < vocab else 0 for each in settings]
+        pairs = zip(settings, self.top_k, strict=True)
+        self.open_nucleus = any(each.top_p < 1 and not k for each, k in pairs)  # with no top-k
+        self.min_p = any(each.min_p for each in settings)
+
+    def table(self, draws: Sequence[float]) -> NDArray[np.float32]:
+        """[5, rows, 1], for `sample_rows`."""
+        rows = zip(self._settings, self.top_k, draws, strict=True)
+        values = [(each.temperature, k, each.top_p, each.min_p, draw) for each, k, draw in rows]
+        return np.array(values, np.float32).T.copy()[:, :, None]
+
+
+def most_likely(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's largest logit and its token. A NaN counts as the largest."""
+    if logits.is_cpu:  # numpy's argmax uses SIMD, and torch's does not
+        tokens = torch.from_numpy(logits.numpy().argmax(axis=1))
+        return logits.gather(1, tokens[:, None])[:, 0], tokens
+    peaks, tokens = logits.max(dim=-1)
+    return peaks, tokens
+
+
+def sample_rows(logits: Tensor, peaks: Tensor, settings: Tensor, filters: Filters) -> Tensor:
+    """A token for each row of [rows, vocab], which is overwritten."""
+    temperature, top_k, top_p, min_p, draws = settings
+    vocab = logits.shape[1]
+    weights = logits.sub_(peaks[:, None]).div_(temperature).clamp_(min=_LEAST_EXPONENT).exp_()
+    torch.threshold_(weights, _LEAST_WEIGHT, 0)  # a row's best weighs 1, and a banned token 0
+    if vocab % _BLOCK:
+        weights = torch.nn.functional.pad(weights, (0, -vocab % _BLOCK))
+    if filters.open_nucleus or any(filters.top_k):
+        cutoffs = _cutoffs(weights, top_k.long(), top_p, filters).maximum(min_p)
+        _drop_below(weights, cutoffs)
+    elif filters.min_p:
+        _drop_below(weights, min_p)
+    return _invert_cdf(weights.unflatten(1, (-1, _BLOCK)), draws).clamp_(max=vocab - 1)
+
+
+def _drop_below(weights: Tensor, cutoffs: Tensor) -> None:
+    weights.mul_(torch.ge(weights, cutoffs, out=torch.empty_like(weights)))  # bools are slower
+
+
+def _cutoffs(weights: Tensor, top_k: Tensor, top_p: Tensor, filters: Filters) -> Tensor:
+    """The least weight that passes top-k and then top-p."""
+    vocab, kth = weights.shape[1], (top_k - 1).clamp(min=0)
+    width = max(filters.top_k)
+    if filters.open_nucleus:  # a GPU cannot be asked whether a guess was enough
+        width = max(width, _NUCLEUS_GUESS) if weights.is_cpu else vocab
+    totals = weights.sum(dim=-1, keepdim=True)
+    best = _largest(weights, width)
+    mass = best.cumsum(dim=-1)
+    needed = torch.where(top_p < 1, top_p * torch.where(top_k > 0, mass.gather(1, kth), totals), 0)
+    cutoffs = best.gather(1, torch.searchsorted(mass, needed).clamp(max=best.shape[1] - 1))
+    if weights.is_cpu:
+        for row in (mass[:, -1] < needed[:, 0]).nonzero()[:, 0].tolist():
+            cutoffs[row] = _wide_nucleus_cutoff(weights[row].numpy(), float(needed[row]))
+    cutoffs = cutoffs.where(top_p < 1, 0)
+    return cutoffs.maximum(best.gather(1, kth).where(top_k > 0, 0))
+
+
+def _wide_nucleus_cutoff(weights: NDArray[np.float32], needed: float) -> float:
+    # Tokens below this weight sum to less than the mass that is left out.
+    floor = min(1.0, (float(weights.sum()) - needed) / len(weights))
+    best = np.sort(weights[weights >= floor])[::-1]
+    mass = best.cumsum(dtype=np.float64).astype(np.float32)  # as torch sums
+    return float(best[min(int(mass.searchsorted(needed)), len(best) - 1)])
+
+
+def _largest(weights: Tensor, count: int) -> Tensor:
+    """The `count` largest weights of each row, in descending order."""
+    blocks = weights.unflatten(1, (_BLOCK, -1))  # a block is a column
+    if count < blocks.shape[2] // 2:  # they lie within the `count` blocks of the largest maxima
+        chosen = blocks.amax(dim=1).topk(count, dim=-1, sorted=False).indices
+        weights = blocks.gather(2, chosen[:, None].expand(-1, _BLOCK, -1)).flatten(1)
+    return weights.topk(min(count, weights.shape[1]), dim=-1).values
+
+
+def _invert_cdf(blocks: Tensor, draws: Tensor) -> Tensor:
+    """In [rows, blocks, block] of weights, the token at which each row's CDF passes its draw."""
+    block, within = _locate(blocks.sum(dim=-1), draws)
+    weights = blocks.gather(1, block[:, :, None].expand(-1, -1, _BLOCK))[:, 0]
+    return (block * _BLOCK + _locate(weights, within)[0])[:, 0]
+
+
+def _locate(weights: Tensor, fractions: Tensor) -> tuple[Tensor, Tensor]:
+    """Which weight covers each fraction of its row's sum, and what fraction of it that is."""
+    # A parallel scan may round each entry differently, and must not give a zero weight a range.
+    ends = weights.cumsum(dim=-1).where(weights > 0, 0).cummax(dim=-1).values
+    targets = fractions * ends[:, -1:]
+    index = torch.searchsorted(ends, targets, right=True).clamp_(max=weights.shape[1] - 1)
+    within = 1 - (ends.gather(1, index) - targets) / weights.gather(1, index)
+    return index, within.clamp_(0, _BELOW_ONE)

@@ -1,0 +1,109 @@
+"""Compiles a client's grammar in this process only after it has passed a trial in another.
+
+Verdicts are cached. Clients take turns, on threads that nothing else uses, so a flood of slow
+grammars delays no request without one, and another client's by one grammar at a time.
+"""
+
+import asyncio
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from weakref import WeakValueDictionary
+
+from llguidance import LLTokenizer
+
+from deployments.engine import grammar_trial
+from deployments.engine.grammar import Grammar, bad_grammar
+from deployments.engine.interfaces import Job, Tokenizer
+from deployments.engine.reply import Reply
+from deployments.errors import EngineFailure
+
+_MOST_VERDICTS = 4096
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._verdicts: dict[bytes, str] = {}  # by digest, oldest first: why it is refused, or ""
+        self._server: subprocess.Popen[str] | None = None
+        self._trial_thread = ThreadPoolExecutor(1, "grammar-trial")
+        self._compile_thread = ThreadPoolExecutor(1, "grammar")
+        self._turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+
+    async def start_reply(self, job: Job) -> Reply:
+        """The job's Reply, with its grammar if it has one. Never blocks the event loop."""
+        grammar = await self.compile(job.grammar, job.client) if job.grammar else None
+        if job.resume_ids:
+            return await asyncio.to_thread(Reply, job, self._tokenizer, grammar)
+        return Reply(job, self._tokenizer, grammar)
+
+    async def compile(self, lark: str, client: str = "") -> Grammar:
+        loop = asyncio.get_running_loop()
+        digest = hashlib.sha256(lark.encode(errors="surrogatepass")).digest()
+        if (cause := self._verdicts.get(digest)) is None:
+            async with self._turns.setdefault((loop, client, "trial"), asyncio.Lock()):
+                cause = await loop.run_in_executor(self._trial_thread, self._judge, lark, digest)
+        if cause:
+            raise bad_grammar(cause)
+        async with self._turns.setdefault((loop, client, "compile"), asyncio.Lock()):
+            return await loop.run_in_executor(self._compile_thread, Grammar, self._vocabulary, lark)
+
+    def close(self) -> None:
+        self._compile_thread.shutdown(wait=False)
+        self._trial_thread.shutdown()
+        self._stop_server()
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        """Slow, and first built on the trial thread."""
+        return self._tokenizer.grammar_vocabulary(self._vocab_size, sorted(self._tokenizer.eos_ids))
+
+    def _judge(self, lark: str, digest: bytes) -> str:
+        if digest not in self._verdicts:
+            if len(self._verdicts) == _MOST_VERDICTS:
+                del self._verdicts[next(iter(self._verdicts))]
+            self._verdicts[digest] = self._run_trial(lark)
+        return self._verdicts[digest]
+
+    def _run_trial(self, lark: str) -> str:
+        try:
+            if not self._server or self._server.poll() is not None:
+                self._stop_server()
+                self._start_server()
+            assert self._server and self._server.stdout
+            print(json.dumps(lark), file=self._server.stdin, flush=True)
+            return json.loads(self._server.stdout.readline())
+        except (OSError, json.JSONDecodeError) as error:
+            self._stop_server()
+            raise EngineFailure("the process that checks grammars has failed") from error
+
+    def _start_server(self) -> None:
+        vocabulary = self._vocabulary
+        special = filter(vocabulary.is_special_token, range(vocabulary.vocab_size))
+        description = {
+            "size": vocabulary.vocab_size,
+            "eos_id": vocabulary.eos_token,
+            "special": {token: vocabulary.decode_str([token]) for token in special},
+        }
+        self._server = subprocess.Popen(
+            [sys.executable, "-P", grammar_trial.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            # A further malloc arena would take half of a trial's address space.
+            env=os.environ | {"MALLOC_ARENA_MAX": "1", "RUST_BACKTRACE": "0"},
+            start_new_session=True,  # Ctrl-C is for this process to handle
+        )
+        print(json.dumps(description), file=self._server.stdin, flush=True)
+
+    def _stop_server(self) -> None:
+        if server := self._server:
+            self._server = None
+            with suppress(OSError), server:  # closes its pipes, and reaps it
+                server.kill()
