@@ -1,42 +1,40 @@
-"""A pass over a finished model that lays its weights out for the CPU kernel in linear.c."""
+"""A pass over a finished model that lays its weights out for the CPU kernel in linear.c.
+
+Packing frees the original weights, so each format has its trial against torch beforehand.
+"""
 
 import ctypes
+import logging
 import mmap
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from ctypes import c_int, c_int64, c_void_p
+from functools import cache
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from deployments.kernels.cpu.abi import CHUNK, Format, Weights
+from deployments.kernels.cpu.attention import FORMATS
 from deployments.kernels.cpu.build import load_kernels, why_no_kernels
 from deployments.specs import Share
 from deployments.torch_runtime.quantization import Int8Linear
-from deployments.torch_runtime.trial import KernelReport
+from deployments.torch_runtime.trial import KernelReport, mismatch
 
-_FLOAT32, _BFLOAT16, _INT8, _Q8 = range(4)  # as in kernels.h
+logger = logging.getLogger(__name__)
+
 _REGION_BYTES = 256 << 20
 _ALIGNMENT_BYTES = 64
-
-
-class _Weights(ctypes.Structure):
-    _fields_ = (
-        ("panels", c_void_p),
-        ("bias", c_void_p),
-        ("scales", c_void_p),
-        ("inputs", c_int64),
-        ("outputs", c_int64),
-        ("format", c_int),
-    )
 
 
 class Packer:
     """Packs one model's layers side by side in huge pages, which are read a fifth faster."""
 
-    def __init__(self, kernels: ctypes.CDLL) -> None:
+    def __init__(self, kernels: ctypes.CDLL, dot_products: bool = False) -> None:
+        """With `dot_products`, a bfloat16 layer rounds its input to bfloat16 too."""
         self._kernels = kernels
-        self._columns = c_int.in_dll(kernels, "panel_columns").value
+        self._bfloat16 = Format.BFLOAT16_DOT if dot_products else Format.BFLOAT16
+        self._columns = ctypes.c_int.in_dll(kernels, "panel_columns").value
         self._free = memoryview(b"")
 
     def pack(
@@ -45,27 +43,41 @@ class Packer:
         """`weight` is [out, in]. If int8, it has `scales`: [out], or [out, in / 32] as in Q8_0."""
         outputs, inputs = weight.shape
         padding = -outputs % self._columns
-        if scales is None:
-            weight, scales = _narrowest(weight), torch.empty(0)
-            layout = _FLOAT32 if weight.dtype is torch.float32 else _BFLOAT16
-        elif scales.ndim == 1:
-            layout, scales = _INT8, pad(scales.float(), (0, padding))
+        if inputs % CHUNK:
+            weight = pad(weight, (0, -inputs % CHUNK))
+        if scales is not None and scales.ndim == 1:
+            layout, scales = Format.INT8, pad(scales.float(), (0, padding))
+            panels = self._panels(weight)
+        elif scales is not None:
+            layout, scales = Format.Q8, self._panels(scales.float())
+            panels = self._paired_panels(weight)
+        elif weight.dtype is torch.bfloat16:
+            layout, panels = self._bfloat16, self._paired_panels(weight)
+        elif (narrow := _exactly_in_bfloat16(weight)) is not None:
+            layout, panels = Format.BFLOAT16, self._paired_panels(narrow)
         else:
-            layout, scales = _Q8, self._panels(scales.float())
-            weight = weight.view(torch.int16)  # the codes of two inputs stay side by side
-        panels = self._panels(weight)
-        bias = pad(torch.zeros(outputs) if bias is None else bias, (0, padding))
-        addresses = (each.data_ptr() for each in (panels, bias, scales))
-        weights = _Weights(*addresses, inputs, outputs, layout)
+            layout, panels = Format.FLOAT32, self._panels(weight)
+        bias = pad(torch.zeros(outputs) if bias is None else bias.float(), (0, padding))
+        weights = Weights(
+            panels=panels.data_ptr(),
+            bias=bias.data_ptr(),
+            scales=None if scales is None else scales.data_ptr(),
+            inputs=inputs,
+            outputs=outputs,
+            format=layout,
+        )
         return PackedLinear(self._kernels, weights, panels, bias, scales)
 
+    def _paired_panels(self, matrix: Tensor) -> Tensor:
+        """The same with the weights of two inputs side by side."""
+        pair = torch.int32 if matrix.element_size() == 2 else torch.int16
+        return self._panels(matrix.contiguous().view(pair)).view(matrix.dtype)
+
     def _panels(self, matrix: Tensor) -> Tensor:
-        """[out, in] in the order in which the kernel reads it."""
+        """[out, in] as [panel, in, column], the order in which the kernel reads it."""
         if padding := -len(matrix) % self._columns:
             matrix = pad(matrix, (0, 0, 0, padding))
-        halves = matrix.unflatten(0, (-1, 2, self._columns // 2))  # [panel, half, lane, input]
-        shares_words = matrix.dtype is torch.bfloat16
-        ordered = halves.permute((0, 3, 2, 1) if shares_words else (0, 3, 1, 2))
+        ordered = matrix.unflatten(0, (-1, self._columns)).transpose(1, 2)
         room = torch.frombuffer(self._take(matrix.nbytes), dtype=matrix.dtype)
         return room.view(ordered.shape).copy_(ordered)
 
@@ -81,32 +93,79 @@ class Packer:
 
 
 class PackedLinear(nn.Module):
-    """Computes in float32. A row's result does not depend on the other rows, even in rounding."""
+    """Sums in float32. A row's result does not depend on the other rows, even in rounding."""
 
-    def __init__(self, kernels: ctypes.CDLL, weights: _Weights, *tensors: Tensor) -> None:
+    def __init__(
+        self,
+        kernels: ctypes.CDLL,
+        weights: Weights,
+        panels: Tensor,
+        bias: Tensor,
+        scales: Tensor | None,
+    ) -> None:
         super().__init__()
         self.in_features, self.out_features = weights.inputs, weights.outputs
+        self.room_features = weights.inputs + -weights.inputs % CHUNK  # of the kernel's copy of x
         self.weight = torch.empty(0)  # some models read its dtype
-        self.panels, self.bias, self.scales = tensors  # `weights` holds only their addresses
+        self.panels, self.bias, self.scales = panels, bias, scales  # `weights` has their addresses
+        self.kernels, self.format = kernels, Format(weights.format)
         self._weights = weights
         self.address = ctypes.addressof(weights)
-        self._multiply = kernels.linear
-        self._multiply.argtypes = (c_void_p, c_void_p, c_void_p, c_int64, c_int)
 
     def forward(self, x: Tensor) -> Tensor:
         *leading, inputs = x.shape
-        if inputs != self.in_features or x.dtype is not torch.float32 or not x.is_cpu:
-            raise ValueError(f"expected float32 rows of {self.in_features}, on the CPU")
-        x = x.contiguous()
-        y = x.new_empty((*leading, self.out_features))
-        rows = x.numel() // inputs
-        self._multiply(self.address, x.data_ptr(), y.data_ptr(), rows, torch.get_num_threads())
-        return y
+        if inputs != self.in_features or x.dtype not in FORMATS or not x.is_cpu:
+            raise ValueError(f"expected bfloat16 or float32 rows of {self.in_features}, on the CPU")
+        wide, rows = x.float().contiguous(), x.numel() // inputs
+        room = wide.new_empty(rows, self.room_features)
+        y = wide.new_empty((*leading, self.out_features))
+        addresses = (each.data_ptr() for each in (wide, room, y))
+        self.kernels.linear(self._weights, *addresses, rows, torch.get_num_threads())
+        return y.to(x.dtype)
 
 
-def _narrowest(weight: Tensor) -> Tensor:
-    narrow = weight.to(torch.bfloat16)
-    return narrow if torch.equal(narrow.float(), weight) else weight
+def _exactly_in_bfloat16(weight: Tensor) -> Tensor | None:
+    """Storing such weights narrow halves the traffic, and changes no bit of the result."""
+    if not torch.equal(weight[:1].bfloat16().float(), weight[:1]):  # the quick, usual answer
+        return None
+    narrow = weight.bfloat16()
+    return narrow if torch.equal(narrow.float(), weight) else None
+
+
+@cache
+def linear_fault(kernels: ctypes.CDLL, dot_products: bool = False) -> str | None:
+    """The trial of each format of weights, on numbers that all of them hold exactly."""
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randint(-127, 128, (50, 2 * CHUNK), generator=generator, dtype=torch.int8)
+    x = torch.randn(23, 2 * CHUNK, generator=generator).bfloat16().float()
+    bias, packer = torch.randn(50, generator=generator), Packer(kernels, dot_products)
+    for weight, scales in (
+        (codes + 0.001, None),
+        (codes.bfloat16(), None),
+        (codes, torch.ones(50)),
+        (codes, torch.ones(50, 2)),
+    ):
+        layer = packer.pack(weight, bias, scales)
+        expected = x.double() @ weight.double().T + bias
+        if fault := mismatch(layer(x), expected, True, f"{layer.format.name} products"):
+            return fault
+    return None
+
+
+@cache
+def has_dot_products(kernels: ctypes.CDLL) -> bool:
+    """Whether this processor has fast bfloat16 dot products, and they pass the trial."""
+    if not ctypes.c_int.in_dll(kernels, "has_bfloat16_dot").value:
+        return False
+    if fault := linear_fault(kernels, dot_products=True):
+        logger.warning("Widening bfloat16 weights in place of dot products: %s", fault)
+    return fault is None
+
+
+def why_not_packed() -> str | None:
+    """Why no model can be packed on this machine, if so."""
+    kernels = load_kernels()
+    return linear_fault(kernels) if kernels else why_no_kernels()
 
 
 def pack_model(
@@ -120,7 +179,7 @@ def pack_model(
         return KernelReport("plain", "the config says `kernels: plain`")
     if share.device != "cpu":
         return KernelReport("plain", "Fleetserve has no GPU kernels for this model")
-    if reason := why_no_kernels():
+    if reason := why_not_packed():
         return KernelReport("plain", reason)
     pack_linears(model, skip=_uncalled(model, run) if run else ())
     if not any(isinstance(each, PackedLinear) for each in model.modules()):
@@ -140,7 +199,7 @@ def _uncalled(model: nn.Module, run: Callable[[], object]) -> set[nn.Module]:
 
 
 def pack_linears(model: nn.Module, skip: Collection[nn.Module] = ()) -> None:
-    """Replace each plain or int8 linear layer that computes in float32 on the CPU.
+    """Replace each plain or int8 linear layer that computes in float32 or bfloat16 on the CPU.
 
     A head that is tied to the embedding becomes a second copy of it.
     """
@@ -148,19 +207,23 @@ def pack_linears(model: nn.Module, skip: Collection[nn.Module] = ()) -> None:
     names = [name for name, module in modules if module not in skip and _can_pack(module)]
     if not names or not (kernels := load_kernels()):
         return
-    packer = Packer(kernels)
+    packer = Packer(kernels, has_dot_products(kernels))
     for name in names:  # each is freed once it is replaced
         linear = model.get_submodule(name)
         if isinstance(linear, Int8Linear):
-            model.set_submodule(name, packer.pack(linear.codes, linear.bias, linear.scales))
-        elif isinstance(linear, nn.Linear):  # else its parent is shared, and it is packed already
+            packed, dtype = packer.pack(linear.codes, linear.bias, linear.scales), linear.dtype
+        elif isinstance(linear, nn.Linear):
             bias = None if linear.bias is None else linear.bias.data
-            model.set_submodule(name, packer.pack(linear.weight.data, bias))
+            packed, dtype = packer.pack(linear.weight.data, bias), linear.weight.dtype
+        else:  # its parent is shared, and it is packed already
+            continue
+        packed.weight = packed.weight.to(dtype)
+        model.set_submodule(name, packed)
 
 
 def _can_pack(module: nn.Module) -> bool:
     if isinstance(module, Int8Linear):
-        return module.codes.is_cpu and module.dtype == torch.float32
+        return module.codes.is_cpu and module.dtype in FORMATS
     if type(module) is not nn.Linear or type(module.weight) is not nn.Parameter:
         return False  # not linear, or a library's own kind
-    return module.weight.is_cpu and module.weight.dtype == torch.float32
+    return module.weight.is_cpu and module.weight.dtype in FORMATS

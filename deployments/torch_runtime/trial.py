@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from deployments.engine.interfaces import Chunk, Runner
 from deployments.torch_runtime.paged_kv import Batch, PagedRunner
@@ -43,6 +44,19 @@ def mismatch(found: Tensor, expected: Tensor, exact: bool, what: str = "logits")
     return f"its {what} were off by {error:.2%} in a trial"
 
 
+class _WholeSequence:
+    """Stands in for a Batch: one sequence on torch's attention, with no KV cache."""
+
+    def __init__(self, ids: list[int], device: torch.device | str) -> None:
+        self.token_ids = torch.tensor(ids, device=device)
+        self.positions = self.logit_rows = torch.arange(len(ids), device=device)
+
+    def attend(self, layer: int, *query_key_value: Tensor) -> Tensor:
+        query, key, value = (each.transpose(0, 1) for each in query_key_value)
+        out = scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        return out.transpose(0, 1)
+
+
 class Trial:
     """Two short sequences, in interleaved chunks, against the model's plain forward pass."""
 
@@ -63,10 +77,20 @@ class Trial:
         trial._record(logits_of, vocab_size, exact)
         return trial
 
+    @classmethod
+    def of_forward(
+        cls, forward: Callable[[Batch], Tensor], vocab_size: int, exact: bool, device: str = "cpu"
+    ) -> "Trial":
+        """For one of Fleetserve's own models, in its plain torch form."""
+        return cls.of_function(
+            lambda ids: forward(cast(Batch, _WholeSequence(ids, device))), vocab_size, exact
+        )
+
     @torch.inference_mode()
     def _record(self, logits_of: Callable[[list[int]], Tensor], vocab: int, exact: bool) -> None:
         generator = torch.Generator().manual_seed(0)
-        tokens = torch.randint(vocab // 4, vocab // 2, (2, TRIAL_TOKENS), generator=generator)
+        low, high = vocab // 4, max(vocab // 2, 1)
+        tokens = torch.randint(low, high, (2, TRIAL_TOKENS), generator=generator)
         self._tokens: list[list[int]] = tokens.tolist()
         self._expected = torch.stack([logits_of(row).float().cpu() for row in self._tokens])
         self._exact = exact
@@ -88,3 +112,11 @@ class Trial:
     def run_on(self, forward: Callable[[Batch], Tensor]) -> str | None:
         """The same for a model's function over a KV pool on the CPU."""
         return self.run(PagedRunner(forward, self.vocab_size, 2 * TRIAL_TOKENS, "cpu"))
+
+    def choose(
+        self, fused: Callable[[Batch], Tensor], unfused: Callable[[Batch], Tensor]
+    ) -> tuple[Callable[[Batch], Tensor], KernelReport]:
+        """Of two functions over packed layers, the fused one if it passes."""
+        if fault := self.run_on(fused):
+            return unfused, KernelReport.unfused(fault)
+        return fused, KernelReport("cpu", None)

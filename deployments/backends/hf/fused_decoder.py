@@ -23,10 +23,7 @@ def accelerate_decoder(
     report = pack_model(model, share, None if calls_all_linears else lambda: trial.run_on(forward))
     if report.kernels == "plain" or not can_fuse(model):
         return forward, report
-    fused = FusedDecoder(model)
-    if fault := trial.run_on(fused):
-        return forward, KernelReport.unfused(fault)
-    return fused, report
+    return trial.choose(FusedDecoder(model), forward)
 
 
 def _layers(model: Any) -> list[Layer]:
@@ -60,10 +57,10 @@ class FusedDecoder:
     def __init__(self, model: Any) -> None:
         self._model, config = model, model.config
         heads, epsilon = config.num_attention_heads, config.rms_norm_eps
-        self._layers = FusedLayers(_layers(model), heads, "silu", epsilon)
+        self._layers = FusedLayers(_layers(model), heads, "silu", epsilon, cache_dtype=model.dtype)
 
     def __call__(self, batch: Batch) -> Tensor:
         body = self._model.model
-        x = body.embed_tokens(batch.token_ids)  # [tokens, width]
+        x = body.embed_tokens(batch.token_ids).float()  # [tokens, width]
         rotation = [each.contiguous() for each in body.rotary_emb(x, batch.positions[None])]
         return self._model.lm_head(body.norm(self._layers.decode(x, batch, rotation)))

@@ -1,12 +1,13 @@
 """Describes a packed BERT-style encoder to the fused layers, which take sequences unpadded."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from deployments.kernels.cpu.attention import Layout
 from deployments.kernels.cpu.build import is_builtin
@@ -27,13 +28,14 @@ def accelerate_encoder(model: Any, share: Share) -> "tuple[FusedEncoder | None, 
         return None, pack_model(model.base_model, share)
     ids = torch.arange(TRIAL_TOKENS) + model.config.vocab_size // 2
     sequences = ids[:3], ids[3:]
+    exact = is_exact(model)
     expected = [model.base_model(each[None].to(model.device))[0][0] for each in sequences]
     report = pack_model(model.base_model, share)
     if report.kernels == "plain" or not can_fuse(model):
         return None, report
     encoder = FusedEncoder(model)
     found = encoder.states(ids.numpy(), np.array([len(each) for each in sequences]))
-    if fault := mismatch(found, torch.cat(expected), is_exact(model), "states"):
+    if fault := mismatch(found, torch.cat(expected), exact, "states"):
         return None, KernelReport.unfused(fault)
     return encoder, report
 
@@ -60,14 +62,18 @@ def can_fuse(model: Any) -> bool:
     )
 
 
+def _in_float32(head: nn.Module) -> nn.Module:
+    """Scores in bfloat16 would often tie. Packed layers have no parameters, and take any dtype."""
+    return deepcopy(head).float() if any(True for _ in head.parameters()) else head
+
+
 class FusedEncoder:
     def __init__(self, model: Any) -> None:
         self._model, config = model, model.config
         heads, epsilon = config.num_attention_heads, config.layer_norm_eps
         self._layers = FusedLayers(_layers(model), heads, "gelu", epsilon, norm_first=False)
         head = getattr(model.base_model, "pooler", None), getattr(model, "classifier", None)
-        # In float32, since bfloat16 scores would often tie.
-        self._head = [each.float() for each in head if each is not None]
+        self._head = [_in_float32(each) for each in head if each is not None]
 
     @torch.inference_mode()
     def states(

@@ -1,10 +1,29 @@
 """Describes the packed native GPT to the fused layers."""
 
+from collections.abc import Callable
+from copy import deepcopy
+
 from torch import Tensor
 
 from deployments.backends.native.gpt import Block, Gpt
+from deployments.specs import Share
 from deployments.torch_runtime.fused_layers import Activation, FusedLayers, Layer
+from deployments.torch_runtime.packed_linear import pack_model
 from deployments.torch_runtime.paged_kv import Batch
+from deployments.torch_runtime.trial import TRIAL_TOKENS, KernelReport, Trial
+
+
+def accelerate_gpt(
+    model: Gpt, share: Share, exact: bool
+) -> tuple[Callable[[Batch], Tensor], KernelReport]:
+    """The fastest function that passes the trial, on a CPU."""
+    if model.config.block_size < TRIAL_TOKENS:
+        return model, KernelReport("plain", "its context is too short for their trial")
+    trial = Trial.of_forward(model, model.config.vocab_size, exact)
+    report = pack_model(model, share)
+    if report.kernels == "plain" or not can_fuse(model):
+        return model, report
+    return trial.choose(FusedGpt(model), model)
 
 
 def _layers(model: Gpt) -> list[Layer]:
@@ -30,9 +49,16 @@ class FusedGpt:
     def __init__(self, model: Gpt) -> None:
         self._model, config = model, model.config
         activation: Activation = "gelu_tanh" if config.gelu_approximation == "tanh" else "gelu"
-        self._layers = FusedLayers(_layers(model), config.n_head, activation, config.norm_eps)
+        self._layers = FusedLayers(
+            _layers(model),
+            config.n_head,
+            activation,
+            config.norm_eps,
+            cache_dtype=model.wte.weight.dtype,
+        )
+        self._norm = deepcopy(model.ln_f).float()
 
     def __call__(self, batch: Batch) -> Tensor:
         model = self._model
-        x = model.wte(batch.token_ids) + model.wpe(batch.positions)
-        return model.lm_head(model.ln_f(self._layers.decode(x, batch)))
+        x = model.wte(batch.token_ids).float() + model.wpe(batch.positions)
+        return model.lm_head(self._norm(self._layers.decode(x, batch)))

@@ -1,156 +1,196 @@
-// Attention in float32, read straight from the cells that hold the keys and values. torch would
-// have to copy them out first.
+// Flash attention over a paged KV cache, read straight from the cells.
 //
 // Keys are taken a block at a time, with a running softmax, so no memory grows with the context.
-
+// Each block is laid out as panels once for all the queries that read it, and both products are
+// tiles. Blocks start at fixed positions, so a token's result is the same to the bit whether it
+// comes in a prompt, in a chunk of one or in a decode step.
 #include "kernels.h"
 
-#define KEYS 48    // in a block; a multiple of TILE_ROWS
-#define DIMS 4     // of a value, summed at a time
-#define FEW 4      // queries, up to which vectors run along a head and not across queries
+#define KEYS 64    // in a block; a multiple of CHUNK
+#define QUERIES 96 // in a task
 #define HIDDEN -1e30f
+#define VECTORS (CHUNK / LANES)
 
-// The queries that share one head's keys: each token of a span, times each repeat of that head.
+EXPORT_SIZE(Token);
+EXPORT_SIZE(Spans);
+EXPORT_SIZE(Attention);
+
+// Queries that read one KV head: in grouped-query attention, several heads of each token.
 typedef struct {
     const Attention *attention;
-    const float *keys, *values;
-    const int64_t *cells;
-    int count;
-    const float *query[COLUMNS];
-    float *out[COLUMNS];
-    int32_t from[COLUMNS], to[COLUMNS]; // the positions that each sees, `to` excluded
+    const char *keys, *values; // of that head, in cell 0
+    int64_t chunks, element_bytes, cell_bytes;
+    const int64_t *cells[QUERIES];
+    int32_t from[QUERIES], to[QUERIES]; // the positions that each sees, `to` excluded
+    float (*query)[QUERIES][CHUNK], (*sums)[QUERIES][CHUNK]; // by chunk of a head
+    floats peak[QUERIES], total[QUERIES];                    // of the running softmax
 } Queries;
 
-// Far below rounding it is 0, which also keeps later products from becoming slow subnormals.
-static inline float weight_of(float score, float peak) {
-    return score - peak < -50 ? 0 : exponential(score - peak);
-}
+typedef struct {
+    int32_t start, count; // of its keys
+    ints *keys;           // panels of [word of a head][key]
+    floats *values;       // panels of [key][element of a head]
+    const char *next_keys, *next_values; // where the next block is, if its cells are neighbours
+} Block;
 
-static void attend_few(const Queries *q) {
-    int64_t size = q->attention->size, stride = q->attention->cell_stride, end = q->to[q->count - 1];
-    float peak[FEW], total[FEW], weights[FEW][KEYS];
-    for (int r = 0; r < q->count; r++) {
-        peak[r] = HIDDEN, total[r] = 0;
-        memset(q->out[r], 0, size * sizeof(float));
-    }
-    for (int64_t first = q->from[0]; first < end; first += KEYS) {
-        int keys = MIN(KEYS, end - first);
-        const int64_t *cells = q->cells + first;
-        for (int i = 0; i < keys; i++) {
-            const float *key = q->keys + cells[i] * stride;
-            const float *next = q->keys + cells[first + i + 6 < end ? i + 6 : i] * stride;
-            for (int64_t d = 0; d < size; d += 16) { // cells are scattered, so no hardware guesses
-                __builtin_prefetch(next + d);
-                __builtin_prefetch(q->values + cells[i] * stride + d, 0, 2);
-            }
-            for (int r = 0; r < q->count; r++) {
-                float dot = 0;
-#pragma omp simd reduction(+ : dot)
-                for (int64_t d = 0; d < size; d++) dot += q->query[r][d] * key[d];
-                int seen = q->from[r] <= first + i && first + i < q->to[r];
-                weights[r][i] = seen ? dot * q->attention->scale : 2 * HIDDEN;
-            }
-        }
-        for (int r = 0; r < q->count; r++) {
-            float top = peak[r], sum = 0, *restrict out = q->out[r], *weight = weights[r];
-#pragma omp simd reduction(max : top)
-            for (int i = 0; i < keys; i++) top = MAX(weight[i], top);
-#pragma omp simd reduction(+ : sum)
-            for (int i = 0; i < keys; i++) sum += weight[i] = weight_of(weight[i], top);
-            float kept = weight_of(peak[r], top);
-            peak[r] = top, total[r] = total[r] * kept + sum;
-            for (int64_t d = 0; d < size; d++) out[d] *= kept;
-            for (int i = 0; i < keys; i++) {
-                const float *restrict value = q->values + cells[i] * stride;
-#pragma omp simd
-                for (int64_t d = 0; d < size; d++) out[d] += weight[i] * value[d];
-            }
-        }
-    }
-    for (int r = 0; r < q->count; r++)
-        for (int64_t d = 0; d < size; d++) q->out[r][d] *= 1 / total[r];
-}
-
-// scores[i] = keys[i] · query, for a whole number of tiles.
-static void score(const float **keys, int count, int64_t size, const floats (*query)[2],
-                  floats (*scores)[2]) {
-    for (int i = 0; i < count; i += TILE_ROWS) {
-        floats low[TILE_ROWS] = {0}, high[TILE_ROWS] = {0};
-        for (int64_t d = 0; d < size; d++)
-            for (int r = 0; r < TILE_ROWS; r++) {
-                low[r] += keys[i + r][d] * query[d][0];
-                high[r] += keys[i + r][d] * query[d][1];
-            }
-        for (int r = 0; r < TILE_ROWS; r++) scores[i + r][0] = low[r], scores[i + r][1] = high[r];
+// The rows of a block's keys or values, to whole chunks both ways. `spare` holds padded copies.
+static void find_rows(const Queries *q, const char *head, const int64_t *cells, int count,
+                      const ints **rows, char *spare) {
+    int64_t bytes = q->attention->size * q->element_bytes;
+    int64_t padded = q->chunks * CHUNK * q->element_bytes;
+    for (int i = 0; i < CEIL_DIV(count, CHUNK) * CHUNK; i++) {
+        const void *row = head + cells[MIN(i, count - 1)] * q->cell_bytes;
+        rows[i] = bytes < padded ? memcpy(memset(spare + i * padded, 0, padded), row, bytes) : row;
     }
 }
 
-// sums[d] = kept × sums[d] + Σ values[i][d] × weights[i]. DIMS divides the size.
-static void gather(const float **values, int count, int64_t size, const floats (*weights)[2],
-                   const floats *kept, floats (*sums)[2]) {
-    for (int64_t d = 0; d < size; d += DIMS) {
-        floats low[DIMS], high[DIMS];
-        for (int r = 0; r < DIMS; r++)
-            low[r] = kept[0] * sums[d + r][0], high[r] = kept[1] * sums[d + r][1];
-        for (int i = 0; i < count; i++)
-            for (int r = 0; r < DIMS; r++) {
-                low[r] += values[i][d + r] * weights[i][0];
-                high[r] += values[i][d + r] * weights[i][1];
-            }
-        for (int r = 0; r < DIMS; r++) sums[d + r][0] = low[r], sums[d + r][1] = high[r];
+static void load_block(const Queries *q, const int64_t *cells, Block *block) {
+    const ints *keys[KEYS], *values[KEYS];
+    char spare[2][q->attention->size % CHUNK ? KEYS * q->chunks * CHUNK * 4 : 1];
+    find_rows(q, q->keys, cells, block->count, keys, spare[0]);
+    find_rows(q, q->values, cells, block->count, values, spare[1]);
+    int count = CEIL_DIV(block->count, CHUNK) * CHUNK;
+    int words = q->chunks * CHUNK * q->element_bytes / 4, panels = q->chunks * CHUNK / COLUMNS;
+    for (int key = 0; key < count; key += LANES)
+        for (int at = 0; at < words; at += LANES) {
+            ints square[LANES];
+            UNROLLED for (int i = 0; i < LANES; i++) square[i] = keys[key + i][at / LANES];
+            transpose(square);
+            ints *to = block->keys + (key / COLUMNS * words + at) * 2 + key / LANES % 2;
+            UNROLLED for (int i = 0; i < LANES; i++) to[2 * i] = square[i];
+        }
+    for (int key = 0; key < count; key++)
+        for (int panel = 0; panel < panels; panel++) {
+            floats *to = block->values + (panel * KEYS + key) * 2;
+            const ints *from = values[key];
+            if (q->element_bytes == 4)
+                to[0] = (floats)from[2 * panel], to[1] = (floats)from[2 * panel + 1];
+            else // even elements, then odd ones, until `write_out`
+                to[0] = low_bfloat16s(from[panel]), to[1] = high_bfloat16s(from[panel]);
+        }
+}
+
+// Turns query r's scores into weights, and returns the factor for its earlier sums.
+INLINE float soften(Queries *q, int r, const Block *block, float (*scores)[TILE_ROWS][CHUNK]) {
+#define SCORES(v) ((floats *)scores[v / VECTORS])[v % VECTORS]
+    int vectors = CEIL_DIV(block->count, CHUNK) * VECTORS;
+    if (q->from[r] > block->start || q->to[r] < block->start + KEYS)
+        for (int v = 0; v < vectors; v++) {
+            ints position = (ints){LANE_INDEXES} + block->start + v * LANES;
+            ints seen = (position >= q->from[r]) & (position < q->to[r]);
+            SCORES(v) = choose(seen, SCORES(v), splat(2 * HIDDEN));
+        }
+    floats top = q->peak[r];
+    for (int v = 0; v < vectors; v++) top = maximum(SCORES(v), top);
+    top = largest(top);
+    floats kept = power_of_two(q->peak[r] - top), sum = {0};
+    for (int v = 0; v < vectors; v++) sum += SCORES(v) = power_of_two(SCORES(v) - top);
+    q->peak[r] = top, q->total[r] = q->total[r] * kept + sum;
+    return kept[0];
+}
+
+static void attend_tile(Queries *q, int first, int rows, const Block *block, int prefetches) {
+    _Alignas(64) float scores[KEYS / CHUNK][TILE_ROWS][CHUNK];
+    int64_t key_chunks = CEIL_DIV(block->count, CHUNK), head_bytes = q->chunks * CHUNK * q->element_bytes;
+    Tile tile = {q->query[0][first], q->chunks, QUERIES * CHUNK};
+    tile.ahead_step = prefetches ? COLUMNS * q->element_bytes : 0;
+    for (int key = 0; key < key_chunks * CHUNK; key += COLUMNS) {
+        tile.panel = (const char *)block->keys + key * head_bytes;
+        tile.ahead = block->next_keys + key * head_bytes;
+        tile.sums = (void *)&scores[key / CHUNK][0][key % CHUNK];
+        multiply_tile(q->attention->format, rows, &tile);
+    }
+    float kept[TILE_ROWS];
+    for (int r = 0; r < rows; r++) kept[r] = soften(q, first + r, block, (void *)scores[0][r]);
+    tile.x = scores[0][0], tile.chunks = key_chunks, tile.chunk_stride = TILE_ROWS * CHUNK;
+    tile.kept = kept;
+    for (int element = 0; element < q->attention->size; element += COLUMNS) {
+        tile.panel = block->values + element / LANES * KEYS;
+        tile.ahead = block->next_values + element * KEYS * q->element_bytes;
+        tile.sums = (void *)&q->sums[element / CHUNK][first][element % CHUNK];
+        multiply_tile(FLOAT32, rows, &tile);
     }
 }
 
-// Each query has a lane, so keys and values need no transposing.
-static void attend_many(const Queries *q) {
-    int64_t size = q->attention->size, stride = q->attention->cell_stride, end = q->to[q->count - 1];
-    _Alignas(64) float query[size][COLUMNS], sums[size][COLUMNS], weights[KEYS][COLUMNS];
-    _Alignas(64) float peak[COLUMNS], total[COLUMNS], top[COLUMNS], kept[COLUMNS];
-    memset(query, 0, sizeof query);
-    memset(sums, 0, sizeof sums);
-    for (int r = 0; r < q->count; r++)
-        for (int64_t d = 0; d < size; d++) query[d][r] = q->query[r][d] * q->attention->scale;
-#define EACH_LANE _Pragma("omp simd") for (int r = 0; r < COLUMNS; r++)
-    EACH_LANE peak[r] = top[r] = HIDDEN, total[r] = 0;
-    for (int32_t first = q->from[0]; first < end; first += KEYS) {
-        int count = MIN(KEYS, end - first);
-        const float *keys[KEYS], *values[KEYS];
-        for (int i = 0; i < KEYS; i++) {
-            int64_t cell = q->cells[first + MIN(i, count - 1)] * stride;
-            keys[i] = q->keys + cell, values[i] = q->values + cell;
-        }
-        score(keys, count, size, (const void *)query, (void *)weights);
-        for (int i = 0; i < count; i++) EACH_LANE {
-            int seen = (q->from[r] <= first + i) & (first + i < q->to[r]);
-            weights[i][r] = seen ? weights[i][r] : 2 * HIDDEN;
-            top[r] = MAX(weights[i][r], top[r]);
-        }
-        EACH_LANE total[r] *= kept[r] = weight_of(peak[r], top[r]), peak[r] = top[r];
-        for (int i = 0; i < count; i++)
-            EACH_LANE total[r] += weights[i][r] = weight_of(weights[i][r], top[r]);
-        gather(values, count, size, (const void *)weights, (const void *)kept, (void *)sums);
+static int sees_block(const Queries *q, int r, int32_t start) {
+    return q->to[r] > start && q->from[r] < start + KEYS;
+}
+
+static int share_block(const Queries *q, int a, int b, int32_t start) {
+    if (q->cells[a] == q->cells[b]) return 1;
+    return MIN(q->to[a], q->to[b]) >= start + KEYS &&
+           !memcmp(q->cells[a] + start, q->cells[b] + start, KEYS * sizeof(int64_t));
+}
+
+// Each run of queries that have the same cells in this block loads it once.
+static void attend_block(Queries *q, int count, Block *block) {
+    int32_t start = block->start;
+    for (int first = 0, end; first < count; first = end) {
+        end = first + 1;
+        if (!sees_block(q, first, start)) continue;
+        int32_t to = q->to[first];
+        for (; end < count && sees_block(q, end, start) && share_block(q, first, end, start); end++)
+            to = MAX(to, q->to[end]);
+        block->count = MIN(KEYS, to - start);
+        load_block(q, q->cells[first] + start, block);
+        int has_next = q->to[first] > start + KEYS;
+        int64_t next = q->cells[first][start + has_next * KEYS] * q->cell_bytes;
+        block->next_keys = q->keys + next, block->next_values = q->values + next;
+        int height = CEIL_DIV(end - first, CEIL_DIV(end - first, TILE_ROWS));
+        for (int r = first; r < end; r += height)
+            attend_tile(q, r, MIN(height, end - r), block, has_next && r + height >= end);
     }
-    for (int r = 0; r < q->count; r++)
-        for (int64_t d = 0; d < size; d++) q->out[r][d] = sums[d][r] * (1 / total[r]);
+}
+
+static void write_out(const Queries *q, int r, float *out) {
+    float total = 0;
+    for (int lane = 0; lane < LANES; lane++) total += q->total[r][lane];
+    for (int64_t element = 0, size = q->attention->size; element < size; element += COLUMNS) {
+        const floats *sums = (const floats *)&q->sums[element / CHUNK][r][element % CHUNK];
+        ints a = (ints)(sums[0] * (1 / total)), b = (ints)(sums[1] * (1 / total)), both[2] = {a, b};
+        if (q->element_bytes == 2) both[0] = interleave(a, b, 0), both[1] = interleave(a, b, 1);
+        if (size - element >= COLUMNS) memcpy(out + element, both, sizeof both);
+        else memcpy(out + element, both, (size - element) * sizeof(float));
+    }
+}
+
+// `count` queries from the `first`, counted over each token's heads that read `kv_head`.
+static void attend_queries(const Attention *a, const Token *tokens, int kv_head, int first, int count) {
+    int64_t chunks = CEIL_DIV(a->size, CHUNK), element_bytes = a->format == FLOAT32 ? 4 : 2;
+    _Alignas(64) float query[chunks][QUERIES][CHUNK], sums[chunks][QUERIES][CHUNK], *out[QUERIES];
+    _Alignas(64) floats keys[chunks * VECTORS * KEYS], values[chunks * VECTORS * KEYS];
+    _Alignas(64) Queries q;
+    q.attention = a, q.chunks = chunks, q.query = query, q.sums = sums;
+    q.element_bytes = element_bytes, q.cell_bytes = a->cell_stride * element_bytes;
+    q.keys = (const char *)a->keys + kv_head * a->head_stride * element_bytes;
+    q.values = (const char *)a->values + kv_head * a->head_stride * element_bytes;
+    int32_t from = INT32_MAX, to = 0, repeats = a->heads / a->kv_heads;
+    for (int r = 0; r < count; r++) {
+        Token token = tokens[(first + r) / repeats];
+        int64_t head = kv_head * repeats + (first + r) % repeats;
+        const float *row = a->query + token.row * a->row_stride + head * a->size;
+        for (int64_t c = 0; c < chunks; c++) {
+            stage_chunk(a->format, row + c * CHUNK, a->size - c * CHUNK, a->scale * LOG2_E, query[c][r]);
+            memset(sums[c][r], 0, sizeof sums[c][r]);
+        }
+        out[r] = a->out + (token.row * a->heads + head) * a->size;
+        q.cells[r] = a->spans.cells + token.table, q.peak[r] = splat(HIDDEN), q.total[r] = splat(0);
+        q.to[r] = token.end, q.from[r] = a->window ? MAX(0, token.end - a->window) : 0;
+        from = MIN(from, q.from[r]), to = MAX(to, q.to[r]);
+    }
+    Block block = {.keys = (ints *)keys, .values = values};
+    for (block.start = from / KEYS * KEYS; block.start < to; block.start += KEYS)
+        attend_block(&q, count, &block);
+    for (int r = 0; r < count; r++) write_out(&q, r, out[r]);
 }
 
 void attend(Worker *worker, const Attention *a) {
-    int64_t repeats = a->heads / a->kv_heads, most = a->size % DIMS ? FEW : COLUMNS;
-    FOR_SHARED(worker, task, a->count * a->kv_heads) {
-        Span span = a->spans[a->count - 1 - task / a->kv_heads]; // a prompt's longest come first
-        int64_t kv_head = task % a->kv_heads, offset = kv_head * a->size;
-        for (int64_t first = 0; first < span.tokens * repeats; first += most) {
-            Queries q = {a, a->keys + offset, a->values + offset, a->cells + span.table};
-            q.count = MIN(most, span.tokens * repeats - first);
-            for (int r = 0; r < q.count; r++) {
-                int64_t token = (first + r) / repeats, row = span.row + token;
-                int64_t head = kv_head * repeats + (first + r) % repeats;
-                q.query[r] = a->query + row * a->row_stride + head * a->size;
-                q.out[r] = a->out + (row * a->heads + head) * a->size;
-                q.to[r] = span.length ? span.length : span.position + token + 1;
-                q.from[r] = a->window ? MAX(0, q.to[r] - a->window) : 0;
-            }
-            (q.count <= FEW ? attend_few : attend_many)(&q);
+    const int64_t *bounds = a->spans.span_bounds, repeats = a->heads / a->kv_heads;
+    for (int64_t span = 0; span < a->spans.span_count; span++) {
+        int queries = (bounds[span + 1] - bounds[span]) * repeats, parts = CEIL_DIV(queries, QUERIES);
+        FOR_SHARED(worker, task, a->kv_heads * parts) {
+            int first = (int)task % parts * QUERIES, count = MIN(QUERIES, queries - first);
+            attend_queries(a, a->spans.tokens + bounds[span], (int)task / parts, first, count);
         }
     }
 }

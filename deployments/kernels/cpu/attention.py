@@ -2,64 +2,89 @@
 
 import ctypes
 from collections.abc import Iterable
-from ctypes import c_float, c_int64, c_void_p
+from itertools import accumulate
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_SPAN_TOKENS = 32  # fills the widest vectors, whatever the number of heads
+from deployments.kernels.cpu import abi
 
+FORMATS = {torch.float32: abi.Format.FLOAT32, torch.bfloat16: abi.Format.BFLOAT16}
+"""The dtypes of keys and values that the kernel reads."""
 
-class _Attention(ctypes.Structure):
-    _fields_ = (
-        ("layout", c_void_p * 2),
-        ("counts", c_int64 * 4),
-        ("inputs", c_void_p * 3),
-        ("strides", c_int64 * 2),
-        ("out", c_void_p),
-        ("window", c_int64),
-        ("scale", c_float),
-    )
+_PROMPT_SPAN_TOKENS = 96  # fills a task of attention.c, whatever the number of heads
+_DECODE_SPAN_TOKENS = 12  # more would leave too few tasks for the threads
+_SHARED_PREFIX_TOKENS = 128  # decodes that share this many cells read them together
 
 
 class Layout:
-    """Which cells each row of a step reads: the `Span`s of kernels.h, and their tables."""
+    """Which cells each row of a step reads: the `Spans` of kernels.h."""
 
     def __init__(self, sequences: Iterable[tuple[int, NDArray[np.int64]]], causal: bool) -> None:
         """For each sequence, in the order of the rows: its count of rows, and all its cells."""
-        spans, tables, row, table = [], [], 0, 0
-        for count, cells in sequences:
-            start, length = len(cells) - count, 0 if causal else len(cells)
-            for first in range(0, count, _SPAN_TOKENS):
-                tokens = min(_SPAN_TOKENS, count - first)
-                spans.append((row + first, tokens, table, start + first, length))
-            tables.append(cells)
-            row, table = row + count, table + len(cells)
-        self.spans, self.cells = np.array(spans, np.int64), np.concatenate(tables)
+        counts, tables = zip(*sequences, strict=True)
+        spans: list[range | list[int]] = []
+        decodes: dict[int, list[int]] = {}  # their rows, by a cell of their prefix
+        for count, cells, end in zip(counts, tables, accumulate(counts), strict=True):
+            rows = range(end - count, end)
+            if count < _DECODE_SPAN_TOKENS and len(cells) > _SHARED_PREFIX_TOKENS:
+                decodes.setdefault(cells[_SHARED_PREFIX_TOKENS - 1], []).extend(rows)
+            else:
+                spans += reversed(_cut(rows, _PROMPT_SPAN_TOKENS))  # the longest tasks go first
+        for sharing in decodes.values():
+            spans += _cut(sharing, _DECODE_SPAN_TOKENS)
+
+        lengths = np.array([len(cells) for cells in tables])
+        row = np.array([row for span in spans for row in span], np.int64)
+        sequence = np.repeat(np.arange(len(counts)), counts)[row]
+        unseen = np.cumsum(counts)[sequence] - 1 - row if causal else 0
+        table = (lengths.cumsum() - lengths)[sequence]
+        self._arrays = (  # `spans` holds only their addresses
+            np.stack([row, table, lengths[sequence] - unseen], axis=1),
+            np.cumsum([0, *map(len, spans)]),
+            np.concatenate(tables, dtype=np.int64),
+        )
+        tokens, bounds, cells = (each.ctypes.data for each in self._arrays)
+        self.spans = abi.Spans(tokens, bounds, cells, span_count=len(spans))
 
     def attend(
         self,
         kernels: ctypes.CDLL,
-        query: Tensor,
-        keys: Tensor,
+        query: Tensor,  # [rows, heads, size]
+        keys: Tensor,  # [cells, kv heads, size]
         values: Tensor,
         scale: float | None,
         window: int | None,
     ) -> Tensor:
         (_, heads, size), kv_heads = query.shape, keys.shape[1]
-        if keys.shape[2] != size or values.shape != keys.shape or heads % kv_heads:
+        alike = (values.shape, values.stride()) == (keys.shape, keys.stride())
+        if keys.shape[2] != size or keys.stride(2) != 1 or not alike or heads % kv_heads:
             raise ValueError("the layers differ in the layout of their heads")
-        query, out = query.contiguous(), query.new_empty(query.shape)
-        attention = _Attention(
-            (self.spans.ctypes.data, self.cells.ctypes.data),
-            (len(self.spans), heads, kv_heads, size),
-            (query.data_ptr(), keys.data_ptr(), values.data_ptr()),
-            (heads * size, kv_heads * size),
-            out.data_ptr(),
-            window or 0,
-            scale or size**-0.5,
+        if keys.dtype not in FORMATS or values.dtype != keys.dtype:
+            raise ValueError("expected keys and values in float32 or bfloat16")
+        wide = query.float().contiguous()
+        out = torch.empty_like(wide)
+        attention = abi.Attention(
+            spans=self.spans,
+            heads=heads,
+            kv_heads=kv_heads,
+            size=size,
+            query=wide.data_ptr(),
+            keys=keys.data_ptr(),
+            values=values.data_ptr(),
+            row_stride=heads * size,
+            cell_stride=keys.stride(0),
+            head_stride=keys.stride(1),
+            out=out.data_ptr(),
+            window=window or 0,
+            scale=scale or size**-0.5,
+            format=FORMATS[keys.dtype],
         )
-        kernels.attention(ctypes.byref(attention), torch.get_num_threads())
-        return out
+        kernels.attention(attention, torch.get_num_threads())
+        return out.to(query.dtype)
+
+
+def _cut(rows: range | list[int], most: int) -> list[range | list[int]]:
+    return [rows[start : start + most] for start in range(0, len(rows), most)]

@@ -15,6 +15,7 @@ import torch  # noqa: F401  # first, so that the kernels share its OpenMP thread
 
 from deployments.artifacts import cached_on_machine, file_identity
 from deployments.hardware import c_compiler
+from deployments.kernels.cpu.abi import bind
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +60,13 @@ def build_kernels(extra_flags: Sequence[str] = ()) -> ctypes.CDLL:
     """Raises KernelError."""
     if (compiler := c_compiler()) is None:
         raise KernelError("the CPU kernels need Linux and gcc")
-    flags = [*_FLAGS, *extra_flags]
+    library = _open(compiler, [*_FLAGS, *extra_flags])
+    if difference := bind(library):
+        raise KernelError(f"the CPU kernels do not match their bindings: {difference}")
+    return library
+
+
+def _open(compiler: str, flags: Sequence[str]) -> ctypes.CDLL:
     build = partial(compile_kernels, compiler, flags)
     try:
         sources = [path.read_text() for path in sorted(_FOLDER.glob("*.[ch]"))]

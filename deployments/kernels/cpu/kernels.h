@@ -1,25 +1,42 @@
-// What the CPU kernels share. They are compiled for the machine that they run on.
-#include <stdint.h>
-#include <string.h>
+// What the CPU kernels share. They are compiled for the machine that they run on, and abi.py
+// mirrors the structs that Python fills in.
+//
+// Every sum is float32 and is taken in one fixed order, so a row's result does not depend on the
+// other rows of a call or on the number of threads, even in rounding.
+#include "vectors.h"
 
 #include "team.h"
 
-#if defined(__AVX512F__)
-#define LANES 16
-#elif defined(__AVX__)
-#define LANES 8
-#else
-#define LANES 4
-#endif
-#define COLUMNS (2 * LANES)
-#define TILE_ROWS 6 // 12 sums, 2 vectors and a scalar fit in 16 registers
-#define INLINE static inline __attribute__((always_inline))
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define COLUMNS (2 * LANES) // outputs in a panel
+#define CHUNK 32            // inputs are padded with zeros to a multiple of this
+// A tile's sums take all but a few of the 32 or 16 vector registers.
+#define TILE_ROWS (LANES == 16 ? 12 : 6)
 
-typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+// BFLOAT16 is widened as it is used, which changes no bit of the result. BFLOAT16_DOT is stored
+// alike, but the other operand is rounded to bfloat16 too, for `dot_pairs`.
+typedef enum { FLOAT32, BFLOAT16, INT8, Q8, BFLOAT16_DOT } Format;
 
-typedef enum { FLOAT32, BFLOAT16, INT8, Q8 } Format;
+// A few rows of x times one panel: the inner loop of both linear layers and attention.
+typedef struct {
+    const float *x; // [chunk][row][CHUNK], as `stage_chunk` writes it
+    int64_t chunks, chunk_stride;
+    const void *panel; // [input][column], or for bfloat16 [pair of inputs][column][2]
+    const char *ahead; // is prefetched, and moves on by `ahead_step` bytes for each input
+    int64_t ahead_step;
+    const float *kept;    // each row's factor for what `sums` holds; if null, it is overwritten
+    float (*sums)[CHUNK]; // the first COLUMNS of each row
+} Tile;
+
+void multiply_tile(Format format, int rows, const Tile *tile);
+
+// Up to CHUNK of the `count` inputs that are left, times `scale`, as a tile of `format` reads them.
+INLINE void stage_chunk(Format format, const float *from, int64_t count, float scale, float *to) {
+    _Alignas(64) float padded[CHUNK];
+    if (count < CHUNK) from = memcpy(memset(padded, 0, sizeof padded), from, count * sizeof(float));
+    floats *scaled = (floats *)(format == BFLOAT16_DOT ? padded : to);
+    for (int i = 0; i < CHUNK / LANES; i++) scaled[i] = ((const floats *)from)[i] * scale;
+    if (format == BFLOAT16_DOT) to_bfloat16(padded, CHUNK, to);
+}
 
 typedef struct {
     const void *panels;
@@ -28,46 +45,49 @@ typedef struct {
     Format format;
 } Weights;
 
+// The rows that one or more linear layers read. Each worker has its own copy of this struct.
+typedef struct {
+    const float *x;
+    int64_t rows;
+    float *room; // shared, for x in the order of use: [rows, inputs padded to chunks]
+    const Weights *staged_for;
+} Input;
+
 // What is done with each result while it is at hand: y = it, y += it, y *= it, or y = f(it).
 typedef enum { STORE, ADD, SCALE, SILU, GELU, GELU_TANH } Finish;
 
 // x W^T + bias, into rows of y that are `stride` apart. Does not await the other workers.
-void multiply(Worker *worker, const Weights *w, const float *x, int64_t rows, Finish finish,
-              float *y, int64_t stride);
-
-// A few neighbouring tokens of one sequence.
-typedef struct {
-    int64_t row, tokens;
-    int64_t table;    // where the sequence's cells start in `cells`
-    int64_t position; // of the first token
-    int64_t length;   // how much of the sequence they all see; 0 if each sees up to itself
-} Span;
+void multiply(Worker *worker, const Weights *w, Input *input, Finish finish, float *y,
+              int64_t stride);
 
 typedef struct {
-    const Span *spans;
+    int64_t row;
+    int64_t table; // where its sequence's cells start in `cells`
+    int64_t end;   // it sees the positions below this
+} Token;
+
+// A span is tokens that read mostly the same cells: neighbours in a prompt, or decodes that share
+// a prefix.
+typedef struct {
+    const Token *tokens;
+    const int64_t *span_bounds; // into `tokens`; one more than there are spans
     const int64_t *cells;
-    int64_t count; // of spans
+    int64_t span_count;
+} Spans;
+
+typedef struct {
+    Spans spans;
     int64_t heads, kv_heads, size;
-    const float *query, *keys, *values; // [rows, heads, size], and twice [cells, kv_heads, size]
-    int64_t row_stride, cell_stride;
-    float *out; // [rows, heads, size], with no gaps
+    const float *query; // [rows, heads, size]
+    const void *keys, *values;
+    int64_t row_stride, cell_stride, head_stride; // in elements; the last two of keys and values
+    float *out;                                   // [rows, heads, size], with no gaps
     int64_t window;
     float scale;
+    Format format; // of keys and values
 } Attention;
 
 // Does not await the other workers.
 void attend(Worker *worker, const Attention *attention);
 
-// e^x to float32's precision, for x in [-87, 87]. Unlike expf, it vectorises.
-static inline float exponential(float x) {
-    x = x < -87 ? -87 : x > 87 ? 87 : x;
-    float shifted = x * 1.44269504f + 12582912.f; // its low bits are now x / ln 2, rounded
-    float n = shifted - 12582912.f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
-    uint32_t bits;
-    memcpy(&bits, &shifted, sizeof bits);
-    bits = (bits + 127) << 23;
-    float power_of_two;
-    memcpy(&power_of_two, &bits, sizeof bits);
-    return power_of_two * (1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * tail))));
-}
+#define EXPORT_SIZE(type) const int64_t sizeof_##type = sizeof(type)

@@ -1,8 +1,8 @@
-// All the layers of a transformer in float32, as one call from fused_layers.py. Sequences lie end
-// to end with no padding, and every tensor is [rows, width].
-#include <math.h>
-
+// All the layers of a transformer, as one call from fused_layers.py. Sequences lie end to end with
+// no padding, and every activation is float32 [rows, width].
 #include "kernels.h"
+
+#include <math.h>
 
 typedef struct {
     const float *weight, *bias; // the bias may be null
@@ -23,19 +23,25 @@ typedef struct {
     float epsilon;
     int centred;    // layer norms, or else RMS norms
     int norm_first; // before each half of a layer, as in GPT-2 and Llama, or after it, as in BERT
+    Format cache_format;
 } Stack;
 
 typedef struct {
-    float *x, *spare, *qkv, *attended, *inner;
+    float *x, *spare, *qkv, *attended, *inner, *room;
     const int64_t *wanted; // rows, ascending. Their results become the first rows of x
-    const Span *spans;
-    const int64_t *cells;
-    int64_t rows, wanted_count, span_count;
+    Spans spans;
+    int64_t rows, wanted_count;
     // Each may be null. Without a cache, the cells are rows of this step.
     const float *cos, *sin;
     const int64_t *new_cells;
-    float *const *cache; // each layer's keys, then its values
+    void *const *cache; // each layer's keys, then its values, as [kv_heads, cache_cells, size]
+    int64_t cache_cells;
 } Step;
+
+EXPORT_SIZE(Norm);
+EXPORT_SIZE(Layer);
+EXPORT_SIZE(Stack);
+EXPORT_SIZE(Step);
 
 static void normalise(const Stack *stack, const float *x, Norm norm, float *y, int64_t width) {
     float mean = 0, squares = 0;
@@ -69,10 +75,18 @@ static float *normalise_rows(Worker *worker, const Stack *stack, const float *x,
     return y;
 }
 
-static void project(Worker *worker, const Weights *w, const float *x, int64_t rows, Finish finish,
-                    float *y) {
-    multiply(worker, w, x, rows, finish, y, w->outputs);
+static void project(Worker *worker, const Weights *w, Input *input, Finish finish, float *y) {
+    multiply(worker, w, input, finish, y, w->outputs);
     await(worker);
+}
+
+// One row's keys or values, into their cell.
+static void store(const Stack *stack, const Step *step, const float *heads, void *cache, int64_t cell) {
+    for (int64_t head = 0, size = stack->size; head < stack->kv_heads; head++, heads += size) {
+        int64_t at = (head * step->cache_cells + cell) * size;
+        if (stack->cache_format == FLOAT32) memcpy((float *)cache + at, heads, size * sizeof(float));
+        else to_bfloat16(heads, size, (uint16_t *)cache + at);
+    }
 }
 
 // From the rows of x to those of `attended`.
@@ -81,17 +95,19 @@ static void self_attention(Worker *worker, const Stack *stack, int64_t index, co
     const Layer *layer = stack->layers + index;
     int64_t size = stack->size, queries = stack->heads * size, keys = stack->kv_heads * size;
     int64_t stride = queries + 2 * keys;
+    Input input = {x, step->rows, step->room};
     for (int64_t i = 0, column = 0; column < stride; column += layer->projections[i++]->outputs)
-        multiply(worker, layer->projections[i], x, step->rows, STORE, step->qkv + column, stride);
+        multiply(worker, layer->projections[i], &input, STORE, step->qkv + column, stride);
     await(worker);
 
     Attention attention = {
-        step->spans, step->cells, step->span_count, stack->heads, stack->kv_heads, size,
-        step->qkv, step->qkv + queries, step->qkv + queries + keys, stride, stride,
-        step->attended, layer->window, 1 / sqrtf(size),
+        .spans = step->spans, .heads = stack->heads, .kv_heads = stack->kv_heads, .size = size,
+        .query = step->qkv, .keys = step->qkv + queries, .values = step->qkv + queries + keys,
+        .row_stride = stride, .cell_stride = stride, .head_stride = size, .out = step->attended,
+        .window = layer->window, .scale = 1 / sqrtf(size), .format = FLOAT32,
     };
     if (step->cache) {
-        float *cached_keys = step->cache[2 * index], *cached_values = step->cache[2 * index + 1];
+        void *cached_keys = step->cache[2 * index], *cached_values = step->cache[2 * index + 1];
         FOR_SHARED(worker, r, step->rows) {
             float *row = step->qkv + r * stride;
             for (float *head = row; step->cos && head < row + queries + keys; head += size) {
@@ -99,12 +115,13 @@ static void self_attention(Worker *worker, const Stack *stack, int64_t index, co
                 if (norm.weight) normalise(stack, head, norm, head, size);
                 rotate(head, size / 2, step->cos + r * size, step->sin + r * size);
             }
-            int64_t cell = step->new_cells[r] * keys;
-            memcpy(cached_keys + cell, row + queries, keys * sizeof(float));
-            memcpy(cached_values + cell, row + queries + keys, keys * sizeof(float));
+            store(stack, step, row + queries, cached_keys, step->new_cells[r]);
+            store(stack, step, row + queries + keys, cached_values, step->new_cells[r]);
         }
         await(worker);
-        attention.keys = cached_keys, attention.values = cached_values, attention.cell_stride = keys;
+        attention.keys = cached_keys, attention.values = cached_values;
+        attention.cell_stride = size, attention.head_stride = step->cache_cells * size;
+        attention.format = stack->cache_format;
     }
     attend(worker, &attention);
     await(worker);
@@ -130,13 +147,14 @@ static void run_layer(Worker *worker, const Stack *stack, int64_t index, const S
         await(worker);
         rows = step->wanted_count;
     }
-    project(worker, layer->output, step->attended, rows, ADD, x);
+    project(worker, layer->output, &(Input){step->attended, rows, step->room}, ADD, x);
 
     Norm between = stack->norm_first ? layer->mlp_norm : layer->attention_norm;
     normalise_rows(worker, stack, x, between, in, rows);
-    if (layer->gate) project(worker, layer->gate, in, rows, stack->activation, step->inner);
-    project(worker, layer->up, in, rows, layer->gate ? SCALE : stack->activation, step->inner);
-    project(worker, layer->down, step->inner, rows, ADD, x);
+    Input input = {in, rows, step->room};
+    if (layer->gate) project(worker, layer->gate, &input, stack->activation, step->inner);
+    project(worker, layer->up, &input, layer->gate ? SCALE : stack->activation, step->inner);
+    project(worker, layer->down, &(Input){step->inner, rows, step->room}, ADD, x);
     if (!stack->norm_first) normalise_rows(worker, stack, x, layer->mlp_norm, x, rows);
 }
 

@@ -1,14 +1,10 @@
 // The product with Q8 weights, for linear.c. It is done in integers, which take half the
 // instructions: each GROUP of a row of x is first rounded to 16 bits, with a scale of its own.
-#ifdef __SSE2__
-#include <immintrin.h>
-#endif
 
-#define GROUP 32
+#define GROUP CHUNK
+#define Q8_TILE_ROWS 6 // each row has integer sums as well as float ones
 
-typedef int32_t ints __attribute__((vector_size(4 * LANES))); // or twice as many 16-bit halves
-
-typedef struct {
+typedef struct __attribute__((may_alias)) {
     union {
         int16_t codes[GROUP];
         int32_t pairs[GROUP / 2];
@@ -56,15 +52,19 @@ INLINE ints add_products(ints sums, ints a, ints b) {
 }
 #endif
 
-// `codes` are [pair of inputs][column][2], and `scales` are [group][column].
-INLINE void q8_tile(int rows, const Group *x, const int8_t *codes, const floats *scales,
-                    int64_t groups, const char *ahead, int64_t ahead_step, floats out[][2]) {
+// The tile's x is [row][group], its panel [pair of inputs][column][2], and `scales` [group][column].
+INLINE void q8_tile(int rows, const Tile *t, const floats *scales) {
+    const Group *x = (const Group *)t->x;
+    const int8_t *codes = t->panel;
+    const char *ahead = t->ahead;
+    int64_t groups = t->chunks;
+    floats out[Q8_TILE_ROWS][2];
     for (int r = 0; r < rows; r++) out[r][0] = out[r][1] = (floats){0};
     for (const Group *end = x + groups; x < end; x++, scales += 2) {
-        ints low[TILE_ROWS], high[TILE_ROWS];
+        ints low[Q8_TILE_ROWS], high[Q8_TILE_ROWS];
         for (int r = 0; r < rows; r++) low[r] = high[r] = (ints){0};
         __builtin_prefetch(scales + 16, 0, 2), __builtin_prefetch(scales + 17, 0, 2);
-        for (int k = 0; k < GROUP / 2; k++, codes += 2 * COLUMNS, ahead += 2 * ahead_step) {
+        for (int k = 0; k < GROUP / 2; k++, codes += 2 * COLUMNS, ahead += 2 * t->ahead_step) {
             __builtin_prefetch(ahead, 0, 2);
             ints first = to_pairs(codes), second = to_pairs(codes + COLUMNS);
             for (int r = 0; r < rows; r++) {
@@ -77,5 +77,17 @@ INLINE void q8_tile(int rows, const Group *x, const int8_t *codes, const floats 
             out[r][0] += __builtin_convertvector(low[r], floats) * scales[0] * x[r * groups].scale;
             out[r][1] += __builtin_convertvector(high[r], floats) * scales[1] * x[r * groups].scale;
         }
+    }
+    for (int r = 0; r < rows; r++) memcpy(t->sums[r], out[r], sizeof out[r]);
+}
+
+static void multiply_q8_tile(int rows, const Tile *t, const floats *scales) {
+    switch (rows) { // compiled once for each
+    case 1: q8_tile(1, t, scales); break;
+    case 2: q8_tile(2, t, scales); break;
+    case 3: q8_tile(3, t, scales); break;
+    case 4: q8_tile(4, t, scales); break;
+    case 5: q8_tile(5, t, scales); break;
+    default: q8_tile(6, t, scales);
     }
 }
