@@ -1,4 +1,4 @@
-"""Memory, speed and perplexity of SmolLM2-135M in each CPU quantisation, on the bare engine.
+"""Memory, speed and perplexity of SmolLM2-135M in each CPU precision, on the bare engine.
 
     python -m benchmarks.quantization [--only onnx transformers:int8] [--no-timing]
 
@@ -31,7 +31,8 @@ from deployments.specs import ChatSpec
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS = [
-    *(f"{backend}:{s}" for backend in ("transformers", "onnx") for s in ("none", "int8", "int4")),
+    *(f"transformers:{s}" for s in ("none", "bfloat16", "int8", "int4")),
+    *(f"onnx:{s}" for s in ("none", "int8", "int4")),
     *(f"llama_cpp:{s}" for s in ("none", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0")),
     "native:q8_0",
 ]
@@ -43,7 +44,8 @@ GREEDY = Sampling(temperature=0)
 
 def spec_of(row: str) -> ChatSpec:
     backend, scheme = row.split(":")
-    settings = {"backend": backend, "quantization": None if scheme == "none" else scheme}
+    precision = {"none": {}, "bfloat16": {"dtype": scheme}}.get(scheme, {"quantization": scheme})
+    settings = {"backend": backend, **precision}
     sizes = {"max_context": 1024, "max_concurrency": 16}
     source = MODEL
     if backend == "native":  # it reads only a ready file

@@ -1,10 +1,8 @@
 """The weights of the backends that run on `torch_runtime`, packed or quantised as it does."""
 
 from collections.abc import Mapping
-from functools import cache
 
 from deployments.budgets import DTYPE_BYTES
-from deployments.hardware import c_compiler
 from deployments.sizing.backend_descriptor import BackendDescriptor
 from deployments.sizing.model_shape import ModelShape
 from deployments.specs import ModelSpec, Share
@@ -18,10 +16,16 @@ class TorchBackend(BackendDescriptor):
             return shape.stored_bytes
         if spec.quantization:
             return quantized_bytes(spec.quantization, shape, share, _QUANTIZED_BYTES)
-        if _is_packed(shape, share):
-            width = 2 if shape.dtype == "bfloat16" else 4
-            return converted_bytes(shape, share, width, width)
-        return super().weights_bytes(spec, shape, share)
+        plain_bytes = super().weights_bytes(spec, shape, share)
+        if not _may_be_packed(share):
+            return plain_bytes
+        # Whether the replica's node can compile the kernels is not known here.
+        width = 2 if "bfloat16" in (shape.dtype, share.dtype) else 4
+        return max(plain_bytes, converted_bytes(shape, share, width, width))
+
+    def activation_width(self, share: Share) -> int:
+        """The CPU kernels keep activations in float32."""
+        return 4 if _may_be_packed(share) else super().activation_width(share)
 
     def loading_peak_bytes(self, shape: ModelShape, share: Share, weights_bytes: int) -> int:
         if not shape.quant_method:
@@ -48,12 +52,6 @@ def converted_bytes(shape: ModelShape, share: Share, width: float, head_width: f
     return int(floats * DTYPE_BYTES[share.dtype] + linear * width + head * head_width)
 
 
-def _is_packed(shape: ModelShape, share: Share) -> bool:
-    """Whether `packed_linear` lays the weights out for the CPU kernel."""
-    is_float32_cpu = (share.device, share.dtype) == ("cpu", "float32")
-    return is_float32_cpu and not shape.state_elements and _has_compiler()
-
-
-@cache
-def _has_compiler() -> bool:
-    return c_compiler() is not None
+def _may_be_packed(share: Share) -> bool:
+    """Whether `packed_linear` lays the weights out for the CPU kernel, given a compiler."""
+    return (share.device, share.kernels) == ("cpu", "auto") and share.dtype != "float16"

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from deployments.kernels.cpu import abi
 from deployments.kernels.cpu.attention import FORMATS, Layout
+from deployments.torch_runtime.batch import Batch
 from deployments.torch_runtime.packed_linear import PackedLinear, has_dot_products
-from deployments.torch_runtime.paged_kv import Batch
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 

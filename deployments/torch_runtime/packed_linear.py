@@ -168,6 +168,15 @@ def why_not_packed() -> str | None:
     return linear_fault(kernels) if kernels else why_no_kernels()
 
 
+def why_plain(share: Share) -> str | None:
+    """The same for a model with this share."""
+    if share.kernels == "plain":
+        return "the config says `kernels: plain`"
+    if share.device != "cpu":
+        return "Fleetserve has no GPU kernels for this model"
+    return why_not_packed()
+
+
 def pack_model(
     model: nn.Module, share: Share, run: Callable[[], object] | None = None
 ) -> KernelReport:
@@ -175,11 +184,7 @@ def pack_model(
 
     With `run`, only those that it calls: a model may read the others' weights itself.
     """
-    if share.kernels == "plain":
-        return KernelReport("plain", "the config says `kernels: plain`")
-    if share.device != "cpu":
-        return KernelReport("plain", "Fleetserve has no GPU kernels for this model")
-    if reason := why_not_packed():
+    if reason := why_plain(share):
         return KernelReport("plain", reason)
     pack_linears(model, skip=_uncalled(model, run) if run else ())
     if not any(isinstance(each, PackedLinear) for each in model.modules()):

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from deployments.engine.interfaces import Chunk, Runner
-from deployments.torch_runtime.paged_kv import Batch, PagedRunner
+from deployments.torch_runtime.batch import Batch
+from deployments.torch_runtime.runner import Forward, PagedRunner
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ class Trial:
 
     @classmethod
     def of_forward(
-        cls, forward: Callable[[Batch], Tensor], vocab_size: int, exact: bool, device: str = "cpu"
+        cls, forward: Forward, vocab_size: int, exact: bool, device: str = "cpu"
     ) -> "Trial":
         """For one of Fleetserve's own models, in its plain torch form."""
         return cls.of_function(
@@ -109,13 +110,11 @@ class Trial:
                 return fault
         return None
 
-    def run_on(self, forward: Callable[[Batch], Tensor]) -> str | None:
+    def run_on(self, forward: Forward) -> str | None:
         """The same for a model's function over a KV pool on the CPU."""
         return self.run(PagedRunner(forward, self.vocab_size, 2 * TRIAL_TOKENS, "cpu"))
 
-    def choose(
-        self, fused: Callable[[Batch], Tensor], unfused: Callable[[Batch], Tensor]
-    ) -> tuple[Callable[[Batch], Tensor], KernelReport]:
+    def choose(self, fused: Forward, unfused: Forward) -> tuple[Forward, KernelReport]:
         """Of two functions over packed layers, the fused one if it passes."""
         if fault := self.run_on(fused):
             return unfused, KernelReport.unfused(fault)

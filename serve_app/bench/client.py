@@ -25,7 +25,7 @@ class BenchError(FleetError):
 class Sample:
     """One answered request."""
 
-    count: int  # of tokens, pairs or actions
+    count: int  # of tokens, pairs, texts or actions
     latency_s: float
     text: str = ""
     prompt_tokens: int | None = None
@@ -80,6 +80,11 @@ class Client:
         answer, latency_s = await self._ask("/v1/rerank", body)
         tokens = answer.get("usage", {}).get("total_tokens")
         return Sample(len(answer["results"]), latency_s, prompt_tokens=tokens)
+
+    async def embed(self, model: str, texts: list[str]) -> Sample:
+        body = {"model": model, "input": texts, "encoding_format": "base64"}
+        answer, latency_s = await self._ask("/v1/embeddings", body)
+        return Sample(len(answer["data"]), latency_s, prompt_tokens=answer["usage"]["total_tokens"])
 
     async def act(self, route: str, body: Mapping[str, Any], field: str = "raw_output") -> Sample:
         """Ask for one action list, which the answer has as text in `field`."""

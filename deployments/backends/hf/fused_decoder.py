@@ -1,23 +1,23 @@
 """Describes a packed Llama-style transformers model to the fused layers."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from deployments.kernels.cpu.build import is_builtin
 from deployments.specs import Share
+from deployments.torch_runtime.batch import Batch
 from deployments.torch_runtime.fused_layers import FusedLayers, Layer
 from deployments.torch_runtime.packed_linear import pack_model
-from deployments.torch_runtime.paged_kv import Batch
+from deployments.torch_runtime.runner import Forward
 from deployments.torch_runtime.trial import KernelReport, Trial
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def accelerate_decoder(
-    model: Any, forward: Callable[[Batch], Tensor], trial: Trial, share: Share
-) -> tuple[Callable[[Batch], Tensor], KernelReport]:
+    model: Any, forward: Forward, trial: Trial, share: Share
+) -> tuple[Forward, KernelReport]:
     """The fastest function that passes the trial. `forward` is the model's own, and has passed."""
     calls_all_linears = is_builtin(model, _FAMILIES)
     report = pack_model(model, share, None if calls_all_linears else lambda: trial.run_on(forward))

@@ -6,6 +6,7 @@ then use one OpenMP team in turn, and neither's idle threads spin against the ot
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import llama_cpp
@@ -31,6 +32,9 @@ from deployments.specs import Share, TextSpec
 
 _GPU_PASS_TOKENS = 512  # fills a GPU; more only takes memory
 _CPU_CHEAP_ROWS = 4  # a step of more rows is bound by arithmetic
+_CACHE_SLOTS = 32  # beyond max_concurrency, for prefixes that no request is using
+_PROMPT_TOKENS = 16  # a chunk of this many is worth a pass over the weights of its own
+_SHARED_PASS_CELLS = 768  # up to this many, attending to other sequences' cells costs less
 _ONE_THREAD_PARAMETERS = 2_000_000  # below this, a second thread only spins
 
 
@@ -38,10 +42,11 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
     if share.device == "cuda":
         require_gpu()
     source = Source.of(spec)
-    name = source.weight_files(source.list_files())[0]
-    if name.endswith(".gguf"):
-        path = source.fetch() / name
-        rehearse(path)
+    names = source.weight_files(source.list_files())
+    if names[0].endswith(".gguf"):
+        folder = source.fetch()
+        path = folder / names[0]  # llama.cpp finds the other parts of a split model beside it
+        rehearse(*(folder / name for name in names))
     else:
         path = cached_conversion(source, gguf_type(spec, share.dtype))
     model = LlamaModel(path, share.device)
@@ -55,6 +60,9 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
         n_embd=llama_cpp.llama_model_n_embd(model.handle),
         block_size=llama_cpp.llama_model_n_ctx_train(model.handle),
         parameters=llama_cpp.llama_model_n_params(model.handle),
+        kernels="plain",
+        kernels_reason="llama.cpp has kernels of its own",
+        batches=True,
     )
     cheap_rows = _CPU_CHEAP_ROWS if share.device == "cpu" else None
     engine = BatchingEngine(runner, tokenizer, share, cheap_rows=cheap_rows)
@@ -69,9 +77,14 @@ class LlamaRunner:
             or llama_cpp.llama_model_is_hybrid(model.handle)
         )
         self._window = llama_cpp.llama_model_n_swa(model.handle)
-        self._tokens: list[list[int]] = [[] for _ in range(share.max_concurrency)]  # by slot
+        self.shares_cells = self.rewinds and not self._window  # `_restore_window` unshares them
+        spare_slots = max(llama_cpp.llama_max_parallel_sequences() - share.max_concurrency, 0)
+        self.cache_slots = min(_CACHE_SLOTS, spare_slots) if self.shares_cells else 0
+        slots = share.max_concurrency + self.cache_slots
+        self._tokens: list[list[int]] = [[] for _ in range(slots)]  # by slot
+        self._splits_steps = share.device == "cpu"
 
-        self._context = _create_context(model, share)
+        self._context = _create_context(model, share, slots)
         self._step_tokens = llama_cpp.llama_n_batch(self._context)
         self._batch = llama_cpp.llama_batch_init(self._step_tokens, 0, 1)
         free_with(self, _free, self._batch, self._context, model)
@@ -85,14 +98,19 @@ class LlamaRunner:
             self._truncate(chunk.slot, chunk.start)
         for chunk in rewound:  # only now is there sure to be room
             self._restore_window(chunk.slot)
-        self._decode(chunks)
-        for chunk in chunks:
-            self._tokens[chunk.slot] += chunk.tokens
-        shape = (sum(chunk.num_logits for chunk in chunks), self.vocab_size)
-        if not shape[0]:
-            return torch.empty(shape)
-        logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)
-        return torch.from_numpy(logits.copy())  # the next step may move llama.cpp's buffer
+        if (count := sum(len(chunk.tokens) for chunk in chunks)) > self._step_tokens:
+            raise ValueError(f"a step of {count} tokens is over the limit of {self._step_tokens}")
+        ends = accumulate(chunk.num_logits for chunk in chunks)
+        rows = {c.slot: range(end - c.num_logits, end) for c, end in zip(chunks, ends, strict=True)}
+        logits = np.empty((sum(map(len, rows.values())), self.vocab_size), np.float32)
+        for members in split_into_passes(chunks) if self._splits_steps else [chunks]:
+            self._decode(members)
+            for chunk in members:
+                self._tokens[chunk.slot] += chunk.tokens
+            if wanted := [row for chunk in members for row in rows[chunk.slot]]:
+                found = llama_cpp.llama_get_logits(self._context)
+                logits[wanted] = np.ctypeslib.as_array(found, (len(wanted), self.vocab_size))
+        return torch.from_numpy(logits)
 
     def fork(self, source: int, target: int, length: int) -> None:
         self._tokens[target] = self._tokens[source][:length]
@@ -121,10 +139,7 @@ class LlamaRunner:
                 self._decode([Chunk(slot, start, tokens[start : start + self._step_tokens], 0)])
 
     def _decode(self, chunks: Sequence[Chunk]) -> None:
-        batch = self._batch
-        if (count := sum(len(chunk.tokens) for chunk in chunks)) > self._step_tokens:
-            raise ValueError(f"a step of {count} tokens is over the limit of {self._step_tokens}")
-        row = 0
+        batch, row = self._batch, 0
         for chunk in chunks:
             first_wanted = len(chunk.tokens) - chunk.num_logits
             for offset, token in enumerate(chunk.tokens):
@@ -134,13 +149,36 @@ class LlamaRunner:
                 batch.seq_id[row][0] = chunk.slot
                 batch.logits[row] = offset >= first_wanted
                 row += 1
-        batch.n_tokens = count
+        batch.n_tokens = row
         if status := llama_cpp.llama_decode(self._context, batch):
             cause = "the KV cache is full" if status == 1 else take_errors()
             raise RuntimeError(f"llama.cpp failed a step: {cause}")
 
 
-def _create_context(model: LlamaModel, share: Share) -> Any:
+def split_into_passes(chunks: Sequence[Chunk]) -> list[list[Chunk]]:
+    """The chunks of a step that go to llama.cpp together, on a CPU.
+
+    Its flash attention gives each sequence its own cells only if all have equally many tokens.
+    Otherwise a tile of 64 tokens is computed against the cells of every sequence in the pass that
+    any of them sees, so a prompt beside a few long decodes takes several times as long.
+    """
+
+    def cells(members: Sequence[Chunk]) -> int:
+        return sum(chunk.start + len(chunk.tokens) for chunk in members)
+
+    decodes = [chunk for chunk in chunks if len(chunk.tokens) < _PROMPT_TOKENS]
+    passes = [decodes] if decodes else []
+    for chunk in sorted(chunks, key=lambda chunk: -chunk.start):
+        if len(chunk.tokens) < _PROMPT_TOKENS:
+            continue
+        if passes and cells([*passes[-1], chunk]) <= _SHARED_PASS_CELLS:
+            passes[-1].append(chunk)
+        else:
+            passes.append([chunk])
+    return passes
+
+
+def _create_context(model: LlamaModel, share: Share, slots: int) -> Any:
     if share.max_concurrency > (limit := llama_cpp.llama_max_parallel_sequences()):
         raise LoadError(f"llama.cpp allows a max_concurrency of {limit} at most")
     if llama_cpp.llama_model_has_encoder(model.handle) or llama_cpp.llama_model_is_diffusion(
@@ -149,9 +187,9 @@ def _create_context(model: LlamaModel, share: Share) -> Any:
         raise LoadError(f"{model.path} is not a causal language model")
     on_gpu = share.device == "cuda"
     params = llama_cpp.llama_context_default_params()
-    params.n_seq_max = share.max_concurrency
+    params.n_seq_max = slots
     params.n_batch = STEP_TOKENS[share.device] + share.max_concurrency
-    # On a CPU a step is one pass, since each pass reads all the weights from memory.
+    # On a CPU llama.cpp splits no pass further, since each reads all the weights from memory.
     params.n_ubatch = _GPU_PASS_TOKENS if on_gpu else params.n_batch
     params.n_ctx = max(share.kv_tokens, params.n_batch)  # llama.cpp cuts n_batch to n_ctx
     params.n_threads = params.n_threads_batch = share.threads or torch.get_num_threads()

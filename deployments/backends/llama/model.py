@@ -12,6 +12,7 @@ from typing import Any
 
 import llama_cpp
 
+from deployments.artifacts import cached_on_machine, file_identity
 from deployments.errors import LoadError
 from deployments.specs import Device
 
@@ -49,8 +50,19 @@ def free_with(owner: object, free: Callable[..., None], *handles: object) -> Non
     weakref.finalize(owner, free, *handles).atexit = False
 
 
-def rehearse(path: Path) -> None:
-    """Load a file in a child process first: llama.cpp meets some bad files with abort()."""
+def rehearse(path: Path, *other_parts: Path) -> None:
+    """Load a file in a child process first: llama.cpp meets some bad files with abort().
+
+    A file that passes is not tried again on this machine until it or llama.cpp changes.
+    """
+    try:
+        files = [path, *other_parts, Path(llama_cpp.__file__)]
+        cached_on_machine("gguf-checks", [*map(file_identity, files)], lambda _: _rehearse(path))
+    except OSError:  # a read-only cache, or a missing file, which llama.cpp will name
+        _rehearse(path)
+
+
+def _rehearse(path: Path) -> None:
     child = subprocess.run(
         [sys.executable, "-c", _REHEARSAL, path],
         env={**os.environ, "GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": ""},

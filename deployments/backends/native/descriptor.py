@@ -48,6 +48,8 @@ def _gguf_refusal(spec: ModelSpec, shape: ModelShape, device: Device) -> str | N
         only = f"in q8_0 only, not {shape.quant_method}"
     elif device != "cpu" or spec.dtype not in ("auto", "float32"):
         only = "only with `device: cpu`, in float32"
+    elif spec.kernels == "plain":
+        only = "only on its own kernels, which `kernels: plain` turns off"
     elif spec.quantization not in (None, "q8_0", "int8"):
         only = f"as it is, and cannot make it {spec.quantization}"
     else:

@@ -1,22 +1,22 @@
 """Describes the packed native GPT to the fused layers."""
 
-from collections.abc import Callable
 from copy import deepcopy
 
 from torch import Tensor
 
 from deployments.backends.native.gpt import Block, Gpt
 from deployments.specs import Share
+from deployments.torch_runtime.batch import Batch
 from deployments.torch_runtime.fused_layers import Activation, FusedLayers, Layer
-from deployments.torch_runtime.packed_linear import pack_model
-from deployments.torch_runtime.paged_kv import Batch
+from deployments.torch_runtime.packed_linear import pack_model, why_plain
+from deployments.torch_runtime.runner import Forward
 from deployments.torch_runtime.trial import TRIAL_TOKENS, KernelReport, Trial
 
 
-def accelerate_gpt(
-    model: Gpt, share: Share, exact: bool
-) -> tuple[Callable[[Batch], Tensor], KernelReport]:
-    """The fastest function that passes the trial, on a CPU."""
+def accelerate_gpt(model: Gpt, share: Share, exact: bool) -> tuple[Forward, KernelReport]:
+    """The fastest function that passes the trial. `exact` is float32, not quantised."""
+    if reason := why_plain(share):
+        return model, KernelReport("plain", reason)
     if model.config.block_size < TRIAL_TOKENS:
         return model, KernelReport("plain", "its context is too short for their trial")
     trial = Trial.of_forward(model, model.config.vocab_size, exact)

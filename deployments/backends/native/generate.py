@@ -3,7 +3,7 @@
 import torch
 
 from deployments.backends.native.checkpoints import Checkpoint, build_model, read_checkpoint
-from deployments.backends.native.fused_gpt import FusedGpt, can_fuse
+from deployments.backends.native.fused_gpt import accelerate_gpt
 from deployments.engine.interfaces import LoadedModel, Tokenizer
 from deployments.engine.loop import BatchingEngine
 from deployments.errors import LoadError
@@ -12,9 +12,8 @@ from deployments.sources import Source
 from deployments.specs import Share, TextSpec
 from deployments.tokenization.hf import HfTokenizer
 from deployments.tokenization.sentence_piece import SentencePieceTokenizer
-from deployments.torch_runtime.packed_linear import pack_linears
-from deployments.torch_runtime.paged_kv import PagedRunner
 from deployments.torch_runtime.quantization import quantize
+from deployments.torch_runtime.runner import PagedRunner
 
 _NANOGPT_TOKENIZER = "openai-community/gpt2"
 _MAX_PADDING_ROWS = 128  # trainers round the vocabulary up, such as 50257 to 50304
@@ -22,12 +21,12 @@ _MAX_PADDING_ROWS = 128  # trainers round the vocabulary up, such as 50257 to 50
 
 def load(spec: TextSpec, share: Share) -> LoadedModel:
     source = Source.of(spec)
-    if (name := source.weight_files(source.list_files())[0]).endswith(".gguf"):
-        from deployments.backends.native import (
-            gguf_decoder,  # late: it loads llama.cpp, for its tokenizer
-        )
+    if (names := source.weight_files(source.list_files()))[0].endswith(".gguf"):
+        # Late: it loads llama.cpp, for its tokenizer.
+        from deployments.backends.native import gguf_decoder
 
-        return gguf_decoder.load(spec, share, source.fetch() / name)
+        folder = source.fetch()
+        return gguf_decoder.load(spec, share, *(folder / name for name in names))
     runner, tokenizer, info = load_parts(spec, share)
     return LoadedModel(BatchingEngine(runner, tokenizer, share), tokenizer, runner.vocab_size, info)
 
@@ -46,18 +45,23 @@ def load_parts(spec: TextSpec, share: Share) -> tuple[PagedRunner, Tokenizer, Te
     tokenizer = _load_tokenizer(checkpoint, spec.local_files_only)
     model = build_model(checkpoint, getattr(torch, share.dtype))
     del checkpoint  # unmaps the file before packing makes copies
+    parameters = sum(weight.numel() for weight in model.parameters())
+    # Still on the CPU, since a GPU's share may have room only for the quantised weights.
+    quantize(model, spec.quantization, share.device)
+    exact = share.dtype == "float32" and not spec.quantization
+    forward, report = accelerate_gpt(model.to(share.device), share, exact)
+    runner = PagedRunner(forward, config.vocab_size, share.kv_tokens, share.device, share.kernels)
     info = TextInfo(
         n_layer=config.n_layer,
         n_head=config.n_head,
         n_embd=config.n_embd,
         block_size=config.block_size,
-        parameters=sum(weight.numel() for weight in model.parameters()),
+        parameters=parameters,
+        kernels=report.kernels,
+        kernels_reason=report.reason,
+        batches=True,
     )
-    # Still on the CPU, since a GPU's share may have room only for the quantised weights.
-    quantize(model, spec.quantization, share.device)
-    pack_linears(model.to(share.device))
-    forward = FusedGpt(model) if can_fuse(model) else model
-    return PagedRunner(forward, config.vocab_size, share.kv_tokens, share.device), tokenizer, info
+    return runner, tokenizer, info
 
 
 def _load_tokenizer(checkpoint: Checkpoint, local_files_only: bool) -> Tokenizer:

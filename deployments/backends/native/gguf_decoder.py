@@ -14,75 +14,50 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.functional import silu
 
 from deployments.backends.llama.model import LlamaModel, rehearse
 from deployments.backends.llama.tokenizer import LlamaTokenizer
+from deployments.backends.native.gguf_file import GgufFile
 from deployments.engine.interfaces import LoadedModel
 from deployments.engine.loop import BatchingEngine
 from deployments.errors import LoadError
 from deployments.kernels.cpu.build import load_kernels
 from deployments.model_info import TextInfo
-from deployments.sizing.tensor_headers import parse_gguf
 from deployments.sources import Source
 from deployments.specs import Share, TextSpec
+from deployments.torch_runtime.batch import Batch
 from deployments.torch_runtime.fused_layers import FusedLayers, Layer
-from deployments.torch_runtime.packed_linear import PackedLinear, Packer
-from deployments.torch_runtime.paged_kv import Batch, PagedRunner
+from deployments.torch_runtime.packed_linear import PackedLinear, Packer, why_not_packed
+from deployments.torch_runtime.runner import PagedRunner
+from deployments.torch_runtime.trial import Trial
 
-_GROUP = 32
-_Q8_0 = np.dtype([("scale", "<f2"), ("codes", "i1", _GROUP)])
 _HARMLESS_KEYS = {"vocab_size", "rope.scaling.original_context_length", "rope.scaling.finetuned"}
 
 
-def load(spec: TextSpec, share: Share, path: Path) -> LoadedModel:
-    rehearse(path)
-    model = GgufDecoder(path)
+def load(spec: TextSpec, share: Share, path: Path, *other_parts: Path) -> LoadedModel:
+    rehearse(path, *other_parts)
+    model = GgufDecoder(path, *other_parts)
+    trial = Trial.of_forward(model.unfused, model.vocab_size, exact=False)
+    forward, report = trial.choose(model, model.unfused)
     tokenizer = LlamaTokenizer(LlamaModel(path, "cpu", vocabulary_only=True))
-    runner = PagedRunner(model, model.vocab_size, share.kv_tokens, "cpu")
-    info = replace(model.info, model_path=Source.of(spec).public_name(spec.source))
+    runner = PagedRunner(forward, model.vocab_size, share.kv_tokens, "cpu")
+    info = replace(
+        model.info,
+        model_path=Source.of(spec).public_name(spec.source),
+        kernels=report.kernels,
+        kernels_reason=report.reason,
+        batches=True,
+    )
     return LoadedModel(BatchingEngine(runner, tokenizer, share), tokenizer, model.vocab_size, info)
 
 
-class _File:
-    """Each setting and tensor is taken out as it is read, so that what is left can be refused."""
-
-    def __init__(self, path: Path) -> None:
-        with path.open("rb") as stream:
-            header = parse_gguf(stream)
-            start = stream.tell() + -stream.tell() % header.metadata.get("general.alignment", 32)
-        self._data = np.memmap(path, np.uint8, "r", start)
-        self.architecture = header.metadata["general.architecture"]
-        self.vocab_size = len(header.metadata["tokenizer.ggml.tokens"])
-        self.tensors = header.tensors
-        self.settings = {
-            key.partition(".")[2]: value
-            for key, value in header.metadata.items()
-            if key.startswith(f"{self.architecture}.")
-        }
-
-    def vector(self, name: str, length: int) -> Tensor:
-        return torch.tensor(self._take(name, "F32", length).view(np.float32))
-
-    def matrix(self, name: str, rows: int, columns: int) -> NDArray[Any]:
-        """[rows, groups], still in the file."""
-        return self._take(name, "Q8_0", rows, columns).view(_Q8_0).reshape(rows, columns // _GROUP)
-
-    def _take(self, name: str, dtype: str, *shape: int) -> NDArray[np.uint8]:
-        info = self.tensors.pop(name)
-        if (info.dtype, info.shape) != (dtype, shape):
-            raise ValueError(f"{name} is {info.dtype} {info.shape}, not {dtype} {shape}")
-        data = np.asarray(self._data[info.offset_bytes : info.offset_bytes + info.size_bytes])
-        if len(data) < info.size_bytes:
-            raise ValueError(f"it ends within {name}")
-        return data
-
-
 class GgufDecoder:
-    def __init__(self, path: Path) -> None:
-        if not (kernels := load_kernels()):
-            raise LoadError("native needs Linux and gcc to run GGUF. Use `backend: llama_cpp`")
+    def __init__(self, path: Path, *other_parts: Path) -> None:
+        if (reason := why_not_packed()) or not (kernels := load_kernels()):
+            raise LoadError(f"native cannot run GGUF here: {reason}. Use `backend: llama_cpp`")
         try:
-            self._read(_File(path), Packer(kernels))
+            self._read(GgufFile([path, *other_parts]), Packer(kernels))
         except (ValueError, KeyError, EOFError, ZeroDivisionError) as error:
             cause = f"it has no {error.args[0]}" if isinstance(error, KeyError) else error
             raise LoadError(
@@ -90,13 +65,37 @@ class GgufDecoder:
             ) from None
 
     def __call__(self, batch: Batch) -> Tensor:
+        x, rotation = self._embed(batch)
+        return self._head(self._norm(self._fused.decode(x, batch, rotation)))
+
+    def unfused(self, batch: Batch) -> Tensor:
+        """The same in torch, but for the matrix products."""
+        x, (cos, sin) = self._embed(batch)
+
+        def rotated(heads: Tensor, norm: nn.Module | None) -> Tensor:
+            heads = norm(heads) if norm else heads
+            first, second = heads.chunk(2, dim=-1)
+            return heads * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
+
+        for index, layer in enumerate(self._layers):
+            normed = layer.attention_norm(x)
+            query, key, value = (
+                p(normed).unflatten(1, (-1, cos.shape[1])) for p in layer.projections
+            )
+            query, key = rotated(query, layer.query_norm), rotated(key, layer.key_norm)
+            x = x + layer.output(batch.attend(index, query, key, value).flatten(1))
+            normed = layer.mlp_norm(x)
+            x = x + layer.down(silu(layer.gate(normed)) * layer.up(normed))
+        return self._head(self._norm(x[batch.logit_rows]))
+
+    def _embed(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """[tokens, width], and the cos and sin of the rotary embedding."""
         groups = self._embedding[batch.token_ids.numpy()]
         x = torch.from_numpy(groups["codes"] * groups["scale"].astype(np.float32)[..., None])
         angles = (batch.positions[:, None] * self._frequencies).repeat(1, 2)
-        x = self._layers.decode(x.flatten(1), batch, (angles.cos(), angles.sin()))
-        return self._head(self._norm(x))
+        return x.flatten(1), (angles.cos(), angles.sin())
 
-    def _read(self, file: _File, packer: Packer) -> None:
+    def _read(self, file: GgufFile, packer: Packer) -> None:
         setting: Callable[..., Any] = file.settings.pop
         width, inner = setting("embedding_length"), setting("feed_forward_length")
         heads, epsilon = (
@@ -150,8 +149,8 @@ class GgufDecoder:
             block_size=setting("context_length"),
             parameters=sum(tensor.elements for tensor in file.tensors.values()),
         )
-        layers = [layer(f"blk.{index}") for index in range(layer_count)]
-        self._layers = FusedLayers(layers, heads, "silu", epsilon)
+        self._layers = [layer(f"blk.{index}") for index in range(layer_count)]
+        self._fused = FusedLayers(self._layers, heads, "silu", epsilon)
         # A copy, so that the file is unmapped.
         self._embedding = file.matrix("token_embd.weight", self.vocab_size, width).copy()
         self._norm = norm("output_norm")
@@ -169,7 +168,7 @@ def _pack(packer: Packer, groups: NDArray[Any], bias: Tensor | None = None) -> P
     return packer.pack(torch.from_numpy(codes).flatten(1), bias, torch.from_numpy(scales))
 
 
-def _frequencies(file: _File, size: int) -> Tensor:
+def _frequencies(file: GgufFile, size: int) -> Tensor:
     """The angle by which each pair of a head turns from one position to the next."""
     frequencies = 1 / file.settings.pop("rope.freq_base", 1e4) ** (torch.arange(0, size, 2) / size)
     if "rope_freqs.weight" in file.tensors:  # Llama 3's scaling

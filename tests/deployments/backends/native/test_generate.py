@@ -13,7 +13,7 @@ from deployments.engine.interfaces import Chunk, Job
 from deployments.errors import LoadError
 from deployments.protocol import Sampling, merge
 from deployments.specs import GptSpec
-from deployments.torch_runtime.paged_kv import PagedRunner
+from deployments.torch_runtime.runner import PagedRunner
 from tests.support.models import (
     GPT2,
     cpu_share,
@@ -96,6 +96,8 @@ async def test_real_gpt2_is_greedy_like_transformers_alone_and_in_a_batch():
         "n_embd": 768,
         "block_size": 1024,
         "parameters": plain.num_parameters(),
+        "kernels": "cpu",
+        "batches": True,
     }
 
     async def reply(prompt):

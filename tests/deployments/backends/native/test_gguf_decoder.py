@@ -12,7 +12,7 @@ from deployments.errors import LoadError
 from deployments.shares import PlanError, standalone_share
 from deployments.sources import Source
 from deployments.specs import ActionSpec, GptSpec
-from deployments.torch_runtime.paged_kv import PagedRunner
+from deployments.torch_runtime.runner import PagedRunner
 from tests.deployments.backends.llama.test_generate import Converted
 from tests.deployments.kernels.cpu.test_kernels import needs_kernels
 from tests.support.gguf_files import converted, save_model, write_random

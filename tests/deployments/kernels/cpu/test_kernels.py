@@ -1,5 +1,6 @@
 import platform
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -9,9 +10,10 @@ from deployments.backends.hf.fused_decoder import FusedDecoder
 from deployments.backends.hf.fused_encoder import accelerate_encoder
 from deployments.engine.interfaces import Chunk
 from deployments.kernels.cpu import build as cpu_kernels
+from deployments.kernels.cpu.attention import Layout
 from deployments.torch_runtime.packed_linear import PackedLinear, Packer, pack_linears
-from deployments.torch_runtime.paged_kv import PagedRunner
 from deployments.torch_runtime.quantization import Int8Linear
+from deployments.torch_runtime.runner import PagedRunner
 from tests.support.models import TINY, cpu_share, plain_logits, tiny_model
 from tests.support.runner_suite import random_tokens
 
@@ -92,6 +94,24 @@ def test_every_form_of_weights_on_every_instruction_set(packer, form, inputs):
         assert torch.equal(layer(x[:rows]), found[:rows])
     x[1, 5] = torch.nan
     assert layer(x[:3]).isnan().sum(1).tolist() == [0, 50, 0]
+
+
+@needs_kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("size", "repeats", "window"), [(5, 1, None), (64, 3, None), (80, 7, 70)])
+def test_attention_on_every_instruction_set(packer, dtype, size, repeats, window):
+    torch.manual_seed(0)
+    keys, values = torch.randn(2, 400, 2, size).to(dtype)
+    cells = torch.randperm(400).numpy()
+    branch = np.concatenate([cells[:150], cells[300:350]])
+    sequences = [(130, cells[:140]), (1, cells[:260]), (2, branch), (1, cells[399:])]
+    query = 3 * torch.randn(134, 2 * repeats, size)
+    found = Layout(sequences, causal=True).attend(packer._kernels, query, keys, values, 0.1, window)
+    seen = [each[: len(each) - count + 1 + i] for count, each in sequences for i in range(count)]
+    for row, table in enumerate(seen):
+        k, v = (x[table[-(window or 400) :]].double().transpose(0, 1) for x in (keys, values))
+        weights = (0.1 * query[row].double().view(2, repeats, size) @ k.mT).softmax(dim=-1)
+        assert (found[row] - (weights @ v).flatten(0, 1)).abs().max() < 1e-5
 
 
 @needs_kernels
