@@ -1,6 +1,6 @@
 """A Runner for any transformers causal LM, on the model's own cache, one sequence at a time.
 
-It serves what the shared attention cannot run exactly: hybrid, recurrent and soft-capped models.
+It serves what the shared attention cannot run exactly, such as ALiBi and long LongRoPE.
 """
 
 import inspect
@@ -56,6 +56,12 @@ class UnbatchedRunner:
 
     def free(self, slot: int) -> None:
         self._states.pop(slot, None)
+
+    def release(self) -> None:
+        self._states.clear()
+
+    def restore(self) -> None:
+        """Each sequence makes its own cache."""
 
     def _compute(self, state: _State, num_logits: int) -> Tensor:
         end = len(state.tokens)

@@ -1,10 +1,13 @@
 """What the plan knows of ONNX Runtime."""
 
+from deployments.backends.hf.batching import config_obstacle
 from deployments.budgets import DTYPE_BYTES
 from deployments.sizing.backend_descriptor import INTEGER_TYPES, BackendDescriptor
 from deployments.sizing.compatibility import architecture_refusal
+from deployments.sizing.model_config import Config, context_limit, layer_kinds
 from deployments.sizing.model_shape import ModelShape
 from deployments.sizing.torch_memory import converted_bytes, quantized_bytes
+from deployments.sizing.transformers_catalog import modeling_source
 from deployments.specs import Device, ModelSpec, Share
 
 _QUANTIZED_BYTES = {"int8": 1.125, "int4": 0.66}  # for each weight, scales included
@@ -30,6 +33,8 @@ class Onnx(BackendDescriptor):
             return super().refusal(spec, shape, device)
         if shape.is_multimodal:
             return "onnx exports no multimodal model. Use transformers"
+        if spec.task == "generate" and (obstacle := export_obstacle(shape.config)):
+            return f"onnx cannot run this model: {obstacle}. Use transformers"
         return super().refusal(spec, shape, device) or architecture_refusal(spec, shape)
 
     def weights_bytes(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
@@ -41,6 +46,18 @@ class Onnx(BackendDescriptor):
 
     def loading_peak_bytes(self, shape: ModelShape, share: Share, weights_bytes: int) -> int:
         return weights_bytes if shape.format == "onnx" else _EXPORT_COPIES * 4 * shape.parameters
+
+
+def export_obstacle(config: Config) -> str | None:
+    """What an exported text generator would need, and the graph lacks."""
+    if others := set(layer_kinds(config)) - {"full_attention", "sliding_attention"}:
+        return f"it has {', '.join(sorted(others))} layers"
+    code = modeling_source(config.get("model_type") or "")
+    if config.get("attn_logit_softcapping") or "s_aux=" in code:
+        return "its attention has a cap or sinks"
+    # The file serves every max_context, so it must be right for the model's longest.
+    obstacle = config_obstacle(config, context_limit(config))
+    return obstacle and obstacle.partition(";")[0]  # what follows is a remedy for transformers
 
 
 DESCRIPTOR = Onnx()

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from deployments.backends.hf.generate import Trial, config_obstacle
+from deployments.backends.onnx.descriptor import export_obstacle
 from deployments.backends.onnx.export import exported_file, prebuilt_file
 from deployments.backends.onnx.graph import export_decoder
 from deployments.backends.onnx.prebuilt_runner import PrebuiltRunner
@@ -19,6 +19,7 @@ from deployments.sizing.model_shape import read_shape
 from deployments.sources import Source
 from deployments.specs import Share, TextSpec
 from deployments.tokenization.hf import HfTokenizer
+from deployments.torch_runtime.trial import Trial
 
 _TRIAL_KV_TOKENS = 64
 
@@ -28,11 +29,14 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
     tokenizer = HfTokenizer.load(folder, spec.trust_remote_code)
     runner = load_runner(spec, share)
     config = _read_config(spec)
+    batches = runner.batches if isinstance(runner, PrebuiltRunner) else True
     info = TextInfo(
         n_layer=getattr(config, "num_hidden_layers", None),
         n_head=getattr(config, "num_attention_heads", None),
         n_embd=getattr(config, "hidden_size", None),
         parameters=read_shape(spec).parameters,
+        batches=batches,
+        batches_reason=None if batches else "batching alters this file's logits",
     )
     return LoadedModel(BatchingEngine(runner, tokenizer, share), tokenizer, runner.vocab_size, info)
 
@@ -44,17 +48,14 @@ def load_runner(spec: TextSpec, share: Share) -> Runner:
         return PrebuiltRunner(session, _read_config(spec), share.kv_tokens)
 
     def export(model: Any, path: Path) -> None:
-        # The file serves every max_context, so it must be right for the model's longest.
-        longest = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
-        obstacle = config_obstacle(model, longest)
+        obstacle = export_obstacle(model.config.get_text_config().to_dict())
         if obstacle is None:
             trial = Trial(model)
             export_decoder(model, path)
             session = open_session(path, providers, share)
             obstacle = trial.run(OnnxRunner(session, _TRIAL_KV_TOKENS, share.device))
         if obstacle:
-            cause = obstacle.partition(";")[0]  # what follows is a remedy for transformers
-            raise LoadError(f"onnx cannot run {spec.source}: {cause}")
+            raise LoadError(f"onnx cannot run {spec.source}: {obstacle}")
 
     path = exported_file(spec, share, AutoModelForCausalLM, export)
     return OnnxRunner(open_session(path, providers, share), share.kv_tokens, share.device)

@@ -25,7 +25,7 @@ from onnx_ir.passes.common import InlinePass
 from torch import Tensor, nn
 from torch.onnx.ops import symbolic
 
-from deployments.backends.hf.generate import SHARED_ATTENTION, forward_batch
+from deployments.backends.hf.shared_attention import forward_batch, use_shared_attention
 from deployments.backends.onnx.export import OPSET, save, trace
 from deployments.errors import LoadError
 
@@ -59,7 +59,7 @@ GROUP_FIELDS = 15
 
 def export_decoder(model: Any, path: Path) -> None:
     """Takes the model over."""
-    model.set_attn_implementation(SHARED_ATTENTION)
+    use_shared_attention(model)
     survey: Any = _Survey()
     try:
         with torch.no_grad():
@@ -92,7 +92,7 @@ def export_decoder(model: Any, path: Path) -> None:
 
 
 class _Survey:
-    """Stands in for paged_kv's Batch, to learn what the layers store and which masks they need."""
+    """Stands in for a Batch, to learn what the layers store and which masks they need."""
 
     def __init__(self) -> None:
         self.token_ids = self.positions = self.logit_rows = torch.arange(2)
@@ -100,15 +100,24 @@ class _Survey:
         self.windows: set[int] = set()
 
     def attend(
-        self, _: int, query: Tensor, key: Tensor, value: Tensor, scale: Any, window: int | None
+        self,
+        _: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: Any,
+        window: int | None,
+        **extras: Any,
     ) -> Tensor:
+        if any(extra is not None for extra in extras.values()):
+            raise NotImplementedError("its attention has a cap, sinks or chunks")
         self.widths += [key[0].numel(), value[0].numel()]
         self.windows.add(window or 0)
         return query.new_zeros(*query.shape[:2], value.shape[2])
 
 
 class _TracedBatch:
-    """Stands in for paged_kv's Batch while the model is traced."""
+    """Stands in for a Batch while the model is traced."""
 
     def __init__(self, inputs: dict[str, Tensor]) -> None:
         self.token_ids, self.positions = inputs["token_ids"], inputs["positions"]
@@ -118,7 +127,14 @@ class _TracedBatch:
         self._turns = torch.scalar_tensor(inputs["groups"].shape[0], dtype=torch.int64)
 
     def attend(
-        self, _: int, query: Tensor, key: Tensor, value: Tensor, scale: Any, window: int | None
+        self,
+        _: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: Any,
+        window: int | None,
+        **__: None,
     ) -> Tensor:
         tokens, heads, head_size = query.shape
         width = heads * value.shape[2]

@@ -17,7 +17,8 @@ from torch import Tensor
 from deployments.backends.onnx.session import NUMPY_TYPES
 from deployments.engine.interfaces import Chunk
 from deployments.errors import LoadError
-from deployments.torch_runtime.paged_kv import Cells, KvPool, group_by_length
+from deployments.torch_runtime.attention.plain import group_by_length
+from deployments.torch_runtime.kv_pool import Cells, KvPool
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,8 @@ _OPTIONAL = ("position_ids", "num_logits_to_keep")
 
 class PrebuiltRunner:
     rewinds = True
+    shares_cells = True
+    cache_slots = 256
 
     def __init__(self, session: Any, config: Any, kv_tokens: int) -> None:
         """`config` is the model's, for the sizes that the file leaves open."""

@@ -14,11 +14,14 @@ from torch import Tensor
 from deployments.backends.onnx.session import NUMPY_TYPES, ort
 from deployments.engine.interfaces import Chunk
 from deployments.specs import Device
-from deployments.torch_runtime.paged_kv import Cells, KvPool, group_by_length
+from deployments.torch_runtime.attention.plain import group_by_length
+from deployments.torch_runtime.kv_pool import Cells, KvPool
 
 
 class OnnxRunner:
     rewinds = True
+    shares_cells = True
+    cache_slots = 256
 
     def __init__(self, session: Any, kv_tokens: int, device: Device) -> None:
         self.vocab_size: int = session.get_outputs()[0].shape[-1]

@@ -3,70 +3,103 @@ from functools import partial
 import pytest
 import torch
 
-from deployments.backends.hf.generate import build_runner
+from deployments.backends.hf import recurrent
+from deployments.backends.hf.generate import build_runner, choose_runner
 from deployments.engine.interfaces import Chunk
-from tests.support.models import cpu_share, plain_logits, tiny_model
+from deployments.shares import expected_info
+from deployments.sizing.model_shape import from_config
+from tests.deployments.backends.hf.architectures import (
+    ARCHITECTURES,
+    ATTENTION,
+    LONGROPE,
+    UNBATCHED,
+    tiny,
+)
+from tests.support.models import cpu_share, plain_greedy, plain_logits, tiny_model
+from tests.support.planning import spec
 from tests.support.runner_suite import KV_TOKENS, RunnerSuite, random_tokens
 
-LONGROPE = {
-    "rope_type": "longrope",
-    "rope_theta": 10000.0,
-    "short_factor": [1.0] * 8,
-    "long_factor": [4.0] * 8,
-}
-BATCHED = {
-    "llama": ("llama", {}),
-    "qwen2": ("qwen2", {}),
-    "qwen3": ("qwen3", {"head_dim": 32}),
-    "qwen2-sliding": (
-        "qwen2",
-        {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1},
-    ),
-    "gpt2": ("gpt2", {}),
-    "sliding-window": ("mistral", {"sliding_window": 12}),
-    "some-layers-sliding": (
-        "gemma3_text",
-        {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]},
-    ),
-    "experts": ("mixtral", {"num_local_experts": 4}),
-    "short-longrope": (
-        "phi3",
-        {"original_max_position_embeddings": 512, "rope_parameters": LONGROPE},
-    ),
-}
-OWN_CACHE = {
-    "hybrid": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
-    "recurrent": ("mamba", {"state_size": 4}),
-    "soft-capped": ("gemma2", {"head_dim": 16, "attn_logit_softcapping": 0.5}),
-    "sinks": ("gpt_oss", {"head_dim": 16, "num_local_experts": 4, "sliding_window": 12}),
-    "alibi": ("bloom", {}),
-}
+SHARE = cpu_share(max_context=KV_TOKENS, kv_tokens=KV_TOKENS)
+SLOW = {"qwen3-next", "nemotron-h", "granite-hybrid", "falcon-h1", "bamba", "jamba"}
+NAMES = [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in ARCHITECTURES]
 
 
 class TestTransformersRunner(RunnerSuite):
-    @pytest.fixture(scope="class", params=[*BATCHED, *OWN_CACHE])
+    @pytest.fixture(scope="class", params=NAMES)
     @staticmethod
     def name(request):
         return request.param
 
     @pytest.fixture(scope="class")
     @staticmethod
-    def build(name):
-        model_type, overrides = (BATCHED | OWN_CACHE)[name]
-        return partial(tiny_model, model_type, **overrides)
+    def choice(name):
+        return choose_runner(tiny(name), SHARE, name)
 
     @pytest.fixture(scope="class")
     @staticmethod
-    def runner(build):
-        return build_runner(build(), cpu_share(max_context=KV_TOKENS, kv_tokens=KV_TOKENS))
+    def runner(choice):
+        return choice.runner
 
     @pytest.fixture(scope="class")
     @staticmethod
-    def reference(build):
-        return partial(plain_logits, build())
+    def model(name):
+        return tiny(name)
 
-    def test_batches_only_where_that_is_exact(self, name, runner):
-        assert runner.rewinds == (name in BATCHED)
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def reference(model):
+        return partial(plain_logits, model)
+
+    def test_batches_where_that_is_exact_and_as_planned(self, name, choice, model):
+        assert (choice.obstacle is None) == (name not in UNBATCHED), choice.obstacle
+        assert choice.runner.rewinds == (name in ATTENTION)
+        planned = expected_info(spec(name), from_config(model.config.to_dict()), SHARE)
+        assert (planned.batches, planned.kernels) == (not choice.obstacle, choice.kernels.kernels)
+
+    def test_greedy_replies_in_one_batch_equal_generate(self, runner, model):
+        texts = [random_tokens(40, 15), random_tokens(41, 4)]
+        replies = [plain_greedy(model, text, 6) for text in texts]
+        chunks = [Chunk(slot, 0, text, 1) for slot, text in enumerate(texts)]
+        for expected in zip(*replies, strict=False):
+            assert tuple(runner.forward(chunks).argmax(-1).tolist()) == expected
+            chunks = [
+                Chunk(chunk.slot, chunk.start + len(chunk.tokens), [token], 1)
+                for chunk, token in zip(chunks, expected, strict=True)
+            ]
+
+
+@pytest.mark.parametrize("name", ["lfm2", "qwen3.5", "mamba"])
+def test_a_snapshot_continues_apart_from_its_source(name):
+    runner, model = build_runner(tiny(name), SHARE), tiny(name)
+    opening, endings = random_tokens(0, 9), [random_tokens(1, 5), random_tokens(2, 5)]
+    last_slot = SHARE.max_concurrency + runner.cache_slots - 1
+    for _ in range(2):
+        runner.forward([Chunk(0, 0, opening, 0)])
+        runner.fork(0, last_slot, 9)
+        for slot, ending in zip((0, last_slot), endings, strict=True):
+            logits = runner.forward([Chunk(slot, 9, ending, 5)])
+            expected = plain_logits(model, opening + ending)[9:]
+            torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
+        runner.release()
+        runner.restore()
+
+
+def test_all_decodes_pass_through_a_recurrent_layer_together():
+    model = tiny("lfm2")
+    runner, shapes = build_runner(model, SHARE), []
+    runner.forward([Chunk(slot, 0, [5, 6], 0) for slot in range(6)])
+    projection = model.model.layers[0].conv.in_proj
+    projection.register_forward_hook(lambda _, x, __: shapes.append(x[0].shape[:2]))
+    runner.forward([Chunk(6, 0, [5, 6, 7], 1), *(Chunk(slot, 2, [7], 1) for slot in range(6))])
+    assert sorted(shapes) == [(1, 3), (6, 1)]
+
+
+def test_a_hybrid_that_fails_its_trial_gets_its_own_layers_back(monkeypatch):
+    monkeypatch.setattr(recurrent._States, "update_conv_state", lambda *_, **__: 1 / 0)
+    choice, text = choose_runner(tiny("lfm2"), SHARE, "lfm2"), random_tokens(0, 9)
+    assert choice.obstacle == "division by zero"
+    logits = choice.runner.forward([Chunk(0, 0, text, 9)])
+    torch.testing.assert_close(logits, plain_logits(tiny("lfm2"), text), atol=2e-4, rtol=0)
 
 
 def test_longrope_past_its_threshold_equals_a_plain_pass_of_the_same_length():
