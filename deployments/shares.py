@@ -177,7 +177,10 @@ def standalone_share(spec: ModelSpec, device: Device | None = None) -> Share:
     runtimes = installed_runtimes()
     gpus = hardware.gpu_memory_bytes()
     device = device or choose_device(spec, anatomy, bool(gpus), runtimes)
-    share = wanted_share(spec, anatomy, choose_backend(spec, anatomy, device, runtimes), device)
+    backend = choose_backend(spec, anatomy, device, runtimes, min(gpus, default=0))
+    capabilities = [gpu.compute_capability for gpu in hardware.gpus()] if device == "cuda" else []
+    oldest = min(filter(None, capabilities), default=None)
+    share = wanted_share(spec, anatomy, backend, device, oldest)
     share = replace(share, threads=max(1, int(spec.cpus)) if spec.cpus else None)
     if device == "cpu":
         return fit_share(spec, anatomy, share, hardware.ram_bytes() * USABLE_MEMORY)
@@ -201,7 +204,7 @@ def expected_info(spec: ModelSpec, anatomy: ModelShape, share: Share) -> ModelIn
     elif spec.task != "generate":
         reason = "the GPU kernels are for text generation"
     else:
-        reason = "the GPU kernels have no float32" if share.dtype == "float32" else obstacle
+        reason = "the model is spread over several GPUs" if share.num_gpus > 1 else obstacle
     own = "cpu" if share.device == "cpu" else "triton"
     return replace(info, kernels="plain" if reason else own, kernels_reason=reason)
 

@@ -5,9 +5,11 @@ here suit a runtime that holds float weights in torch and runs on Fleetserve's e
 """
 
 import importlib
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from types import ModuleType
 from typing import ClassVar, Literal, assert_never
 
 from deployments.budgets import CUDA_CONTEXT_BYTES, DTYPE_BYTES, MIB
@@ -32,6 +34,9 @@ INTEGER_TYPES: frozenset[Quantization] = frozenset({"int8", "int4"})
 CHECKPOINT_TYPES: frozenset[Quantization] = frozenset({"gptq", "awq"})
 """Types that a checkpoint must have been quantised to already."""
 
+_GATHERED_CELLS, _MASK_ROWS = 16384, 512  # the most that plain attention takes at a time on a GPU
+_GRAPH_OVERHEAD_BYTES = 96 * MIB  # the graphs, cuBLAS's workspaces and split-KV partial results
+
 
 class BackendDescriptor:
     name: Backend
@@ -48,6 +53,9 @@ class BackendDescriptor:
     """On a GPU, `backend: auto` takes it for a text generator that the usual backend cannot batch,
     hold at its stored precision, or fit on one GPU."""
     merges_adapters: ClassVar[bool] = False
+    """Whether its source may be a PEFT adapter."""
+    unused_imports: ClassVar[tuple[str, ...]] = ()
+    """Slow packages that its runtime imports if they are installed, and that it never needs."""
     extra: ClassVar[str | None] = None
     """The extra of Fleetserve that installs its runtime."""
     is_optional: ClassVar[bool] = False
@@ -66,6 +74,15 @@ class BackendDescriptor:
 
     def loader(self, task: Task) -> str:
         return f"{self.package}.{self.loaders[task]}"
+
+    def import_loader(self, task: Task) -> ModuleType:
+        hidden = [name for name in self.unused_imports if name not in sys.modules]
+        sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None: not installed
+        try:
+            return importlib.import_module(self.loader(task))
+        finally:
+            for name in hidden:
+                del sys.modules[name]
 
     def installed_devices(self) -> frozenset[Device]:
         """Where the build on this machine can run."""
@@ -129,10 +146,28 @@ class BackendDescriptor:
         tokens, width = step_tokens(spec, share), self.activation_width(share)
         if not share.kv_tokens:
             return tokens * share.max_context * shape.heads * width
-        # It reads a copy of one layer's KV, under a mask for the heads that share a key.
-        layer_kv = share.kv_tokens * shape.kv_elements_per_token // shape.layers
-        mask = tokens * share.max_context * (shape.heads // max(shape.kv_heads, 1) + 2)
-        return (2 * layer_kv + mask) * width
+        if share.device == "cpu" or self.gpu_owner != "torch":
+            return _gathering_elements(shape, share, share.kv_tokens, tokens) * width
+        # The plain path must fit too, in case the fast one fails its trial.
+        cells = min(share.kv_tokens, max(share.max_context, _GATHERED_CELLS))
+        plain_bytes = _gathering_elements(shape, share, cells, _MASK_ROWS) * width
+        is_fast = share.kernels == "auto" and share.num_gpus <= 1
+        return max(plain_bytes, _fast_path_bytes(shape, share)) if is_fast else plain_bytes
+
+
+def _gathering_elements(shape: ModelShape, share: Share, cells: int, rows: int) -> int:
+    """A copy of one layer's KV, and a mask for the heads that share a key."""
+    layer_kv = cells * shape.kv_elements_per_token // shape.layers
+    return 2 * layer_kv + rows * share.max_context * (shape.heads // max(shape.kv_heads, 1) + 2)
+
+
+def _fast_path_bytes(shape: ModelShape, share: Share) -> int:
+    """What the Triton kernels and the CUDA graphs keep: they copy no KV."""
+    rows = min(512, max(32, 16 * -(-2 * share.max_concurrency // 16)))  # of the largest graph
+    cell_tables = (share.max_concurrency + 1) * share.max_context * 4
+    logits = rows * shape.vocab_size * 8  # the static buffer, and the graphs' own
+    activations = rows * (12 * shape.hidden_size + 4 * shape.intermediate_size) * 4
+    return _GRAPH_OVERHEAD_BYTES + cell_tables + logits + activations
 
 
 def step_tokens(spec: ModelSpec, share: Share) -> int:

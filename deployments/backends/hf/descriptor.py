@@ -18,6 +18,7 @@ class Transformers(TorchBackend):
     quantizations = INTEGER_TYPES | CHECKPOINT_TYPES
     reranker_families = frozenset({"cross_encoder", "qwen3", "kalm"})
     merges_adapters = True
+    unused_imports = ("sklearn", "scipy")
 
     def refusal(self, spec: ModelSpec, shape: ModelShape, device: Device) -> str | None:
         if shape.is_adapter and shape.quant_method and not self.expands(shape):

@@ -74,12 +74,12 @@ def choose_runner(model: Any, share: Share, source: str) -> Choice:
     spare_slots = snapshot_slots(share)
     if mixers:
         forward = RecurrentLayers(forward, mixers, share.max_concurrency + spare_slots, undo)
+    fastest, report = accelerate_decoder(model, forward, trial, share)
     plain = PagedRunner(forward, trial.vocab_size, 2 * TRIAL_TOKENS, model.device, share.kernels)
-    if obstacle := trial.run(plain):
+    # Fused layers have passed a trial already, and do not run the model's own code.
+    if fastest is forward and (obstacle := trial.run(plain)):
         undo.close()
         return _unbatched(model, share, trial, obstacle)
-
-    fastest, report = accelerate_decoder(model, forward, trial, share)
     runner = PagedRunner(fastest, trial.vocab_size, share.kv_tokens, model.device, share.kernels)
     if isinstance(forward, RecurrentLayers):
         return Choice(HybridRunner(runner, forward, spare_slots), report)

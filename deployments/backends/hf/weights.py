@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
 
 from deployments.adapters import ADAPTER_FOLDER
 from deployments.backends.hf.descriptor import EXPANDED_TYPES
+from deployments.backends.hf.multi_gpu import quantize_across
 from deployments.backends.hf.text_only import as_causal_lm, text_only_class
 from deployments.errors import LoadError
 from deployments.specs import BaseSpec, Share
@@ -37,13 +38,15 @@ def load_pretrained(auto_class: Any, folder: Path, spec: BaseSpec, share: Share)
     scheme = None if stored else spec.quantization
     spread = share.device == "cuda" and share.num_gpus > 1
     # The share is sized for the quantised weights, so the floats must stay off the GPU.
-    device_map = "auto" if spread else "cpu" if scheme else share.device
+    device_map = "cpu" if scheme else "auto" if spread else share.device
     with _explaining_errors(spec):
         model = _read_model(auto_class, folder, config, spec, share, device_map)
     model.eval().requires_grad_(False)
     model.parameter_count = model.num_parameters()
-    quantize(model, scheme, None if spread else share.device)
-    if scheme and not spread:
+    if scheme and spread:
+        quantize_across(model, scheme, int(share.num_gpus))
+    elif scheme:
+        quantize(model, scheme, share.device)
         model.to(share.device)
     model.is_quantized = bool(scheme or (stored and stored not in EXPANDED_TYPES))
     return model
@@ -51,7 +54,7 @@ def load_pretrained(auto_class: Any, folder: Path, spec: BaseSpec, share: Share)
 
 def _read_model(
     auto_class: Any, folder: Path, config: Any, spec: BaseSpec, share: Share, device_map: str
-) -> Any:
+) -> PreTrainedModel:
     dtype = getattr(torch, share.dtype)
     quantization = getattr(config, "quantization_config", None) or {}
     if expands := quantization.get("quant_method") in EXPANDED_TYPES:

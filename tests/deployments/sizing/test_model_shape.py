@@ -14,6 +14,7 @@ from deployments.errors import LoadError
 from deployments.sizing import tensor_headers
 from deployments.sizing.model_shape import from_config, read_shape
 from deployments.sources import Source
+from tests.deployments.backends.hf import architectures
 from tests.support.gguf_files import converted, save_model
 from tests.support.models import GPT2, MINILM, SMOL, fetch, tiny_model
 from tests.support.planning import CONFIGS, spec, write_model
@@ -41,6 +42,36 @@ def test_parameters_and_kv_equal_the_real_model(tmp_path, model_type):
     assert shape.kv_elements_per_token * 3 == sum(c.keys.numel() + c.values.numel() for c in cached)
     assert (shape.state_elements > 0) == (model_type == "lfm2")
     assert (shape.context_limit, shape.dtype) == (512, "float32")
+
+
+@pytest.mark.parametrize("name", ["shared-kv", *architectures.HYBRID])
+def test_kv_and_state_equal_the_real_caches(tmp_path, name):
+    model = architectures.tiny(name)
+    model.config.save_pretrained(tmp_path)
+    shape = from_config(json.loads((tmp_path / "config.json").read_text()))
+    output = model(torch.tensor([[3]]), use_cache=True)
+    layers = (output.get("past_key_values") or output["cache_params"]).layers
+    cached = [layer for layer in layers if getattr(layer, "keys", None) is not None]
+    assert shape.kv_elements_per_token == sum(c.keys.numel() + c.values.numel() for c in cached)
+    kinds = [getattr(each, k, {}) for each in layers for k in ("conv_states", "recurrent_states")]
+    state = sum(x.numel() for kind in kinds for x in kind.values() if x is not None)
+    assert state <= shape.state_elements <= 1.3 * state
+
+
+def test_published_forms_of_configs():
+    gemma4 = CONFIGS["135m"] | architectures.GEMMA4 | {"num_kv_shared_layers": 0}
+    assert from_config(gemma4).kv_elements_per_token == 2 * 3 * 2 * (16 + 32)
+    gemma4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    assert from_config(gemma4).kv_elements_per_token == 2 * 2 * (3 * 16 + 32)
+
+    nemotron = CONFIGS["135m"] | {"layers_block_type": ["mamba", "attention", "mlp", "moe"]}
+    del nemotron["num_hidden_layers"]
+    shape = from_config(nemotron)
+    assert (shape.layers, shape.kv_elements_per_token) == (4, 2 * 3 * 64)
+
+    sparse = {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34}
+    shape = from_config({"model_type": "gemma3", "text_config": sparse})
+    assert (shape.vocab_size, shape.kv_elements_per_token) == (262208, 34 * 4 * 2 * 256)
 
 
 @pytest.mark.parametrize(

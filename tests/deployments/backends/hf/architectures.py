@@ -91,7 +91,7 @@ HYBRID = {
         "jamba",
         {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "mamba_d_state": 4},
     ),
-    "mamba": ("mamba", {"state_size": 4}),
+    "mamba": ("mamba", {"state_size": 4, "num_attention_heads": None}),
 }
 UNBATCHED = {"alibi": ("bloom", {})}
 ARCHITECTURES = ATTENTION | HYBRID | UNBATCHED

@@ -66,6 +66,6 @@ def test_smolvlm_answers_as_transformers_does():
     expected = tokenizer.decode(plain_greedy(whole, prompt, 12), skip_special_tokens=True)
     del whole
     with LLM(SMOLVLM, device="cpu") as llm:
-        reply = llm.chat([{"role": "user", "content": question}], max_tokens=12, temperature=0)
+        reply = llm.generate(question, max_tokens=12, temperature=0)
     assert "Paris" in expected
     assert reply.text.strip() == expected.strip()
