@@ -21,16 +21,25 @@ class RunnerSuite:
 
     @pytest.fixture(autouse=True)
     def _empty_slots(self, runner):
-        for slot in range(SLOTS):
+        for slot in range(SLOTS + getattr(runner, "cache_slots", 0)):
             runner.free(slot)
 
     def assert_close(self, logits, expected):
         assert logits.dtype == torch.float32
         torch.testing.assert_close(logits.cpu(), expected, atol=self.tolerance, rtol=0)
 
-    def drive(self, runner, reference, texts, prompt_lengths, kv_tokens=KV_TOKENS, step_tokens=64):
+    def drive(
+        self,
+        runner,
+        reference,
+        texts,
+        prompt_lengths,
+        kv_tokens=KV_TOKENS,
+        step_tokens=64,
+        scheduler=None,
+    ):
         """Run each text through the real scheduler: its prompt, then the rest token by token."""
-        scheduler = Scheduler(SLOTS, kv_tokens, step_tokens, runner.rewinds)
+        scheduler = scheduler or Scheduler.for_runner(runner, SLOTS, kv_tokens, step_tokens)
         scripts = {}
         for text, length in zip(texts, prompt_lengths, strict=True):
             sequence = Sequence(text[:length], logits_from=length - 1)
@@ -79,7 +88,8 @@ class RunnerSuite:
 
     def test_second_turn_continues_the_first(self, runner, reference):
         text = random_tokens(6, 40)
-        _, (_, second) = self.drive(runner, reference, [text[:20], text], [15, 35], kv_tokens=45)
+        scheduler, _ = self.drive(runner, reference, [text[:20]], [15], kv_tokens=45)
+        _, (second,) = self.drive(runner, reference, [text], [35], scheduler=scheduler)
         assert second.reused == 20
 
     def test_preemption(self, runner, reference):

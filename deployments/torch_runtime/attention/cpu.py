@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
-from deployments.kernels.cpu.attention import Layout
+from deployments.kernels.cpu.attention import FORMATS, Layout
 from deployments.kernels.cpu.build import load_kernels
 from deployments.torch_runtime.attention import AttentionOptions, BatchSequence
 from deployments.torch_runtime.attention.plain import PlainAttention
@@ -31,8 +30,8 @@ class CpuAttention:
 
 def _suits_kernel(query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> bool:
     return (
-        all(x.is_cpu and x.dtype is torch.float32 for x in (query, keys, values))
-        and keys.shape == values.shape
+        all(x.is_cpu and x.dtype in FORMATS for x in (query, keys, values))
+        and (keys.shape, keys.dtype) == (values.shape, values.dtype)
         and not (options.chunk or options.softcap)
         and options.sinks is None
     )

@@ -17,6 +17,7 @@ def runner_on(kernels):
     ("kernels", "dtype", "tolerance"),
     [
         ("auto", torch.float32, 1e-5),
+        ("auto", torch.bfloat16, 3e-2),
         ("plain", torch.float32, 1e-5),
         ("plain", torch.bfloat16, 3e-2),
     ],

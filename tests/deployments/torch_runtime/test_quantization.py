@@ -13,6 +13,7 @@ from deployments.backends.hf.weights import load_pretrained
 from deployments.engine.interfaces import Chunk
 from deployments.errors import LoadError
 from deployments.specs import ChatSpec
+from deployments.torch_runtime import quantization
 from deployments.torch_runtime.quantization import (
     CpuInt4Linear,
     Int4Linear,
@@ -124,6 +125,22 @@ def test_a_model_that_reads_its_layers_weights_itself(tmp_path):
     assert isinstance(model.backbone.layers[0].mixer.dt_proj, QuantizedLinear)
     expected = plain_logits(tiny_model("mamba", **settings), text)
     assert relative_error(plain_logits(model, text), expected) < 0.05
+
+
+@pytest.mark.parametrize("is_missing", [True, False])
+@pytest.mark.parametrize(
+    ("scheme", "kernel"), [("int8", "_weight_int8pack_mm"), ("int4", "_weight_int4pack_mm_for_cpu")]
+)
+def test_a_missing_or_wrong_private_kernel_is_not_used(monkeypatch, scheme, kernel, is_missing):
+    works = quantization._kernel_works.__wrapped__
+    assert works(Int8Linear if scheme == "int8" else CpuInt4Linear, torch.device("cpu"))
+    real = getattr(torch, kernel)
+    monkeypatch.setattr(torch, kernel, None if is_missing else lambda *args: -real(*args))
+    monkeypatch.setattr(quantization, "_kernel_works", works)
+    model, x = nn.Sequential(random_layer()), torch.randn(2, 128)
+    expected = model(x)
+    quantize(model, scheme, lambda name: "cpu")
+    assert relative_error(model(x), expected) < 0.1
 
 
 def test_layers_that_the_kernels_cannot_take():
