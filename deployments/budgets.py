@@ -1,5 +1,7 @@
 """Figures that the plan counts on and the runtimes keep to. Both sides read them here."""
 
+import math
+
 MIB = 1 << 20
 
 USABLE_MEMORY = 0.92
@@ -15,3 +17,11 @@ DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 OFFSET_POSITIONS = frozenset({"roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet"})
 """Model types that number their positions from after the padding id, and so have fewer."""
+
+MAX_GATHERED_CELLS = 16384
+"""What plain attention copies out of the KV pool at a time, unless one sequence has more."""
+
+
+def graph_rows(max_concurrency: int) -> int:
+    """The most rows that a CUDA graph has: a token for each sequence, and as many for drafts."""
+    return min(512, max(32, 16 * math.ceil(max_concurrency / 8)))

@@ -1,7 +1,6 @@
 """Loads a model on the backend that its share names, within that share's threads and memory."""
 
 import gc
-import importlib
 import logging
 import os
 import time
@@ -52,6 +51,7 @@ def load_model(spec: ModelSpec, shares: Sequence[Share]) -> Loaded[AnyModel]:
             # On a thread that then ends, and its OpenMP team with it. With more teams than cores
             # alive, OpenMP sleeps between any two kernels, and a step has hundreds.
             with ThreadPoolExecutor(1, "load") as thread:
+                share = _fit_to_gpu(share)
                 model = thread.submit(_load_with_retries, spec, share).result()
             return Loaded(model, share, "; ".join(failures) or None)
         except LoadError as error:
@@ -69,7 +69,7 @@ def _load_with_retries(spec: ModelSpec, share: Share) -> AnyModel:
     while True:
         try:
             _limit_torch(backend, share)
-            model: AnyModel = importlib.import_module(backend.loader(spec.task)).load(spec, share)
+            model: AnyModel = backend.import_loader(spec.task).load(spec, share)
             return_freed_memory()
             return model
         except ModuleNotFoundError as error:
@@ -82,6 +82,12 @@ def _load_with_retries(spec: ModelSpec, share: Share) -> AnyModel:
             logger.warning("%s. Trying again in %g s", error, spec.load_retry_delay_s)
         retries -= 1
         time.sleep(spec.load_retry_delay_s)
+
+
+def _fit_to_gpu(share: Share) -> Share:
+    from deployments.torch_runtime.cuda_setup import fit_to_gpu  # late: it imports torch
+
+    return fit_to_gpu(share)
 
 
 def _limit_torch(backend: BackendDescriptor, share: Share) -> None:

@@ -63,7 +63,7 @@ def converse(page, text):
 
 def test_the_docs_page_needs_no_key_and_no_other_host_and_takes_a_key(page):
     page.goto("/docs")
-    expect(page.get_by_role("button", name="Authorize")).to_be_visible()
+    expect(page.get_by_role("button", name="Authorize", exact=True)).to_be_visible()
     expect(page.locator("[data-path='/v1/chat/completions']")).to_be_visible()
 
 
