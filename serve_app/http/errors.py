@@ -1,4 +1,4 @@
-"""Turns any exception into a Problem, which each dialect then words in its own envelope."""
+"""Turns any exception into a Problem, which each dialect then formats in its own envelope."""
 
 import json
 import logging
@@ -12,12 +12,14 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from deployments import errors
+from serve_app.routing.clients import Forbidden, RateLimited, current_caller
 
 logger = logging.getLogger("ray.serve")  # its records carry the request id
 
 _STATUSES: dict[type[Exception], int] = {
     errors.UnknownModel: 404,
     errors.InvalidRequest: 400,
+    Forbidden: 403,
     errors.Overloaded: 429,
     errors.EngineFailure: 500,
     errors.Unavailable: 503,
@@ -25,10 +27,11 @@ _STATUSES: dict[type[Exception], int] = {
 }
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
     429: {"Retry-After": "1"},
     503: {"Retry-After": "5"},
 }
-_MAX_VIOLATIONS = 10
+MAX_VIOLATIONS = 10
 # pydantic puts the name of a union's member, such as `list[str]`, among the keys of a location.
 _UNION_MEMBER = re.compile(r"str|int|bool|constrained-\w+|[A-Z]\w+|.*\[.*")
 
@@ -47,12 +50,17 @@ class Problem:
     field: str | None = None
     code: str | None = None
     violations: Sequence[Mapping[str, Any]] = ()  # of the schema, in FastAPI's form
+    retry_after_s: int | None = None
 
     def response(self, body: Any, status: int | None = None) -> Json:
-        return Json(body, status or self.status, _HEADERS.get(status or self.status))
+        response = Json(body, status or self.status, _HEADERS.get(status or self.status))
+        if self.retry_after_s:
+            response.headers["Retry-After"] = str(self.retry_after_s)
+        return response
 
 
 def to_problem(error: Exception) -> Problem:
+    current_caller().failed = True
     if isinstance(error, RequestValidationError):
         violations = [
             {
@@ -60,7 +68,7 @@ def to_problem(error: Exception) -> Problem:
                 "msg": each["msg"].removeprefix("Value error, "),
                 "type": each["type"],
             }
-            for each in error.errors()[:_MAX_VIOLATIONS]
+            for each in error.errors()[:MAX_VIOLATIONS]
         ]
         # Of the alternatives in a union, the one that matched furthest says most.
         worst = max(violations, key=lambda v: (len(v["loc"]), not v["type"].endswith("_type")))
@@ -78,7 +86,8 @@ def to_problem(error: Exception) -> Problem:
     if isinstance(error, errors.InvalidRequest):
         named = f"{error.field}: {error}" if error.field else str(error)
         return Problem(status, named, error.field, error.code)
-    return Problem(status, str(error))
+    retry_after_s = error.retry_after_s if isinstance(error, RateLimited) else None
+    return Problem(status, str(error), retry_after_s=retry_after_s)
 
 
 def detail_error(problem: Problem) -> Json:

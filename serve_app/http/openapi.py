@@ -1,6 +1,6 @@
-"""What the OpenAPI document says beyond the request types: error statuses and examples."""
+"""What the OpenAPI document says beyond the request types: error statuses, keys and examples."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -8,13 +8,19 @@ from pydantic import BaseModel, ConfigDict
 _MEANINGS = {
     400: "The request cannot be served as written",
     401: "The API key is missing or wrong",
+    403: "The API key may not use this model",
     404: "The fleet has no such model",
+    408: "The body did not arrive in time",
     413: "The body is too large",
     415: "The body is not sent as JSON",
-    429: "The model's queue is full",
+    429: "The model's queue is full, or the client is over a limit",
     500: "The model failed on this request",
     503: "The model is not available",
     504: "The deadline passed",
+}
+_KEY_SCHEMES = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "header": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
 }
 
 
@@ -45,3 +51,13 @@ OPENAI_ERRORS = _documented(OpenAIError, {**_MEANINGS, "default": "Any other err
 def example(**body: Any) -> ConfigDict:
     """A request that works as it stands, for "Try it out" at /docs."""
     return ConfigDict(json_schema_extra={"examples": [body]})
+
+
+def with_security(document: dict[str, Any], public_paths: Collection[str]) -> dict[str, Any]:
+    """Say how a key is sent, so that /docs can ask for one."""
+    document.setdefault("components", {})["securitySchemes"] = _KEY_SCHEMES
+    document["security"] = [{name: []} for name in _KEY_SCHEMES]
+    for path in document["paths"].keys() & public_paths:
+        for operation in document["paths"][path].values():
+            operation["security"] = []
+    return document

@@ -1,17 +1,22 @@
-"""Streamed responses whose early errors keep their HTTP status."""
+"""Streamed responses whose early errors keep their HTTP status.
+
+A frame goes from its generator straight to the server: no queue, task or timer is made for it.
+"""
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
-from fastapi.responses import StreamingResponse
+from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from serve_app.http.errors import Problem, to_problem
 
 KEEP_ALIVE_S = 15.0
+SEND_TIMEOUT_S = 120.0  # for a client that has stopped reading
 _KEEP_ALIVE = ": keep-alive\n\n"
 _HEADERS = {"Cache-Control": "no-cache, no-store, must-revalidate", "X-Accel-Buffering": "no"}
 
@@ -20,11 +25,11 @@ def data_frame(value: Any) -> str:
     return f"data: {json.dumps(value)}\n\n"
 
 
-class EventStream(StreamingResponse):
+class EventStream(Response):
     """Sends `frames`. A failure after the first of them is sent as `error_frame(problem)`.
 
-    The first frame, which may be empty, says that the request has been accepted. At most one frame
-    waits for a slow client: the rest merge in the replica, and the engine never waits.
+    The first frame, which may be empty, says that the request has been accepted. While a client is
+    slow no frame is made: its deltas wait in the router, to be merged, and the engine never waits.
     """
 
     def __init__(
@@ -33,50 +38,66 @@ class EventStream(StreamingResponse):
         error_frame: Callable[[Problem], str],
         media_type: str = "text/event-stream",
     ) -> None:
-        super().__init__(self._send_all(), headers=_HEADERS, media_type=media_type)
+        self.status_code, self.media_type, self.background = 200, media_type, None
+        self.init_headers(_HEADERS)
+        self._frames = frames
         self._error_frame = error_frame
-        self._ready: asyncio.Queue[str | Exception | None] = asyncio.Queue(1)
-        self._reader = asyncio.create_task(self._read(frames))
+        self._first = asyncio.ensure_future(anext(frames, ""))
+        self._is_sending = False
 
     async def opened(self) -> "EventStream":
         """Wait for the first frame, or until a keep-alive is due."""
+        self._sent_s = time.monotonic()
         try:
-            self._first = await self._next()
-            if isinstance(self._first, Exception):
-                raise self._first
-        except BaseException:
-            self._reader.cancel()
+            await asyncio.wait([self._first], timeout=KEEP_ALIVE_S)
+        except asyncio.CancelledError:
+            self._first.cancel()
             raise
+        if self._first.done():
+            self._first.result()
         return self
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        tasks = [self._first, asyncio.create_task(_hang_up(receive))]
         try:
-            await super().__call__(scope, receive, send)
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            tasks.append(sending := asyncio.create_task(self._send_all(send)))
+            while not any(task.done() for task in tasks[1:]):
+                silent_s = time.monotonic() - self._sent_s
+                if self._is_sending and silent_s >= SEND_TIMEOUT_S:
+                    return
+                if silent_s >= KEEP_ALIVE_S and not self._is_sending:
+                    async with asyncio.timeout(SEND_TIMEOUT_S):
+                        await self._send(send, _KEEP_ALIVE)
+                    silent_s = 0
+                due_s = KEEP_ALIVE_S - silent_s % KEEP_ALIVE_S
+                await asyncio.wait(tasks[1:], timeout=due_s, return_when=asyncio.FIRST_COMPLETED)
+            if sending.done():
+                sending.result()
         finally:
-            self._reader.cancel()
+            for task in tasks:
+                task.cancel()
 
-    async def _read(self, frames: AsyncGenerator[str, None]) -> None:
+    async def _send_all(self, send: Send) -> None:
+        last = ""
         try:
-            async with aclosing(frames):
+            first = await self._first
+            async with aclosing(self._frames) as frames:
+                if first:
+                    await self._send(send, first)
                 async for frame in frames:
-                    await self._ready.put(frame)
-            await self._ready.put(None)
+                    if frame:
+                        await self._send(send, frame)
         except Exception as error:
-            await self._ready.put(error)
+            last = self._error_frame(to_problem(error))
+        await self._send(send, last, more=False)
 
-    async def _next(self, skip_empty: bool = False) -> str | Exception | None:
-        try:
-            async with asyncio.timeout(KEEP_ALIVE_S):
-                while (item := await self._ready.get()) == "" and skip_empty:
-                    pass
-                return item
-        except TimeoutError:
-            return _KEEP_ALIVE
+    async def _send(self, send: Send, frame: str, more: bool = True) -> None:
+        self._is_sending, self._sent_s = True, time.monotonic()
+        await send({"type": "http.response.body", "body": frame.encode(), "more_body": more})
+        self._is_sending = False
 
-    async def _send_all(self) -> AsyncGenerator[str, None]:
-        item = self._first
-        while isinstance(item, str):
-            yield item
-            item = await self._next(skip_empty=True)
-        if item is not None:
-            yield self._error_frame(to_problem(item))
+
+async def _hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -4,36 +4,41 @@ import asyncio
 import hashlib
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from collections import Counter
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import ExitStack, aclosing, contextmanager
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from ray.exceptions import ActorUnavailableError, RayActorError, RayTaskError
-from ray.serve.exceptions import DeploymentUnavailableError, ReplicaUnavailableError
+import ray
 from ray.serve.handle import DeploymentHandle
 
-from deployments.errors import DeadlineExceeded, Overloaded, Unavailable
+from deployments.errors import DeadlineExceeded, FleetError, Overloaded, Unavailable
+from deployments.kinds import KINDS
 from deployments.protocol import (
     Conversation,
     Delta,
     EmbedRequest,
     GenerateRequest,
+    Opening,
     PairScore,
     ScoreRequest,
     TextVector,
     merge,
 )
 from deployments.specs import ModelSpec
+from deployments.step_stream import StepReceiver, StreamAddress
 from serve_app.planning.plan import ModelPlan
-from serve_app.telemetry.request_metrics import Meter
+from serve_app.routing.call import Call, ReplicaLost
+from serve_app.routing.clients import Caller, current_caller
+from serve_app.routing.interleave import interleave
+from serve_app.routing.losses import Losses
+from serve_app.telemetry.request_metrics import Meter, Timing
 
 logger = logging.getLogger(__name__)
 
-MAX_ATTEMPTS = 3  # so a request that kills its replica cannot kill them all
-MAX_SILENCE_S = 1800  # outlasts a new node, a download and a load; only a backstop against a hang
-_REPLICA_LOST = (RayActorError, ActorUnavailableError, ReplicaUnavailableError)
+MAX_SILENCE_S = 1800  # outlasts any queue and any step; only a backstop against a hang
 
 
 class Model:
@@ -43,11 +48,18 @@ class Model:
         self.name = name
         self.spec = spec
         self.plan = plan
+        self.start_wait_s = float(MAX_SILENCE_S)
         self.meter = Meter(name)
         self.in_flight = 0
         self.replicas = 0  # running, as last seen
         self._handle = handle
-        self._waits: set[asyncio.Timeout] = set()
+        self._in_flight_by_client: Counter[str] = Counter()
+        self._timers: dict[Call, asyncio.TimerHandle] = {}  # one for each open call
+        self._losses = Losses(name)
+        self._refusal: str | None = None
+        self._aborted = self._closed = False
+        host = ray.util.get_node_ip_address() if ray.is_initialized() else "127.0.0.1"
+        self._steps = StepReceiver(host, Call.receive)
 
     async def generate(
         self, requests: Sequence[GenerateRequest], deadline_ms: float | None = None
@@ -57,180 +69,217 @@ class Model:
         Nothing is yielded until a replica has accepted every request that can run at once, so a
         refusal comes before any output.
         """
-        deadline = self._deadline(deadline_ms)
         width = min(len(requests), self.plan.share.max_concurrency)
-        with self._admitted(width):
-            replies = [self._reply(replace(request, deadline=deadline)) for request in requests]
-            async with aclosing(_interleave(replies, width)) as deltas:
-                async for item in deltas:
-                    yield item
+        with self._admitted(width) as caller:
+            common = self._common_fields(caller, deadline_ms)
+            replies = [self._reply(replace(request, **common), caller) for request in requests]
+            if len(replies) == 1:
+                async with aclosing(replies[0]) as deltas:
+                    async for delta in deltas:
+                        yield 0, delta
+            else:
+                async with aclosing(interleave(replies, width)) as items:
+                    async for item in items:
+                        yield item
 
     async def complete(
         self, requests: Sequence[GenerateRequest], deadline_ms: float | None = None
     ) -> list[Delta]:
         """Each whole reply as one delta."""
-        parts: list[list[Delta]] = [[] for _ in requests]
         whole = [replace(request, stream=False) for request in requests]
-        async for index, delta in self.generate(whole, deadline_ms):
-            parts[index].append(delta)
-        return [merge(deltas) for deltas in parts]
+        replies = {index: delta async for index, delta in self.generate(whole, deadline_ms)}
+        return [replies[index] for index in range(len(requests))]
 
     async def score(
         self, request: ScoreRequest, deadline_ms: float | None = None
     ) -> list[PairScore]:
-        request = replace(request, deadline=self._deadline(deadline_ms))
-        with self._admitted(1), self.meter.timing() as timing:
-            scores = await self._call("score", (request,), request.deadline)
-            timing.scored(sum(score.tokens for score in scores))
-            return scores
+        return await self._read_texts("score", request, deadline_ms)
 
     async def embed(
         self, request: EmbedRequest, deadline_ms: float | None = None
     ) -> list[TextVector]:
-        request = replace(request, deadline=self._deadline(deadline_ms))
-        with self._admitted(1), self.meter.timing() as timing:
-            vectors = await self._call("embed", (request,), request.deadline)
-            timing.scored(sum(vector.tokens for vector in vectors))
-            return vectors
+        return await self._read_texts("embed", request, deadline_ms)
 
     async def call(self, method: str, *args: Any) -> Any:
         """Any other method of a replica, such as `tokenize`."""
-        with self._admitted(1):
-            return await self._call(method, args, None)
+        with self._admitted(1) as caller:
+            return await self._call(method, args, args, caller, None)
+
+    def update(self, spec: ModelSpec, plan: ModelPlan, start_wait_s: float) -> None:
+        self.spec, self.plan, self.start_wait_s = spec, plan, start_wait_s
 
     def give_up(self) -> None:
         """Fail the requests that wait. Ray would keep them for a replica that cannot start."""
-        while self._waits:
-            if not (wait := self._waits.pop()).expired():
-                wait.reschedule(0)
+        for call in list(self._timers):
+            if call.replica is None:
+                call.fail(Unavailable(f"model '{self.name}' could not be loaded"))
 
-    async def _call(self, method: str, args: tuple[Any, ...], deadline: float | None) -> Any:
+    def stop_admitting(self) -> None:
+        self._refusal = self._refusal or "the server is stopping"
+
+    def abort(self, message: str) -> None:
+        """End every request now, so that its client gets an error and not a cut connection."""
+        self._refusal, self._aborted = message, True
+        for call in list(self._timers):
+            call.fail(Unavailable(message))
+
+    def close(self) -> None:
+        """The model has left the config. Its open requests may finish."""
+        self._closed = True
+        if not self.in_flight:
+            self._steps.close()
+
+    async def _read_texts(
+        self, method: str, request: ScoreRequest | EmbedRequest, deadline_ms: float | None
+    ) -> Any:
+        with self._admitted(1) as caller, self._timing(caller) as timing:
+            request = replace(request, **self._common_fields(caller, deadline_ms))
+            results = await self._call(method, (request,), request, caller, request.deadline)
+            timing.scored(sum(result.tokens for result in results))
+            return results
+
+    async def _call(
+        self,
+        method: str,
+        args: tuple[Any, ...],
+        request: Any,
+        caller: Caller,
+        deadline: float | None,
+    ) -> Any:
+        self._losses.check(request)
         for attempt in count(1):
-            response: Any = self._handle.options(method_name=method).remote(*args)
-            try:
-                async with self._waiting(deadline):
-                    return await response
-            except _REPLICA_LOST:
-                self._count_loss(attempt)
-            except (DeadlineExceeded, Unavailable, asyncio.CancelledError):
-                response.cancel()
-                raise
+            call = Call(self.name, caller.client.name)
+            with self._attempt(call, request, attempt, deadline):
+                self._send(call, method, args, attempt)
+                return (await call.take())[0]
 
-    async def _reply(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
+    async def _reply(self, request: GenerateRequest, caller: Caller) -> AsyncGenerator[Delta, None]:
         """One unbroken reply. If its replica is lost, another goes on from the tokens so far."""
-        handle = self._handle.options(method_name="generate", stream=True, **_affinity(request))
+        prefix = _prefix(request) if KINDS[self.spec.kind].routes_by_prefix else b""
         sent_ids: list[int] = []
-        last: Delta | None = None
-        with self.meter.timing() as timing:
+        opening: Opening | None = None
+        with self._timing(caller) as timing:
+            self._losses.check(request)
             for attempt in count(1):
-                response: Any = handle.remote(replace(request, resume_ids=tuple(sent_ids)))
-                try:
-                    while not (last and last.finish_reason):
-                        async with self._waiting(request.deadline):
-                            delta = await anext(response)
-                        if last and delta.opening:
+                streamed = request.stream or attempt > 1  # a trial ends at the first token
+                endpoint = await self._steps.endpoint() if streamed else None
+                call = Call(self.name, request.client, prefix)
+                address = endpoint and StreamAddress(endpoint, call.id)
+                rest = replace(request, stream=streamed, resume_ids=tuple(sent_ids))
+                with self._attempt(call, request, attempt, request.deadline):
+                    self._send(call, "deliver", (rest, address), attempt, streamed)
+                    while True:
+                        delta = merge(await call.take(whole=not request.stream))
+                        if delta.opening and opening:
+                            self._check_version(opening, delta.opening)
                             delta = replace(delta, opening=None)
-                        last = delta
+                        opening = opening or delta.opening
                         sent_ids += delta.token_ids
                         timing.saw(delta)
                         yield delta
-                    return
-                except _REPLICA_LOST:
-                    self._count_loss(attempt)
-                finally:
-                    if not (last and last.finish_reason):  # leaving the stream would not stop it
-                        response.cancel()
+                        if delta.finish_reason:
+                            return
 
-    def _deadline(self, deadline_ms: float | None) -> float | None:
+    def _send(
+        self, call: Call, method: str, args: tuple[Any, ...], attempt: int, streamed: bool = False
+    ) -> None:
+        if self._aborted:
+            raise Unavailable(self._refusal)
+        handle = self._handle.options(method_name=method, session_id=call.id)
+        trial = self._losses.trial if attempt > 1 else None
+        call.start(lambda: handle.remote(*args), streamed, trial)
+
+    def _check_version(self, first: Opening, later: Opening) -> None:
+        if first.version != later.version:
+            raise Unavailable(f"model '{self.name}' was replaced during this reply; ask again")
+
+    def _common_fields(self, caller: Caller, deadline_ms: float | None) -> dict[str, Any]:
         deadline_ms = deadline_ms or self.spec.deadline_ms
-        return None if deadline_ms is None else time.time() + deadline_ms / 1000
+        deadline = None if deadline_ms is None else time.time() + deadline_ms / 1000
+        return {"client": caller.client.name, "deadline": deadline}
+
+    def _timing(self, caller: Caller) -> Timing:
+        return Timing(self.meter, caller.client.name, caller.charge)
 
     @contextmanager
-    def _admitted(self, width: int) -> Iterator[None]:
-        running = self.plan.share.max_concurrency * max(1, self.replicas)
-        if self.in_flight + width > running + self.spec.max_queue:
-            self.meter.add("requests")
-            self.meter.add("errors")
-            raise Overloaded(f"the queue of model '{self.name}' is full")
-        self.in_flight += width
+    def _admitted(self, width: int) -> Iterator[Caller]:
+        caller = current_caller()
+        client = caller.client.name
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(caller.client.admitted())
+                self._check_room(client, width)
+            except FleetError:
+                self.meter.refused(client)
+                raise
+            self.in_flight += width
+            self._in_flight_by_client[client] += width
+            stack.callback(self._leave, client, width)
+            yield caller
+
+    def _check_room(self, client: str, width: int) -> None:
+        """When the queue is full, a client may still take up its equal share of it."""
+        if self._refusal:
+            raise Unavailable(self._refusal)
+        room = self.plan.share.max_concurrency * max(1, self.replicas) + self.spec.max_queue
+        if self.in_flight + width > room:
+            held = self._in_flight_by_client[client]
+            clients = len(self._in_flight_by_client) + (not held)
+            if held + width > max(1, room // clients):
+                raise Overloaded(f"the queue of model '{self.name}' is full")
+
+    def _leave(self, client: str, width: int) -> None:
+        self.in_flight -= width
+        self._in_flight_by_client -= Counter({client: width})
+        if self._closed:
+            self.close()
+
+    @contextmanager
+    def _attempt(
+        self, call: Call, request: Any, attempt: int, deadline: float | None
+    ) -> Iterator[None]:
+        """Bound the call's waits. Ends without an error if the request is to be tried again."""
+        self._check_waits(call, deadline, time.monotonic(), answers=0)
         try:
             yield
+        except ReplicaLost:
+            self._losses.count(request, attempt, call.was_on_trial)
+            logger.warning("Lost a replica of %s; the request moves to another", self.name)
+            self.meter.add("resumes", 1, call.client)
         finally:
-            self.in_flight -= width
+            call.close()
+            self._timers.pop(call).cancel()
 
-    @asynccontextmanager
-    async def _waiting(self, deadline: float | None) -> AsyncIterator[None]:
-        """Bound one wait for a replica, and unwrap what it raises."""
-        wait = asyncio.timeout(deadline - time.time() if deadline else MAX_SILENCE_S)
-        try:
-            async with wait:
-                self._waits.add(wait)
-                yield
-        except RayTaskError as error:
-            raise error.cause from None
-        except (DeploymentUnavailableError, TimeoutError) as error:
-            if isinstance(error, DeploymentUnavailableError) or wait not in self._waits:
-                raise Unavailable(f"model '{self.name}' could not be loaded") from None
-            if deadline:
-                raise DeadlineExceeded("the deadline passed before the answer was ready") from None
-            raise Unavailable(f"model '{self.name}' was silent for {MAX_SILENCE_S} s") from None
-        finally:
-            self._waits.discard(wait)
-
-    def _count_loss(self, attempt: int) -> None:
-        if attempt == MAX_ATTEMPTS:
-            raise Unavailable(f"{attempt} replicas of '{self.name}' were lost on this request")
-        logger.warning("Lost a replica of %s; the request moves to another", self.name)
-        self.meter.add("resumes")
+    def _check_waits(
+        self, call: Call, deadline: float | None, heard_s: float, answers: int
+    ) -> None:
+        """Fail a call that has waited too long, and come back when it next may have."""
+        now_s = time.monotonic()
+        if call.answers > answers:
+            heard_s = now_s
+        is_starting = not (self.replicas or call.replica or call.answers)
+        if deadline and time.time() >= deadline:
+            call.fail(DeadlineExceeded("the deadline passed before the answer was ready"))
+        elif is_starting and now_s - heard_s >= self.start_wait_s:
+            waited = f"{self.start_wait_s:g} s"
+            call.fail(Unavailable(f"model '{self.name}' is still starting after {waited}"))
+        elif not is_starting and now_s - heard_s >= max(MAX_SILENCE_S, 2 * self.start_wait_s):
+            call.fail(Unavailable(f"model '{self.name}' was silent for {now_s - heard_s:.0f} s"))
+        delay_s = max(1, heard_s + self.start_wait_s - now_s)
+        if deadline and (left_s := deadline - time.time()) > 0:
+            delay_s = min(delay_s, left_s + 0.001)
+        self._timers[call] = asyncio.get_running_loop().call_later(
+            delay_s, self._check_waits, call, deadline, heard_s, call.answers
+        )
 
 
-def _affinity(request: GenerateRequest) -> dict[str, Any]:
+def _prefix(request: GenerateRequest) -> bytes:
     """Every turn of a conversation has the same opening, so goes to the replica that cached it."""
     if not isinstance(request.prompt, Conversation):
-        return {}
-    opening = hashlib.blake2b(digest_size=8)
+        return b""
+    opening = hashlib.blake2b(request.client.encode(), digest_size=8)
     for message in request.prompt.messages:
         opening.update(message["content"].encode())
         if message["role"] == "user":
             break
-    return {"session_id": opening.hexdigest()}
-
-
-async def _interleave(
-    replies: Sequence[AsyncGenerator[Delta, None]], width: int
-) -> AsyncGenerator[tuple[int, Delta], None]:
-    """Read `width` replies at a time. The first error ends them all."""
-    if len(replies) == 1:
-        async with aclosing(replies[0]) as deltas:
-            async for delta in deltas:
-                yield 0, delta
-        return
-
-    items: asyncio.Queue[tuple[int, Delta] | Exception] = asyncio.Queue(width)
-    todo = iter(enumerate(replies))
-
-    async def read() -> None:
-        try:
-            for index, reply in todo:
-                async with aclosing(reply) as deltas:
-                    async for delta in deltas:
-                        await items.put((index, delta))
-        except Exception as error:
-            await items.put(error)
-
-    readers = [asyncio.create_task(read()) for _ in range(width)]
-    unopened, unfinished, held = set(range(width)), len(replies), []
-    try:
-        while unfinished:
-            if isinstance(item := await items.get(), Exception):
-                raise item
-            held.append(item)
-            unopened.discard(item[0])
-            unfinished -= item[1].finish_reason is not None
-            if not unopened:
-                for item in held:
-                    yield item
-                held = []
-    finally:
-        for reader in readers:
-            reader.cancel()
+    return opening.digest()

@@ -1,16 +1,16 @@
 """Counts a model's requests as they pass the ingress, for Prometheus and for the stats actor."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
+from typing import Self
 
 from ray.serve import metrics
 
 from deployments.protocol import Delta
-from serve_app.telemetry.stats_actor import Counts
+from serve_app.telemetry.stats_actor import BOUNDARIES_S, Counts
 
-_COUNTERS = {
+COUNTERS = {
     "requests": "Calls to the model: one per reply or set of pairs",
     "errors": "Calls that were refused or failed",
     "resumes": "Calls that moved to another replica",
@@ -20,12 +20,11 @@ _COUNTERS = {
     "cache_hits": "Replies from the response cache",
     "cache_misses": "Replies that the response cache lacked",
 }
-_HISTOGRAMS = {
+HISTOGRAMS = {
     "queue_seconds": "Wait before the model starts on a request",
     "first_token_seconds": "Time to the first token or score",
     "token_seconds": "Mean time per later token of a reply",
 }
-_BOUNDARIES_S = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300]
 
 
 @cache
@@ -34,11 +33,11 @@ def _instruments() -> tuple[dict[str, metrics.Counter], dict[str, metrics.Histog
     return (
         {
             name: metrics.Counter(f"fleetserve_{name}", text, tags)
-            for name, text in _COUNTERS.items()
+            for name, text in COUNTERS.items()
         },
         {
-            name: metrics.Histogram(f"fleetserve_{name}", text, _BOUNDARIES_S, tags)
-            for name, text in _HISTOGRAMS.items()
+            name: metrics.Histogram(f"fleetserve_{name}", text, BOUNDARIES_S, tags)
+            for name, text in HISTOGRAMS.items()
         },
     )
 
@@ -48,61 +47,79 @@ class Meter:
         self._model = model
         self._counts = Counts()
 
-    def add(self, name: str, amount: int = 1) -> None:
-        self._counts.totals[name] += amount
+    def add(self, name: str, amount: int = 1, client: str = "") -> None:
+        self._counts.by_client[client, name] += amount
+
+    def refused(self, client: str) -> None:
+        self.add("requests", 1, client)
+        self.add("errors", 1, client)
 
     def observe(self, name: str, seconds: float) -> None:
-        _instruments()[1][name].observe(seconds, {"model": self._model})
-        if name == "first_token_seconds":
-            self._counts.latencies_s.append(seconds)
+        self._counts.observations_s.setdefault(name, []).append(seconds)
 
     def take(self, in_flight: int) -> Counts:
-        """All since the last call. Counters are exported here, to keep that off the token path."""
+        """All since the last call. Ray's metrics are fed here, to keep that off the token path."""
         counts, self._counts = self._counts, Counts()
         counts.in_flight = in_flight
-        for name, counter in _instruments()[0].items():
+        for (_, name), amount in counts.by_client.items():
+            counts.totals[name] += amount
+        counters, histograms = _instruments()
+        for name, counter in counters.items():
             if counts.totals[name]:
                 counter.inc(counts.totals[name], {"model": self._model})
+        for name, observations_s in counts.observations_s.items():
+            for seconds in observations_s:
+                histograms[name].observe(seconds, {"model": self._model})
         return counts
-
-    @contextmanager
-    def timing(self) -> Iterator["Timing"]:
-        self.add("requests")
-        timing = Timing(self)
-        try:
-            yield timing
-        except Exception:  # a client that hangs up is no error, and raises no Exception
-            self.add("errors")
-            raise
-        finally:
-            self.add("busy_us", round(1e6 * timing.elapsed_s))
 
 
 class Timing:
-    """The clock of one call."""
+    """Counts and times one call. `charge` is told of its prompt tokens and generated tokens."""
 
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, meter: Meter, client: str, charge: Callable[[int, int], None]) -> None:
         self._meter = meter
+        self._client = client
+        self._charge = charge
         self._started_s = time.monotonic()
+        self._prompt_is_counted = False
+
+    def __enter__(self) -> Self:
+        self._add("requests")
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):  # a client that hangs up is no error, and raises none
+            self._add("errors")
+        self._add("busy_us", round(1e6 * self.elapsed_s))
 
     @property
     def elapsed_s(self) -> float:
         return time.monotonic() - self._started_s
 
     def scored(self, tokens: int) -> None:
-        self._meter.add("prompt_tokens", tokens)
+        self._count_prompt(tokens)
         self._meter.observe("first_token_seconds", self.elapsed_s)
 
     def saw(self, delta: Delta) -> None:
-        meter = self._meter
-        meter.add("generated_tokens", len(delta.token_ids))
+        meter, tokens = self._meter, len(delta.token_ids)
+        meter.add("generated_tokens", tokens, self._client)
+        self._charge(0, tokens)
+        if not self._prompt_is_counted and delta.prompt_tokens:
+            self._count_prompt(delta.prompt_tokens)
         if delta.opening and delta.opening.from_cache is not None:
-            meter.add("cache_hits" if delta.opening.from_cache else "cache_misses")
-        if delta.token_ids and len(delta.token_ids) == delta.completion_tokens:  # the first tokens
+            self._add("cache_hits" if delta.opening.from_cache else "cache_misses")
+        if tokens and tokens == delta.completion_tokens:  # the first tokens
             # All before the engine's own work is waiting: in Ray's queue, then in the engine's.
             meter.observe("queue_seconds", max(0, self.elapsed_s - delta.compute_s))
             meter.observe("first_token_seconds", max(0, self.elapsed_s - delta.decode_s))
-            meter.add("prompt_tokens", delta.prompt_tokens)
-            meter.add("prefix_hit_tokens", delta.cached_tokens)
+            self._add("prefix_hit_tokens", delta.cached_tokens)
         if delta.finish_reason and delta.decode_s and delta.completion_tokens > 1:
             meter.observe("token_seconds", delta.decode_s / (delta.completion_tokens - 1))
+
+    def _count_prompt(self, tokens: int) -> None:
+        self._prompt_is_counted = True
+        self._add("prompt_tokens", tokens)
+        self._charge(tokens, 0)
+
+    def _add(self, name: str, amount: int = 1) -> None:
+        self._meter.add(name, amount, self._client)

@@ -8,6 +8,7 @@ import asyncio
 import logging
 import statistics
 import time
+from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,6 +18,7 @@ from typing import Any
 import ray
 from ray import serve
 from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 
 from deployments.errors import Unavailable
 from deployments.model_info import ModelInfo, TextInfo
@@ -27,12 +29,14 @@ logger = logging.getLogger(__name__)
 
 # The actor is detached, so it outlives an upgrade, and it unpickles its arguments by module path.
 # Raise this when its methods or their types change: the old actor is then left to exit by itself.
-_INTERFACE = 2
+_INTERFACE = 3
 _SILENCE_S = 5  # a replica that has not posted for this long is taken to be gone
 _RATE_WINDOW_S = 10
 _LATENCY_WINDOW_S = 60
 _ABANDONED_S = 900  # without an ingress for this long, the application has been deleted
 _CALL_TIMEOUT_S = 10
+
+BOUNDARIES_S = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300]
 
 
 @dataclass
@@ -40,8 +44,27 @@ class Counts:
     """What one ingress has seen of one model since it last posted."""
 
     totals: Counter[str] = field(default_factory=Counter)
-    latencies_s: list[float] = field(default_factory=list)  # to the first token or score
+    by_client: Counter[tuple[str, str]] = field(default_factory=Counter)  # client, counter
+    observations_s: dict[str, list[float]] = field(default_factory=dict)  # by histogram
     in_flight: int = 0
+
+
+@dataclass
+class Histogram:
+    """`counts` has an entry for each of `BOUNDARIES_S`, and one for all beyond."""
+
+    counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDARIES_S) + 1))
+    sum_s: float = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect_left(BOUNDARIES_S, seconds)] += 1
+        self.sum_s += seconds
+
+
+@dataclass(frozen=True)
+class ClientLoad:
+    in_flight: int = 0
+    tokens: int = 0  # since the last exchange
 
 
 @dataclass(frozen=True)
@@ -68,6 +91,8 @@ class ModelView:
     latency_p50_ms: float | None
     latency_p90_ms: float | None
     last_scaling: Scaling | None
+    by_client: Counter[tuple[str, str]] = field(default_factory=Counter)
+    histograms: Mapping[str, Histogram] = field(default_factory=dict)
 
 
 class StatsActor:
@@ -78,6 +103,10 @@ class StatsActor:
         self._reports: dict[str, tuple[float, ReplicaReport]] = {}  # by worker
         self._infos: dict[str, ModelInfo] = {}
         self._totals: dict[str, Counter[str]] = defaultdict(Counter)
+        self._by_client: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
+        self._histograms: dict[str, dict[str, Histogram]] = defaultdict(dict)
+        self._client_loads: dict[str, tuple[float, Mapping[str, ClientLoad]]] = {}  # by ingress
+        self._unheard_tokens: dict[str, Counter[str]] = defaultdict(Counter)  # by ingress
         self._recent: dict[str, deque[tuple[float, str, Counts]]] = defaultdict(deque)
         self._scalings: dict[str, Scaling] = {}
         self._latest_scalings: deque[Scaling] = deque(maxlen=20)  # newest first
@@ -95,12 +124,34 @@ class StatsActor:
         self._posted_s = now_s = time.monotonic()
         for model, new in counts.items():
             self._totals[model].update(new.totals)
+            self._by_client[model].update(new.by_client)
+            for name, observations_s in new.observations_s.items():
+                histogram = self._histograms[model].setdefault(name, Histogram())
+                for seconds in observations_s:
+                    histogram.add(seconds)
             recent = self._recent[model]
             recent.append((now_s, ingress, new))
             while recent[0][0] < now_s - _LATENCY_WINDOW_S:
                 recent.popleft()
         self._reports = {w: r for w, r in self._reports.items() if r[0] > now_s - _SILENCE_S}
         return self._planned_at
+
+    async def share_client_loads(
+        self, ingress: str, loads: Mapping[str, ClientLoad]
+    ) -> dict[str, ClientLoad]:
+        """Take one ingress's load from each client, and return that of all the others."""
+        now_s = time.monotonic()
+        in_flight: Counter[str] = Counter()
+        for other, (at_s, theirs) in list(self._client_loads.items()):
+            if at_s < now_s - _SILENCE_S:
+                del self._client_loads[other]
+                self._unheard_tokens.pop(other, None)
+            elif other != ingress:
+                in_flight.update({name: load.in_flight for name, load in theirs.items()})
+                self._unheard_tokens[other].update({n: load.tokens for n, load in loads.items()})
+        self._client_loads[ingress] = now_s, loads
+        tokens = self._unheard_tokens.pop(ingress, Counter())
+        return {name: ClientLoad(in_flight[name], tokens[name]) for name in loads}
 
     async def post_report(self, report: ReplicaReport) -> None:
         self._reports[report.worker] = time.monotonic(), report
@@ -122,7 +173,8 @@ class StatsActor:
         rates: Counter[str] = Counter()
         in_flight, latencies_ms = {}, []
         for at_s, ingress, counts in self._recent[model]:
-            latencies_ms += [1000 * seconds for seconds in counts.latencies_s]
+            firsts_s = counts.observations_s.get("first_token_seconds", ())
+            latencies_ms += [1000 * seconds for seconds in firsts_s]
             if at_s > now_s - _RATE_WINDOW_S:
                 rates.update(counts.totals)
                 in_flight[ingress] = counts.in_flight
@@ -141,6 +193,8 @@ class StatsActor:
             latency_p50_ms=statistics.median(latencies_ms) if latencies_ms else None,
             latency_p90_ms=p90(latencies_ms) if latencies_ms else None,
             last_scaling=self._scalings.get(model),
+            by_client=self._by_client[model],
+            histograms=self._histograms[model],
         )
 
     async def _exit_when_abandoned(self) -> None:
@@ -177,7 +231,7 @@ class StatsClient:
                     app_name = serve.get_replica_context().app_name
                     self._stats = await asyncio.to_thread(find_stats_actor, app_name)
                 return await getattr(self._stats, method).remote(*args)
-        except (RayError, TimeoutError, ValueError) as error:
+        except (RayError, RayServeException, TimeoutError, ValueError) as error:
             logger.warning("The stats actor did not answer: %s", type(error).__name__)
             self._stats = None
             raise Unavailable("the fleet's figures are not available just now") from error

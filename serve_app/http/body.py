@@ -1,0 +1,145 @@
+"""Reads and validates a JSON body within bounds of time and memory, and without blocking others.
+
+A parsed value takes up to 30 times the memory of its JSON, and a validation error 300 times. So
+values are counted before any is built, and validation stops at the first bad item of a collection.
+"""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import accumulate
+from typing import Any
+
+from fastapi import HTTPException, Request
+from fastapi.exceptions import RequestValidationError
+from pydantic import TypeAdapter
+from pydantic_core import SchemaValidator, ValidationError, core_schema, from_json
+
+from serve_app.http.errors import MAX_VIOLATIONS
+from serve_app.http.limits import (
+    MAX_BODY_BYTES,
+    MAX_JSON_CONTAINERS,
+    MAX_JSON_DEPTH,
+    MAX_JSON_VALUES,
+)
+
+BODY_PAUSE_TIMEOUT_S = 10.0
+BODY_TIMEOUT_S = 120.0
+_SLICE_BYTES = 32 * 2**10  # about a millisecond's work; a larger body is parsed in a thread
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed bytes
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+_COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
+_LARGE_BODIES = ThreadPoolExecutor(1, "body")  # one at a time, which bounds their memory too
+
+
+class ValidatedRequest(Request):
+    """Gives FastAPI a body that is already an instance of the route's type."""
+
+    async def read(self, body_type: Any) -> None:
+        self._bytes = (await self._receive_all()).removeprefix(b"\xef\xbb\xbf")
+        # Other types are what a foreign web page can send without the browser asking first.
+        if "json" not in self.headers.get("content-type", "json").lower():
+            raise HTTPException(415, "send the body with `Content-Type: application/json`")
+        await _check_shape(self._bytes)
+        validator = _fail_fast_validator(body_type)
+        if len(self._bytes) <= _SLICE_BYTES:
+            self._value = _parse(self._bytes, validator)
+        else:
+            loop = asyncio.get_running_loop()
+            self._value = await loop.run_in_executor(_LARGE_BODIES, _parse, self._bytes, validator)
+
+    async def body(self) -> bytes:
+        return self._bytes
+
+    async def json(self) -> Any:
+        return self._value
+
+    async def _receive_all(self) -> bytes:
+        _check_size(int(self.headers.get("content-length", 0)))
+        chunks, size = [], 0
+        now = asyncio.get_running_loop().time
+        last_s = now() + BODY_TIMEOUT_S
+        try:
+            async with asyncio.timeout(BODY_PAUSE_TIMEOUT_S) as timeout:
+                async for chunk in self.stream():
+                    chunks.append(chunk)
+                    _check_size(size := size + len(chunk))
+                    timeout.reschedule(min(now() + BODY_PAUSE_TIMEOUT_S, last_s))
+        except TimeoutError:
+            limits = f"{BODY_TIMEOUT_S:g} s, with no pause over {BODY_PAUSE_TIMEOUT_S:g} s"
+            raise HTTPException(408, f"the body must arrive within {limits}") from None
+        return b"".join(chunks)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
+
+
+async def _check_shape(body: bytes) -> None:
+    """Count the brackets and commas outside strings, a slice at a time."""
+    depth = containers = commas = 0
+    in_string, escape = False, b""
+    for start in range(0, len(body), _SLICE_BYTES):
+        if start:
+            await asyncio.sleep(0)
+        text = (escape + body[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
+        escape = b"\\" if text.endswith(b"\\") else b""
+        parts = text.replace(b'\\"', b"").split(b'"')
+        outside = b"".join(parts[in_string::2])
+        in_string ^= len(parts) % 2 == 0
+        steps = outside.translate(_DEPTH_STEPS, _NOT_BRACKETS)
+        depths = list(accumulate(memoryview(steps).cast("b"), initial=depth))
+        depth = depths[-1]
+        containers += steps.count(1)
+        commas += outside.count(b",")
+        if max(depths) > MAX_JSON_DEPTH:
+            raise _invalid(f"nested more than {MAX_JSON_DEPTH} levels deep")
+        if containers > MAX_JSON_CONTAINERS:
+            raise _invalid(f"it has more than {MAX_JSON_CONTAINERS} arrays and objects")
+        if commas >= MAX_JSON_VALUES:
+            raise _invalid(f"it has more than {MAX_JSON_VALUES} values")
+
+
+def _parse(body: bytes, validator: SchemaValidator) -> Any:
+    """As strict JSON: no NaN and no lone surrogate."""
+    try:
+        value = from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        raise _invalid(str(error)) from None
+    try:
+        return validator.validate_python(value, from_attributes=True)
+    except ValidationError as error:
+        found = error.errors(include_url=False, include_input=False, include_context=False)
+    raise RequestValidationError(
+        [each | {"loc": ("body", *each["loc"])} for each in found[:MAX_VIOLATIONS]]
+    )
+
+
+def _invalid(cause: str) -> RequestValidationError:
+    violation = {"loc": ("body",), "msg": f"invalid JSON: {cause}", "type": "json_invalid"}
+    return RequestValidationError([violation])
+
+
+@cache
+def _fail_fast_validator(body_type: Any) -> SchemaValidator:
+    # A prebuilt validator is a model's own, which would report every bad item.
+    return SchemaValidator(_fail_fast(TypeAdapter(body_type).core_schema), _use_prebuilt=False)
+
+
+def _fail_fast(schema: Any) -> Any:
+    """A copy of a pydantic core schema."""
+    if type(schema) in (list, tuple):
+        return type(schema)(map(_fail_fast, schema))
+    if type(schema) is not dict:
+        return schema
+    kind = schema.get("type")
+    copy = {
+        key: value if (kind, key) == ("default", "default") else _fail_fast(value)
+        for key, value in schema.items()
+    }
+    if kind in _COLLECTIONS:
+        copy["fail_fast"] = True
+    if kind == "model-fields":  # a Python call for each object lets other threads have the GIL
+        return core_schema.no_info_before_validator_function(lambda value: value, copy)
+    return copy

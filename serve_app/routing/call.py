@@ -1,0 +1,146 @@
+"""One attempt at a request on one replica: a Serve call, and the inbox that its answers arrive in.
+
+Nothing here runs for each token but `put` and `take`. Timers are set once for a call.
+"""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from ray.exceptions import ActorUnavailableError, RayActorError, RayTaskError
+from ray.serve.exceptions import (
+    DeploymentUnavailableError,
+    ReplicaUnavailableError,
+    RequestCancelledError,
+)
+
+from deployments.errors import Unavailable
+from deployments.protocol import Delta
+
+_LOSSES = (RayActorError, ActorUnavailableError, ReplicaUnavailableError, ConnectionError)
+_LAST_DELTA_WAIT_S = 20  # once the call has returned; the delta was sent before that
+
+
+class ReplicaLost(Exception):
+    """The call's replica has died or is frozen."""
+
+
+class Call:
+    """`id` goes with the call as Serve's session id, by which the replica router finds this."""
+
+    _open: ClassVar[dict[str, "Call"]] = {}
+    _tasks: ClassVar[set[asyncio.Task[None]]] = set()
+
+    def __init__(self, model: str, client: str, prefix: bytes = b"") -> None:
+        self.id = secrets.token_hex(8)
+        self.client = client
+        self.prefix = prefix  # calls with the same one prefer the same replica
+        self.replica: str | None = None  # set by the replica router
+        self.was_on_trial = False  # when it failed
+        self.answers = 0
+        self._model = model
+        self._loop = asyncio.get_running_loop()
+        self._inbox: list[Any] = []
+        self._error: Exception | None = None
+        self._reader: asyncio.Future[None] | None = None
+        self._finished = False
+        self._trial: asyncio.Lock | None = None
+        self._response: Any = None
+        self._task: asyncio.Task[None] | None = None
+        self._open[self.id] = self
+
+    @classmethod
+    def find(cls, call_id: str) -> "Call | None":
+        """None once its replica has nothing more to do for it."""
+        return cls._open.get(call_id)
+
+    @classmethod
+    def receive(cls, call_id: str, delta: Delta) -> None:
+        if call := cls._open.get(call_id):
+            if delta.token_ids:
+                call._end_trial()
+            call._put(delta, is_last=delta.finish_reason is not None)
+
+    def start(self, send: Callable[[], Any], streamed: bool, trial: asyncio.Lock | None) -> None:
+        """`send` makes the Serve call. `trial` is held from then until the first token."""
+        if self._error:
+            return
+        self._task = asyncio.create_task(self._run(send, streamed, trial))
+        self._tasks.add(self._task)
+        self._task.add_done_callback(self._tasks.discard)
+
+    async def take(self, whole: bool = False) -> list[Any]:
+        """All that has arrived since the last time. With `whole`, wait for the last of it."""
+        while not (self._finished if whole else self._inbox):
+            if self._error:
+                raise self._error
+            self._reader = self._loop.create_future()
+            await self._reader
+        items, self._inbox = self._inbox, []
+        return items
+
+    def fail(self, error: Exception) -> None:
+        if self.id in self._open:
+            self._error, self.was_on_trial = error, self._trial is not None
+            self.close()
+            self._wake()
+
+    def lose_replica(self) -> None:
+        """May be called from any thread."""
+        self._loop.call_soon_threadsafe(self.fail, ReplicaLost())
+
+    def close(self) -> None:
+        """Stop the replica's work, if there is any left."""
+        self._end_trial()
+        if self._open.pop(self.id, None) and not self._finished and self._task:
+            if self._response is None:
+                self._task.cancel()
+            elif self._task is not asyncio.current_task():
+                self._response.cancel()
+                # Later, since Serve cannot cancel a call that the task has yet to hear was routed.
+                self._loop.call_soon(self._task.cancel)
+
+    async def _run(
+        self, send: Callable[[], Any], streamed: bool, trial: asyncio.Lock | None
+    ) -> None:
+        try:
+            if trial:
+                await trial.acquire()
+                self._trial = trial
+            self._response = send()
+            result = await self._response
+            if streamed:
+                if not self._finished:
+                    self._loop.call_later(_LAST_DELTA_WAIT_S, _lose, self.id)
+            elif self.id in self._open:
+                self._put(result, is_last=True)
+        except (asyncio.CancelledError, RequestCancelledError):
+            self.fail(Unavailable("the request was cancelled"))
+        except DeploymentUnavailableError:
+            self.fail(Unavailable(f"model '{self._model}' could not be loaded"))
+        except Exception as error:
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            self.fail(ReplicaLost() if isinstance(cause, _LOSSES) else cause)
+
+    def _put(self, item: Any, is_last: bool) -> None:
+        self._inbox.append(item)
+        self.answers += 1
+        if is_last:
+            self._finished = True
+            self.close()
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
+
+    def _end_trial(self) -> None:
+        if self._trial:
+            self._trial.release()
+            self._trial = None
+
+
+def _lose(call_id: str) -> None:
+    if call := Call.find(call_id):
+        call.fail(ReplicaLost())

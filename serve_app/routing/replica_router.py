@@ -1,0 +1,160 @@
+"""Serve's request router for every model: which replica is next, and whose request it gets.
+
+The queue stays Serve's own, so that autoscaling sees it. Serve pickles this module by value, so it
+can share no state with the rest of the ingress but through `Call`.
+"""
+
+import asyncio
+import hashlib
+import logging
+import random
+from collections import Counter
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+
+from serve_app.routing.call import Call
+
+logger = logging.getLogger("ray.serve")
+
+# A replica is clearly busier than another when it has over this many times its requests, plus one.
+_BUSIER_RATIO = 1.25
+PING_PERIOD_S = 2.0
+# Counted in periods and not by the clock, so that a pause of the ingress condemns no replica.
+_FROZEN_AFTER_PERIODS = 10
+
+
+class ReplicaRouter(RequestRouter):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._placed: set[str] = set()  # the ids of calls that were given a replica
+        self._watches: dict[str, asyncio.Task[None]] = {}
+        self._frozen: set[str] = set()
+
+    async def choose_replicas(
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
+        """Every replica, best first. Serve takes the first that has room."""
+        call = None
+        if pending_request:
+            pending_request.routing_context.should_backoff = True
+            call = _call_of(pending_request)
+        usable = [each for each in candidate_replicas if _name(each) not in self._frozen]
+        if len(usable) > 1:
+            own = Counter(each.replica for each in self._running())
+            # Serve's count includes other ingresses' requests, but lags behind a burst.
+            seen = self.replica_queue_len_cache
+            loads = {_name(r): max(own[_name(r)], seen.get(r.replica_id) or 0) for r in usable}
+            asleep = {_name(r) for r in usable if r.routing_stats.get("asleep")}
+            order = rank_replicas(loads, asleep, call.prefix if call else b"")
+            usable.sort(key=lambda replica: order.index(_name(replica)))
+        return [[replica] for replica in usable]
+
+    def _fulfill_next_pending_request(
+        self, replica: RunningReplica, request_metadata: Any = None
+    ) -> None:
+        """Give a free slot to the client that holds the fewest, in place of Serve's FIFO order."""
+        if not (waiting := self._waiting()):
+            return
+        held = Counter(call.client for call in self._running())
+        pending, call = min(
+            waiting,
+            key=lambda pair: (
+                held[pair[1].client] if pair[1] else 0,
+                pair[0].metadata is not request_metadata,  # the replica was chosen for this one
+            ),
+        )
+        self._cancel_routing_task_for_pending_request(pending)
+        self._record_queue_wait_time(pending)
+        self._remove_pending_request_from_indices(pending)
+        pending.future.set_result(replica)
+        if call:
+            call.replica = _name(replica)
+            self._placed.add(call.id)
+            if call.replica not in self._watches:
+                self._watches[call.replica] = asyncio.create_task(self._watch(replica))
+
+    def _waiting(self) -> list[tuple[PendingRequest, Call | None]]:
+        queue = self._pending_requests_to_fulfill
+        return [(pending, _call_of(pending)) for pending in queue if not pending.future.done()]
+
+    def _running(self) -> list[Call]:
+        for _, call in self._waiting():
+            if call:  # Serve puts a call back if its replica was full, or already dead
+                call.replica = None
+        calls = [call for call in map(Call.find, self._placed) if call and call.replica]
+        self._placed = {call.id for call in calls}
+        return calls
+
+    def _calls_on(self, replica: RunningReplica) -> list[Call]:
+        return [call for call in self._running() if call.replica == _name(replica)]
+
+    async def _watch(self, replica: RunningReplica) -> None:
+        """Ping the replica's event loop, which a step or a load leaves free, while it has calls."""
+        ping: asyncio.Task[bool] | None = None
+        silent_periods = 0
+        try:
+            while silent_periods < _FROZEN_AFTER_PERIODS:
+                await asyncio.sleep(PING_PERIOD_S)
+                answered = ping is None or (ping.done() and ping.result())
+                silent_periods = 0 if answered else silent_periods + 1
+                if ping is None or ping.done():
+                    if not self._calls_on(replica):
+                        return
+                    ping = asyncio.create_task(_answers(replica))
+            await self._evict(replica)
+        finally:
+            del self._watches[_name(replica)]
+            if ping:
+                ping.cancel()
+
+    async def _evict(self, replica: RunningReplica) -> None:
+        logger.warning("%s answers no ping, so it is being replaced", replica.replica_id)
+        self._frozen.add(_name(replica))
+        for call in self._calls_on(replica):
+            call.lose_replica()
+        try:  # Serve would try to drain it, and keep its GPU share for `drain_timeout_s`
+            await asyncio.to_thread(_kill, replica)
+        except (RayError, ValueError):  # it is gone already, or it may yet recover
+            self._frozen.discard(_name(replica))
+
+
+def rank_replicas(loads: dict[str, int], asleep: set[str], prefix: bytes) -> list[str]:
+    """Awake ones first. A prefix has its own order of them, less those that are clearly busier.
+
+    This is rendezvous hashing with bounded loads, so every ingress comes to the same order.
+    """
+    least = min((load for name, load in loads.items() if name not in asleep), default=0)
+
+    def rank(name: str) -> tuple[bool, int, bytes]:
+        if not prefix:
+            return name in asleep, loads[name], random.randbytes(4)
+        is_busier = loads[name] > _BUSIER_RATIO * least + 1
+        weight = hashlib.blake2b(prefix + name.encode(), digest_size=8).digest()
+        return name in asleep, loads[name] if is_busier else 0, weight
+
+    return sorted(loads, key=rank)
+
+
+def _name(replica: RunningReplica) -> str:
+    return replica.replica_id.unique_id
+
+
+def _call_of(pending: PendingRequest) -> Call | None:
+    return Call.find(pending.metadata.session_id)
+
+
+async def _answers(replica: RunningReplica) -> bool:
+    try:
+        await replica.get_queue_len(deadline_s=PING_PERIOD_S)
+    except RayError:
+        return False
+    return True
+
+
+def _kill(replica: RunningReplica) -> None:
+    ray.kill(ray.get_actor(replica.replica_id.to_full_id_str(), namespace="serve"))
