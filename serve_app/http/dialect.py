@@ -7,12 +7,12 @@ from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
-from deployments.errors import UnknownModel
+from deployments.errors import InvalidRequest, UnknownModel
 from deployments.specs import Kind
 from serve_app.http.body import ValidatedRequest
 from serve_app.http.errors import Json, Problem, detail_error, to_problem
 from serve_app.routing.clients import Forbidden, current_caller
-from serve_app.routing.model_table import Fleet
+from serve_app.routing.model_table import Fleet, public_source
 from serve_app.routing.router import Model
 
 
@@ -50,13 +50,16 @@ def fleet_of(request: Request) -> Fleet:
 
 def model_for(request: Request, *kinds: Kind, name: str | None = None) -> Model:
     """The model named in the path, else the one that the body names, else the default."""
-    caller = current_caller()
+    caller, fleet = current_caller(), fleet_of(request)
+    in_path = request.path_params.get("name")
     try:
-        model = fleet_of(request).find(request.path_params.get("name", name), kinds)
+        model = fleet.find(in_path or name, kinds)
     except UnknownModel:
         if caller.is_known:
             raise
         raise UnknownModel("unknown model", "model", "model_not_found") from None
+    if in_path and name and name not in (model.name, public_source(model.spec), *model.spec.aliases):
+        raise InvalidRequest(f"is '{name[:100]}', but the path names '{in_path}'", "model")
     caller.model = model.name
     if not caller.client.may_use(model.name, model.spec):
         allowed = ", ".join(caller.client.limits.models or ()) or "none"

@@ -7,7 +7,6 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
 from typing import Any
 
 from fastapi import Response
@@ -51,14 +50,14 @@ class EventStream(Response):
         try:
             await asyncio.wait([self._first], timeout=KEEP_ALIVE_S)
         except asyncio.CancelledError:
-            self._first.cancel()
+            self._stop([self._first])
             raise
         if self._first.done():
             self._first.result()
         return self
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        tasks = [self._first, asyncio.create_task(_hang_up(receive))]
+        tasks: list[asyncio.Future[Any]] = [self._first, asyncio.create_task(_hang_up(receive))]
         try:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             tasks.append(sending := asyncio.create_task(self._send_all(send)))
@@ -75,19 +74,23 @@ class EventStream(Response):
             if sending.done():
                 sending.result()
         finally:
-            for task in tasks:
-                task.cancel()
+            self._stop(tasks)
+
+    def _stop(self, tasks: list[asyncio.Future[Any]]) -> None:
+        """Close `frames`, which aborts the reply, once no task is inside it."""
+        for task in tasks:
+            task.cancel()
+        ended = asyncio.gather(*tasks, return_exceptions=True)
+        ended.add_done_callback(lambda _: asyncio.ensure_future(self._frames.aclose()))
 
     async def _send_all(self, send: Send) -> None:
         last = ""
         try:
-            first = await self._first
-            async with aclosing(self._frames) as frames:
-                if first:
-                    await self._send(send, first)
-                async for frame in frames:
-                    if frame:
-                        await self._send(send, frame)
+            if first := await self._first:
+                await self._send(send, first)
+            async for frame in self._frames:
+                if frame:
+                    await self._send(send, frame)
         except Exception as error:
             last = self._error_frame(to_problem(error))
         await self._send(send, last, more=False)
