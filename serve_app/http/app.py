@@ -81,7 +81,9 @@ class _HeadAsGet:
 
 @asynccontextmanager
 async def _sharing_client_loads(api: FastAPI) -> AsyncIterator[None]:
-    sharing = asyncio.create_task(api.state.clients.keep_sharing(StatsClient(), secrets.token_hex()))
+    sharing = asyncio.create_task(
+        api.state.clients.keep_sharing(StatsClient(), secrets.token_hex())
+    )
     try:
         yield
     finally:

@@ -58,7 +58,11 @@ def model_for(request: Request, *kinds: Kind, name: str | None = None) -> Model:
         if caller.is_known:
             raise
         raise UnknownModel("unknown model", "model", "model_not_found") from None
-    if in_path and name and name not in (model.name, public_source(model.spec), *model.spec.aliases):
+    if (
+        in_path
+        and name
+        and name not in (model.name, public_source(model.spec), *model.spec.aliases)
+    ):
         raise InvalidRequest(f"is '{name[:100]}', but the path names '{in_path}'", "model")
     caller.model = model.name
     if not caller.client.may_use(model.name, model.spec):

@@ -49,7 +49,7 @@ class HeadersTimeout(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self.cycle is None or self.cycle.response_complete:
+        if self.cycle is None or self.cycle.response_complete:  # any byte stops uvicorn's timer
             self._expect_headers()
         super().data_received(data)
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from serve_app.routing.router import MAX_ATTEMPTS
+from serve_app.routing.losses import MAX_ATTEMPTS
 from tests.support.fleet import running_fleet, wait_for
 from tests.support.models import GPT2, MINILM, SMOL
 

@@ -1,0 +1,160 @@
+"""The real ingress, router and step stream in one process, around replicas that only count."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import httpx
+import uvicorn
+from ray.exceptions import ActorDiedError
+from ray.serve._private.common import DeploymentHandleSource, DeploymentID, RequestMetadata
+from ray.serve.request_router import PendingRequest, ReplicaID
+
+from deployments.errors import UnknownModel
+from deployments.protocol import Delta, Opening, PairScore
+from deployments.specs import ChatSpec, Share
+from deployments.step_stream import StepSender
+from serve_app.config import parse_args
+from serve_app.ingress import build_api
+from serve_app.routing.replica_router import ReplicaRouter
+from serve_app.routing.router import Model
+from serve_app.telemetry.stats_actor import StatsActor
+
+DEPLOYMENT = DeploymentID("chat", "fleet")
+PROMPT_TOKENS = 5
+
+
+async def until(check):
+    async with asyncio.timeout(60):
+        while not (value := check()):  # noqa: ASYNC110
+            await asyncio.sleep(0.002)
+    return value
+
+
+class CountingReplica:
+    """Token n of every reply is n. With `hold_at`, replies stop before that token."""
+
+    def __init__(self, name, slots=4, version="1", hold_at=None, dies_at=None):
+        self.replica_id = ReplicaID(name, DEPLOYMENT)
+        self.max_ongoing_requests = slots
+        self.routing_stats = {}
+        self.version, self.hold_at, self.dies_at = version, hold_at, dies_at
+        self.frozen = self.dead = False
+        self.requests, self.tasks = [], set()
+        self._steps = StepSender()
+
+    async def get_queue_len(self, deadline_s):
+        await until(lambda: not self.frozen)
+        if self.dead:
+            raise ActorDiedError
+        return len(self.tasks)
+
+    def die(self):
+        self.dead = True
+        for task in self.tasks:
+            task.cancel()
+
+    async def deliver(self, request, address):
+        self.requests.append(request)
+        return await self._steps.deliver(self._generate(request), address)
+
+    async def score(self, request):
+        self.requests.append(request)
+        return [PairScore(0.0, PROMPT_TOKENS) for _ in request.pairs]
+
+    async def _generate(self, request):
+        opening = Opening(self.replica_id.unique_id, version=self.version)
+        yield Delta(prompt_tokens=PROMPT_TOKENS, opening=opening)
+        for n in range(len(request.resume_ids), request.max_tokens):
+            await until(lambda n=n: n != self.hold_at)
+            if request.prompt == "poison" and n == self.dies_at:
+                await asyncio.sleep(0.02)
+                self.die()
+            await asyncio.sleep(0)
+            end = "length" if n + 1 == request.max_tokens else None
+            counts = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": n + 1}
+            yield Delta(f"{n} ", (n,), finish_reason=end, **counts)
+
+
+class StandInHandle:
+    """Does what Serve's handle does with a request router, but for the transport."""
+
+    def __init__(self, replicas):
+        self.router = ReplicaRouter(
+            DEPLOYMENT, DeploymentHandleSource.REPLICA, use_replica_queue_len_cache=True
+        )
+        self.router.update_replicas(replicas)
+
+    def options(self, method_name, session_id):
+        metadata = RequestMetadata("id", "shared by a request's calls", session_id=session_id)
+        return SimpleNamespace(
+            remote=lambda *args: asyncio.create_task(self._call(method_name, metadata, args))
+        )
+
+    async def _call(self, method, metadata, args):
+        pending = PendingRequest(list(args), {}, metadata)
+        replica = await self.router._choose_replica_for_request(pending)
+        while replica.dead or len(replica.tasks) >= replica.max_ongoing_requests:
+            self.router.on_replica_actor_unavailable(replica.replica_id)
+            replica = await self.router._choose_replica_for_request(pending, is_retry=True)
+        replica.tasks.add(task := asyncio.current_task())
+        self.router.on_new_queue_len_info(replica.replica_id, len(replica.tasks))
+        try:
+            return await getattr(replica, method)(*args)
+        except asyncio.CancelledError:
+            if replica.dead:
+                raise ActorDiedError from None
+            raise
+        finally:
+            replica.tasks.discard(task)
+            self.router.decrement_queue_len_cache(replica.replica_id)
+
+
+def model_on(*replicas, name="chat", **settings):
+    slots = replicas[0].max_ongoing_requests if replicas else 4
+    plan = SimpleNamespace(share=Share("transformers", "cpu", "float32", 4096, slots, 4096))
+    spec = ChatSpec(source="org/model", **settings)
+    model = Model(name, spec, plan, StandInHandle(list(replicas)))
+    model.replicas = len(replicas)
+    return model
+
+
+class StandInFleet:
+    def __init__(self, models):
+        self.models = {model.name: model for model in models}
+        self.specs = {model.name: model.spec for model in models}
+        self.started_at = 0
+        self._stats = StatsActor()
+
+    def find(self, name, kinds):
+        if model := self.models.get(name or next(iter(self.models))):
+            return model
+        raise UnknownModel(f"the models are: {', '.join(self.models)}")
+
+    async def views(self, names):
+        counts = {name: model.meter.take(model.in_flight) for name, model in self.models.items()}
+        await self._stats.post_counts("ingress", counts)
+        return [await self._stats.view(name) for name in names]
+
+
+@asynccontextmanager
+async def serving(*models, http="auto", **args):
+    """An HTTP client of the ingress's application, which is its `api`."""
+    entries = {model.name: {"kind": "chat", "source": "org/model"} for model in models}
+    api = build_api(parse_args({"models": entries, **args}))
+    api.state.fleet = StandInFleet(models)
+    config = uvicorn.Config(api, port=0, http=http, log_config=None, lifespan="off")
+    server = uvicorn.Server(config)
+    running = asyncio.create_task(server._serve())
+    await until(lambda: server.started)
+    port = server.servers[0].sockets[0].getsockname()[1]
+    try:
+        url = f"http://127.0.0.1:{port}"
+        async with httpx.AsyncClient(base_url=url, timeout=60, trust_env=False) as client:
+            client.api, client.port = api, port
+            yield client
+    finally:
+        server.servers[0].close()
+        running.cancel()
+        for model in models:
+            model.close()
