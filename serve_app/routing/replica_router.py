@@ -50,7 +50,10 @@ class ReplicaRouter(RequestRouter):
             seen = self.replica_queue_len_cache
             loads = {_name(r): max(own[_name(r)], seen.get(r.replica_id) or 0) for r in usable}
             asleep = {_name(r) for r in usable if r.routing_stats.get("asleep")}
-            order = rank_replicas(loads, asleep, call.prefix if call else b"")
+            if call and call.pack_to:
+                order = pack_replicas(loads, asleep, call.pack_to)
+            else:
+                order = rank_replicas(loads, asleep, call.prefix if call else b"")
             usable.sort(key=lambda replica: order.index(_name(replica)))
         return [[replica] for replica in usable]
 
@@ -138,6 +141,11 @@ def rank_replicas(loads: dict[str, int], asleep: set[str], prefix: bytes) -> lis
         return name in asleep, loads[name] if is_busier else 0, weight
 
     return sorted(loads, key=rank)
+
+
+def pack_replicas(loads: dict[str, int], asleep: set[str], slots: int) -> list[str]:
+    """Those with a free slot, awake ones first, in a fixed order. Then the least loaded."""
+    return sorted(loads, key=lambda n: (max(0, loads[n] + 1 - slots), n in asleep, n))
 
 
 def _name(replica: RunningReplica) -> str:

@@ -185,6 +185,8 @@ class Model:
     ) -> None:
         if self._aborted:
             raise Unavailable(self._refusal)
+        if self.spec.sleep_after_s is not None:  # or no replica would be left idle to sleep
+            call.pack_to = self.plan.share.max_concurrency
         handle = self._handle.options(method_name=method, session_id=call.id)
         trial = self._losses.trial if attempt > 1 else None
         call.start(lambda: handle.remote(*args), streamed, trial)

@@ -102,6 +102,17 @@ def test_a_clearly_busier_or_sleeping_replica_is_never_first():
         assert loads[order[0]] <= 1.25 * min(loads[n] for n in loads.keys() - asleep) + 1
 
 
+async def test_a_model_that_sleeps_fills_its_awake_replicas_before_it_wakes_another():
+    replicas = [CountingReplica(name, slots=2, hold_at=1) for name in "abcd"]
+    for replica in replicas[:2]:
+        replica.routing_stats = {"asleep": True}
+    model, counts = model_on(*replicas, sleep_after_s=5), []
+    for n in range(5):
+        await until(start(model, opening_with(str(n))).parts.__len__)
+        counts.append("".join(str(len(replica.requests)) for replica in replicas))
+    assert counts == ["0010", "0020", "0021", "0022", "1022"]
+
+
 async def test_a_flood_neither_fails_nor_starves_another_client():
     model = model_on(replica := CountingReplica("a", slots=2, hold_at=1), max_queue=20)
     flood = [start(model, client="flood") for _ in range(22)]
@@ -134,7 +145,7 @@ async def test_a_reply_survives_two_lost_replicas_if_it_makes_progress(stream):
 async def test_a_request_that_kills_replicas_gets_two_and_its_neighbours_survive(
     dies_at, poison_is_first
 ):
-    replicas = [CountingReplica(n, slots=8, hold_at=7, dies_at=dies_at) for n in "abc"]
+    replicas = [CountingReplica(str(n), slots=8, hold_at=n, dies_at=dies_at) for n in (7, 8, 9)]
     model = model_on(replicas[0])
     prompts = ["poison", "x", "y", "z"][:: 1 if poison_is_first else -1]
     tasks = {prompt: start(model, prompt, stream=prompt != "y") for prompt in prompts}
