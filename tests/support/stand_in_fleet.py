@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from functools import cache
 from types import SimpleNamespace
 
 import httpx
@@ -15,7 +16,9 @@ from deployments.protocol import Delta, Opening, PairScore
 from deployments.specs import ChatSpec, Share
 from deployments.step_stream import StepSender
 from serve_app.config import parse_args
+from serve_app.http.app import apply_config
 from serve_app.ingress import build_api
+from serve_app.routing.clients import Clients
 from serve_app.routing.replica_router import ReplicaRouter
 from serve_app.routing.router import Model
 from serve_app.telemetry.stats_actor import StatsActor
@@ -137,12 +140,18 @@ class StandInFleet:
         return [await self._stats.view(name) for name in names]
 
 
+@cache
+def _api():
+    return build_api(parse_args({"models": {}}))
+
+
 @asynccontextmanager
 async def serving(*models, http="auto", **args):
     """An HTTP client of the ingress's application, which is its `api`."""
     entries = {model.name: {"kind": "chat", "source": "org/model"} for model in models}
-    api = build_api(parse_args({"models": entries, **args}))
-    api.state.fleet = StandInFleet(models)
+    api = _api()
+    api.state.fleet, api.state.clients = StandInFleet(models), Clients()
+    apply_config(api, parse_args({"models": entries, **args}))
     config = uvicorn.Config(api, port=0, http=http, log_config=None, lifespan="off")
     server = uvicorn.Server(config)
     running = asyncio.create_task(server._serve())

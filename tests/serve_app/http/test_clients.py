@@ -110,8 +110,9 @@ async def test_a_bad_edit_keeps_the_old_keys_and_says_so(http, log, edit, cause)
     problem = http.api.state.keys.problem
     assert cause in problem and problem in log.text
     assert "sk-new" not in log.text and str(http.keys) not in problem
+    args = {"models": {}, "api_keys_file": str(http.keys), "clients": LIMITS}
     with pytest.raises(ConfigError, match=cause):
-        apply_config(http.api, parse_args({"models": {}, "api_keys_file": str(http.keys)}))
+        apply_config(http.api, parse_args(args))
     http.keys.write_bytes(good)
     assert http.api.state.keys.problem is None
 

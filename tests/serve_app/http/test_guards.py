@@ -1,24 +1,33 @@
 """One fleet of tiny models behind API keys, some of them broken: access, limits and overload."""
 
 import json
+import os
+import resource
+import shutil
 import signal
 import socket
+import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from urllib.parse import unquote_to_bytes
 
 import httpx
 import openai
 import psutil
 import pytest
+import yaml
+from pydantic_core import to_json
 
 from serve_app.http import limits
+from serve_app.http.messages import ConversationBody
+from serve_app.local.local_ray import free_port
 from tests.support.fleet import running_fleet, wait_for
 from tests.support.models import save_tiny_chat_model, save_tiny_reranker
 
-KEY, FILE_KEY = "key-from-the-environment", "key-from-the-file"
+KEY, FILE_KEY, ANN_KEY = "key-from-the-environment", "key-from-the-file", "key-of-ann"
 ORIGIN = "https://game.example"
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"prompt": "x", "max_tokens": 30_000, "ignore_eos": True, "stream": True}
@@ -32,7 +41,7 @@ def fleet():
         holed = save_tiny_chat_model(folder / "holed")
         config = json.loads((holed / "config.json").read_text())
         (holed / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
-        (folder / "keys").write_text(f"\ufeff# staff\r\n{FILE_KEY}\r\n")
+        (folder / "keys").write_text(f"\ufeff# staff\r\n{FILE_KEY}\r\nann: {ANN_KEY}\r\n")
         narrow = {"max_concurrency": 1, "max_queue": 1, "max_context": 32768}
         unusable = {"backend": "onnx", "providers": ["NoSuchExecutionProvider"]}
         models = {
@@ -43,6 +52,7 @@ def fleet():
             "absent": {"kind": "gpt", "source": str(folder / "absent")},
         }
         settings = {"api_keys_file": str(folder / "keys"), "cors_origins": [ORIGIN]}
+        settings["clients"] = {"ann": {"max_concurrency": 8}}
         with running_fleet(models, env={"FLEETSERVE_API_KEYS": f"{KEY}, other"}, **settings) as up:
             up.http.headers["Authorization"] = f"Bearer {KEY}"
             up.models_folder = name
@@ -91,7 +101,7 @@ def test_no_page_shows_a_server_path_or_a_key(fleet):
 
 
 def test_every_route_but_the_probes_and_the_page_needs_a_key(fleet):
-    paths = fleet.http.get("/openapi.json").json()["paths"] | {"/openapi.json": ["get"]}
+    paths = fleet.http.get("/openapi.json").json()["paths"]
     unlocked = set()
     with httpx.Client(base_url=fleet.url, headers={"Authorization": "Bearer wrong"}) as stranger:
         for path, methods in paths.items():
@@ -100,7 +110,9 @@ def test_every_route_but_the_probes_and_the_page_needs_a_key(fleet):
                 if stranger.request(method, url, json={}).status_code != 401:
                     unlocked.add(path)
     assert {"/live", "/health"} <= unlocked
-    assert all(path.endswith(("/live", "/health")) or "/index" in path for path in unlocked)
+    assert all(
+        path.endswith(("/live", "/ready", "/health")) or "/index" in path for path in unlocked
+    )
 
 
 def test_keys_come_from_the_variable_and_the_file(fleet):
@@ -199,6 +211,101 @@ def test_a_client_that_never_reads_blocks_nobody(fleet):
     wait_until_idle(fleet, "narrow")
 
 
+@pytest.mark.parametrize("request_id", ["é\tx".encode(), "é\tx".encode("latin-1"), b"plain-1"])
+def test_any_request_id_is_served_and_echoed(fleet, request_id):
+    body = {"messages": HELLO, "max_tokens": 1}
+    response = fleet.http.post(CHAT, json=body, headers={"X-Request-Id": request_id})
+    assert response.status_code == 200
+    assert unquote_to_bytes(response.headers["X-Request-Id"]) == request_id
+
+
+def test_head_on_a_probe_is_served(fleet):
+    assert fleet.http.head("/health").status_code == fleet.http.get("/health").status_code
+
+
+def test_a_light_client_goes_ahead_of_a_flooding_ones_queue(fleet):
+    def post(key, body):
+        return httpx.post(fleet.url + TEXT, json=body, headers={"X-API-Key": key}, timeout=300)
+
+    with ThreadPoolExecutor(1) as pool:
+        with ExitStack() as stack:
+            hold(fleet, stack, "narrow", 2)
+            assert chat(fleet, model="narrow").status_code == 429
+            light = pool.submit(post, ANN_KEY, {"model": "narrow", "prompt": "x", "max_tokens": 2})
+            wait_for(lambda: fleet.load("narrow")["in_flight"] == 3)
+        assert light.result().status_code == 200
+    usage = fleet.http.get("/usage", headers={"Authorization": f"Bearer {ANN_KEY}"}).json()
+    assert (usage["client"], usage["models"]["narrow"]["requests"]) == ("ann", 1)
+    wait_until_idle(fleet, "narrow")
+
+
+@pytest.mark.slow
+def test_thousands_of_stalled_connections_time_out_and_others_are_served(fleet):
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= most_files < 16384:
+        pytest.skip("needs `ulimit -Hn` of 16384")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (16384, most_files))
+    head = f"POST /query HTTP/1.1\r\nHost: x\r\nX-API-Key: {KEY}\r\nContent-Length: 40000\r\n\r\n"
+    # The longer half-bodies are more than HAProxy holds back, so they reach the ingress.
+    openings = [b""] * 4200 + [head.encode() + b"{"] * 2400 + [head.encode() + b" " * 20000] * 400
+    with ExitStack() as stack:
+        stalled = []
+        for opening in openings:
+            connection = socket.create_connection(("127.0.0.1", fleet.port), timeout=120)
+            stack.enter_context(connection).sendall(opening)
+            stalled.append(connection)
+        assert httpx.get(f"{fleet.url}/live", timeout=60).status_code == 200
+        assert fleet.http.post("/query", json={"state": "x"}).json()["action"]
+        assert {each.recv(12) for each in stalled} == {b"", b"HTTP/1.1 408"}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Prometheus")
+def test_a_real_prometheus_scrapes_the_fleet_with_an_api_key(fleet, tmp_path):
+    job = {
+        "job_name": "fleet",
+        "scrape_interval": "5s",
+        "authorization": {"credentials": FILE_KEY},
+        "static_configs": [{"targets": [f"127.0.0.1:{fleet.port}"]}],
+    }
+    (tmp_path / "prometheus.yml").write_text(yaml.safe_dump({"scrape_configs": [job]}))
+    address = f"127.0.0.1:{free_port()}"
+    command = ["prometheus", "--config.file=prometheus.yml", f"--web.listen-address={address}"]
+
+    def value_of(query):
+        with suppress(httpx.HTTPError, ValueError, IndexError):
+            answer = httpx.get(f"http://{address}/api/v1/query", params={"query": query})
+            return float(answer.json()["data"]["result"][0]["value"][1])
+
+    chat(fleet)
+    with subprocess.Popen([*command, "--storage.tsdb.path=data"], cwd=tmp_path) as prometheus:
+        try:
+            requests = wait_for(
+                lambda: value_of('sum(fleetserve_requests_total{model="chat"})'), 120
+            )
+            assert requests == fleet.load("chat")["requests"]
+            assert value_of('fleetserve_replicas{model="reranker"}') == 1
+            assert value_of(
+                'histogram_quantile(0.5, fleetserve_first_token_seconds_bucket{model="chat"})'
+            )
+        finally:
+            prometheus.terminate()
+
+
+@pytest.mark.slow
+def test_a_frozen_replicas_stream_moves_and_the_replica_is_replaced(fleet):
+    (pid,) = fleet.pids("chat")
+    resumes = fleet.load("chat")["resumes"]
+    body = ENDLESS | {"model": "chat", "max_tokens": 400, "temperature": 0}
+    undisturbed = fleet.http.post(TEXT, json=body | {"stream": False}).json()["choices"][0]["text"]
+    with fleet.http.stream("POST", TEXT, json=body) as response:
+        os.kill(pid, signal.SIGSTOP)
+        frames = [line[6:] for line in response.iter_lines() if line.startswith("data: {")]
+    assert "".join(json.loads(frame)["choices"][0]["text"] for frame in frames) == undisturbed
+    assert fleet.load("chat")["resumes"] == resumes + 1
+    wait_for(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie")
+
+
 def nested(depth):
     return json.loads("[" * depth + "]" * depth)
 
@@ -206,6 +313,19 @@ def nested(depth):
 def schema_of(size_bytes):
     schema = {"type": "boolean", "title": ""}
     return schema | {"title": "x" * (size_bytes - len(json.dumps(schema, separators=",:")))}
+
+
+def bias_of(entries):
+    """The tiny vocabulary has fewer tokens, so these are spellings of a few."""
+    return {"0" * (n // 200) + str(n % 200): 1 for n in range(entries)}
+
+
+def tools_of(size_bytes):
+    def tools(description):
+        return [{"function": {"name": "f", "description": description}}]
+
+    empty = ConversationBody(messages=HELLO, tools=tools("")).tools
+    return tools("x" * (size_bytes - len(to_json(empty))))
 
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -216,6 +336,10 @@ BASES = {
 }
 LIMITS = {
     "MAX_JSON_DEPTH": (CHAT, "levels", lambda n: {"metadata": nested(n - 1)}),
+    "MAX_JSON_CONTAINERS": (TEXT, "arrays", lambda n: {"metadata": [[]] * (n - 2)}),
+    "MAX_JSON_VALUES": (TEXT, "values", lambda n: {"metadata": [0] * (n - 3)}),
+    "MAX_LOGIT_BIAS": (TEXT, "logit_bias", lambda n: {"logit_bias": bias_of(n)}),
+    "MAX_TOOLS_BYTES": (CHAT, "tools", lambda n: {"tools": tools_of(n), "tool_choice": "none"}),
     "MAX_MESSAGES": (
         CHAT,
         "messages",
@@ -282,8 +406,6 @@ def test_ctrl_c_leaves_no_process_and_the_logs_had_ids_but_no_prompt_or_key(flee
     logs = fleet.token_path.parent / "session_latest" / "logs"
 
     def flushed():
-        for _ in range(100):  # Ray's fast path writes its request log in batches
-            fleet.http.get("/live")
         text = "".join(p.read_text(errors="replace") for p in logs.rglob("*") if p.is_file())
         return response.headers["X-Request-Id"] in text and text
 

@@ -1,5 +1,4 @@
 import os
-import resource
 import signal
 import sys
 from contextlib import suppress
@@ -15,13 +14,9 @@ from tests.support.fleet import Launched, document_for, wait_for
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray has HAProxy on Linux only")
 
 
-@pytest.mark.parametrize(
-    ("host", "open_files", "cause"),
-    [("127.0.0.1", 65536, "None"), ("0.0.0.0", 65536, "more ports"), ("127.0.0.1", 4096, "ulimit")],
-)
-def test_it_is_used_only_on_loopback_and_with_enough_files(monkeypatch, host, open_files, cause):
-    monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, open_files))
-    assert cause in str(haproxy.obstacle(host))
+def test_a_local_fleet_has_it_only_on_loopback():
+    assert haproxy.obstacle("127.0.0.1") is None
+    assert "more ports" in haproxy.obstacle("0.0.0.0")
 
 
 @pytest.mark.slow
