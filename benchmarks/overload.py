@@ -1,31 +1,36 @@
 """What the fleet does with far more requests than it can serve, and with far larger ones.
 
-    python -m benchmarks.overload
+    python -m benchmarks.overload [--seconds 12] [--sizes] [--python-proxy]
 
+The fleet is started by plain `serve deploy`, from the shipped config with other models in it.
 Requests arrive at a fixed rate, whether or not earlier ones have been answered. Useful throughput
 counts replies that were delivered whole.
 """
 
+import argparse
 import asyncio
 import itertools
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import aiohttp
+import httpx
 import psutil
+import yaml
 
-from tests.support.fleet import running_fleet
+from serve_app.config import fleet_application
+from serve_app.local.local_ray import LocalRay, free_port
+from tests.support.fleet import wait_for
 from tests.support.models import MINILM, SMOL
 
-MODELS = {
-    "chat": {"kind": "chat", "source": SMOL, "max_queue": 32},
-    # Leaves the other cores to the client, the proxy and the ingress, as a larger node would.
-    "one_core": {"kind": "chat", "source": SMOL, "max_queue": 32, "cpus": 1},
-    "reranker": {"kind": "reranker", "source": MINILM},
-}
-SETTLE_S, MEASURE_S, NEW_TOKENS = 12, 30, 32
+SHIPPED_CONFIG = Path(__file__).parents[1] / "config.yaml"
+CHAT = {"kind": "chat", "source": SMOL, "max_queue": 32, "replicas": {"max": 1}}
+RERANKER = {"kind": "reranker", "source": MINILM}
+SETTLE_S, NEW_TOKENS, BURST = 4, 32, 32
 SENTENCE = "The harbour was quiet, and the boats lay still in the early light. "
 _fresh = itertools.count()
 
@@ -47,32 +52,34 @@ async def post(http: aiohttp.ClientSession, route: str, body: Any) -> tuple[int,
     return response.status, time.monotonic() - started_s
 
 
-async def offer(http: aiohttp.ClientSession, model: str, per_s: float) -> tuple[float, list[float]]:
+async def offer(
+    http: aiohttp.ClientSession, per_s: float, seconds: float
+) -> tuple[float, list[float]]:
     """Replies per second over the steady part of the run, and how long each refusal took."""
     started_s = time.monotonic()
     served_s, refusals_s = [], []
 
     async def one(at_s: float) -> None:
         await asyncio.sleep(started_s + at_s - time.monotonic())
-        status, took_s = await post(http, "/v1/chat/completions", chat() | {"model": model})
+        status, took_s = await post(http, "/v1/chat/completions", chat())
         assert status in (200, 429), status
         if status == 429:
             refusals_s.append(took_s)
-        elif SETTLE_S < (now_s := time.monotonic() - started_s) < SETTLE_S + MEASURE_S:
+        elif SETTLE_S < (now_s := time.monotonic() - started_s) < SETTLE_S + seconds:
             served_s.append(now_s)
 
-    await asyncio.gather(*(one(i / per_s) for i in range(int(per_s * (SETTLE_S + MEASURE_S)))))
-    return len(served_s) / MEASURE_S, refusals_s
+    await asyncio.gather(*(one(i / per_s) for i in range(int(per_s * (SETTLE_S + seconds)))))
+    return len(served_s) / seconds, refusals_s
 
 
-async def flood(http: aiohttp.ClientSession, model: str) -> None:
+async def flood(http: aiohttp.ClientSession, seconds: float) -> None:
     started_s = time.monotonic()
-    bodies = [chat() | {"model": model} for _ in range(64)]
-    await asyncio.gather(*(post(http, "/v1/chat/completions", body) for body in bodies))
-    capacity = 64 / (time.monotonic() - started_s)
-    print(f"\n{model}: {capacity:.1f} requests/s\n\n| Load | Tokens/s | Refused | Refusal p50 |")
+    await asyncio.gather(*(post(http, "/v1/chat/completions", chat()) for _ in range(BURST)))
+    capacity = BURST / (time.monotonic() - started_s)
+    print(f"Capacity: {capacity:.1f} requests/s\n")
+    print("| Load | Tokens/s | Refused | Refusal p50 |\n|---|---|---|---|")
     for multiple in (1.25, 10):
-        replies_per_s, refusals_s = await offer(http, model, multiple * capacity)
+        replies_per_s, refusals_s = await offer(http, multiple * capacity, seconds)
         p50 = f"{1000 * statistics.median(refusals_s):.0f} ms" if refusals_s else "-"
         print(f"| {multiple}× | {replies_per_s * NEW_TOKENS:.0f} | {len(refusals_s)} | {p50} |")
 
@@ -98,13 +105,13 @@ SIZES: dict[str, tuple[str, int, Callable[[int], Any]]] = {
 }
 
 
-async def grow(http: aiohttp.ClientSession, launcher: psutil.Process) -> None:
-    processes = [p for p in launcher.children(recursive=True) if "ray::" in " ".join(p.cmdline())]
+async def grow(http: aiohttp.ClientSession) -> None:
+    processes = psutil.Process().children(recursive=True)
 
     def resident_bytes() -> int:
         return sum(process.memory_info().rss for process in processes if process.is_running())
 
-    print("\n| Request | Seconds | Peak extra memory |")
+    print("| Request | Seconds | Peak extra memory |\n|---|---|---|")
     for name, (route, usual, build) in SIZES.items():
         for size in (usual, 10 * usual):
             peak_bytes = before_bytes = resident_bytes()
@@ -116,13 +123,38 @@ async def grow(http: aiohttp.ClientSession, launcher: psutil.Process) -> None:
             print(f"| {size} {name} | {took_s:.2f} | {(peak_bytes - before_bytes) / 1e6:.0f} MB |")
 
 
-async def measure(url: str, launcher: psutil.Process) -> None:
+async def measure(url: str, args: argparse.Namespace) -> None:
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as http:
-        await grow(http, launcher)
-        for model in ("chat", "one_core"):
-            await flood(http, model)
+        await (grow(http) if args.sizes else flood(http, args.seconds))
+
+
+def is_healthy(url: str) -> bool:
+    with suppress(httpx.HTTPError):
+        return httpx.get(f"{url}/health", trust_env=False).is_success
+    return False
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=12, help="measured at each load")
+    parser.add_argument("--sizes", action="store_true", help="larger requests, and no flood")
+    parser.add_argument("--python-proxy", action="store_true", help="in place of HAProxy")
+    args = parser.parse_args()
+
+    document = yaml.safe_load(SHIPPED_CONFIG.read_text())
+    document["http_options"]["port"] = port = free_port()
+    application = fleet_application(document)
+    application["args"]["models"] = {"chat": CHAT} | ({"reranker": RERANKER} if args.sizes else {})
+    env_vars = application["runtime_env"]["env_vars"]  # the controller's are the same object
+    if args.python_proxy:
+        env_vars["RAY_SERVE_ENABLE_HA_PROXY"] = "0"
+    with LocalRay(env_vars=env_vars) as ray:
+        ray.deploy(document)
+        wait_for(lambda: is_healthy(f"http://127.0.0.1:{port}"), 600)
+        names = {process.name() for process in psutil.Process().children(recursive=True)}
+        print("Behind", "HAProxy" if "haproxy" in names else "Ray's Python proxy")
+        asyncio.run(measure(f"http://127.0.0.1:{port}", args))
 
 
 if __name__ == "__main__":
-    with running_fleet(MODELS) as fleet:
-        asyncio.run(measure(fleet.url, psutil.Process(fleet.process.pid)))
+    main()

@@ -2,8 +2,9 @@
 
     python -m benchmarks.soak [--minutes 10]
 
-Every reply is greedy or seeded and is compared with the same request's undisturbed reply. Exits
-with 1 if a request was lost, wrong or hung, memory grew, or KV use did not return to zero.
+A hostile client sends the inputs of `benchmarks.isolation` throughout, and must get no 5xx.
+Every other reply is greedy or seeded and is compared with the same request's undisturbed reply.
+Exits with 1 if a request was lost, wrong or hung, memory grew, or KV use did not return to zero.
 """
 
 import argparse
@@ -16,15 +17,19 @@ import sys
 import time
 from collections import Counter
 from contextlib import suppress
+from itertools import cycle
 from typing import Any
 
 import httpx
 import psutil
 
+from benchmarks.isolation import hostile_requests
 from serve_app.config import IMPORT_PATH, with_defaults
 from serve_app.local.local_ray import LocalRay, free_port
+from tests.support.fleet import wait_for
 
 HANG_S = 240
+HOSTILE_PAUSE_S = 3
 MAX_GROWTH = 0.05
 # The GPUs are logical. They keep the models on the worker nodes, which can then be lost.
 ON_WORKERS = {"device": "cpu", "gpu_fraction": 0.125, "replicas": {"min": 1, "max": 1}}
@@ -46,6 +51,7 @@ MODELS = {
         **ON_WORKERS,
     },
 }
+OUTCOMES = ("right", "hung up", "hostile", "wrong", "lost", "hung")
 TOPICS = ("the sea", "bread", "volcanoes", "chess")
 # Each at its part of the run. Between a burst and a lull, the policy adds and drains a replica.
 EVENTS = (
@@ -58,7 +64,7 @@ EVENTS = (
     (0.44, "lose node"),
     (0.56, "redeploy"),
     (0.68, "burst"),
-    (0.76, "kill chat"),
+    (0.76, "freeze chat"),
     (0.82, "lull"),
 )
 
@@ -91,8 +97,14 @@ class Soak:
         self.ray.deploy(with_defaults({"applications": [application]}, self.port))
 
     def replicas(self, name: str) -> list[dict[str, Any]]:
-        replicas = self.ray.applications()["fleet"]["deployments"][name]["replicas"]
-        return [replica for replica in replicas if replica["state"] == "RUNNING"]
+        """Those that run. In a short soak, a replacement may have to be waited for."""
+
+        def running() -> list[dict[str, Any]]:
+            deployment = self.ray.applications()["fleet"]["deployments"].get(name, {})
+            replicas = [r for r in deployment.get("replicas", ()) if r["state"] == "RUNNING"]
+            return [replica for replica in replicas if psutil.pid_exists(replica["pid"])]
+
+        return wait_for(running, HANG_S)
 
     async def ask(self, model: str, topic: str, hang_up: bool = False) -> Any:
         route, body = request_for(model, topic)
@@ -131,6 +143,20 @@ class Soak:
             self.counts[outcome] += 1
             self.slowest_s = max(self.slowest_s, time.monotonic() - started_s)
 
+    async def hostile_client(self) -> None:
+        for name, (route, body) in cycle(hostile_requests().items()):
+            await asyncio.sleep(HOSTILE_PAUSE_S)
+            if time.monotonic() > self.ends_s:
+                return
+            try:
+                response = await self.http.post(route, content=body, timeout=HANG_S)
+                answer, is_lost = response.text[:200], response.is_server_error
+            except httpx.HTTPError as error:
+                answer, is_lost = repr(error), True
+            if is_lost:
+                print(f"lost: {name}: {answer}", flush=True)
+            self.counts["lost" if is_lost else "hostile"] += 1
+
     def disturb(self, event: str) -> None:
         if event in ("burst", "lull"):
             self.bursting = event == "burst"
@@ -143,7 +169,9 @@ class Soak:
             self.ray.remove_node(victim, abruptly=True)
             self.workers.append(self.ray.add_node(2, 1))
         else:
-            os.kill(self.rng.choice(self.replicas(event.split()[1]))["pid"], signal.SIGKILL)
+            action, name = event.split()
+            how = signal.SIGSTOP if action == "freeze" else signal.SIGKILL
+            os.kill(self.rng.choice(self.replicas(name))["pid"], how)
 
     def node_of(self, name: str) -> Any:
         ancestors = {p.pid for p in psutil.Process(self.replicas(name)[0]["pid"]).parents()}
@@ -166,12 +194,14 @@ class Soak:
         await self.settled()
         for key in ((model, topic) for model in MODELS for topic in TOPICS):
             self.expected[key] = await self.ask(*key)
+        for route, body in hostile_requests().values():  # what they load once is no leak
+            await self.http.post(route, content=body)
         before_bytes = memory_bytes()
 
         self.ends_s = (started_s := time.monotonic()) + self.seconds
         steady = [("chat", 0.5), ("gpt", 1), ("reranker", 0.5), ("action", 0.2)]
         clients = [self.client(*each) for each in steady + [("chat", 0.2, True)] * 8]
-        load = asyncio.gather(*clients)
+        load = asyncio.gather(*clients, self.hostile_client())
         for part, event in EVENTS:
             await asyncio.sleep(started_s + part * self.seconds - time.monotonic())
             print(
@@ -185,7 +215,7 @@ class Soak:
         plan = await self.settled()
         sizes = [each["replicas"] for each in plan["scalings"] if each["deployment"] == "chat"]
         return {
-            **{key: self.counts[key] for key in ("right", "hung up", "wrong", "lost", "hung")},
+            **{key: self.counts[key] for key in OUTCOMES},
             "resumes": sum(model["load"]["resumes"] for model in plan["models"].values()),
             "scale_downs": sizes.count(1),
             "slowest_s": round(self.slowest_s, 1),
