@@ -1,14 +1,13 @@
 """Runs a server as a child process, weighs it, and ends it with all that it started."""
 
-import asyncio
 import os
 import re
 import signal
 import subprocess
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -18,7 +17,7 @@ import psutil
 
 from serve_app.bench.client import BenchError
 
-_START_TIMEOUT_S = 900  # vLLM's first start compiles the model
+_START_TIMEOUT_S = 600  # vLLM's first start compiles the model
 _STOP_TIMEOUT_S = 20
 _REPLICA_TITLE = re.compile(r"ray::ServeReplica:\w+:([\w-]+)")
 
@@ -89,21 +88,6 @@ class ServerProcess:
                     replicas[title[1]] += size
         self.peak_bytes = max(self.peak_bytes, total_bytes)
         self.replica_peak_bytes |= replicas
-
-    @asynccontextmanager
-    async def weighing(self) -> AsyncIterator[None]:
-        """Weigh it every second while the block runs."""
-
-        async def watch() -> None:
-            while True:
-                await asyncio.sleep(1)
-                self.weigh()
-
-        watcher = asyncio.create_task(watch())
-        try:
-            yield
-        finally:
-            watcher.cancel()
 
     def _is_ready(self, http: httpx.Client) -> bool:
         if self._command.ready_text:

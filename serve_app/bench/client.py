@@ -84,7 +84,8 @@ class Client:
     async def embed(self, model: str, texts: list[str]) -> Sample:
         body = {"model": model, "input": texts, "encoding_format": "base64"}
         answer, latency_s = await self._ask("/v1/embeddings", body)
-        return Sample(len(answer["data"]), latency_s, prompt_tokens=answer["usage"]["total_tokens"])
+        tokens = answer.get("usage", {}).get("total_tokens")
+        return Sample(len(answer["data"]), latency_s, prompt_tokens=tokens)
 
     async def act(self, route: str, body: Mapping[str, Any], field: str = "raw_output") -> Sample:
         """Ask for one action list, which the answer has as text in `field`."""

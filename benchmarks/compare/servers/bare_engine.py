@@ -32,7 +32,7 @@ def main() -> None:
         )
         return web.Response(body=usage_frame(reply.prompt_tokens, reply.completion_tokens))
 
-    serve("/v1/chat/completions", chat)
+    serve({"/v1/chat/completions": chat})
 
 
 if __name__ == "__main__":

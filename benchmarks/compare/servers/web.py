@@ -1,18 +1,18 @@
-"""What the small servers share: one route, `/health`, and OpenAI's stream frames."""
+"""What the small servers share: their routes, `/health`, and OpenAI's stream frames."""
 
 import json
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 from aiohttp import web
 
 
-def serve(route: str, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]) -> None:
+def serve(routes: Mapping[str, Callable[[web.Request], Awaitable[web.StreamResponse]]]) -> None:
     async def health(_: web.Request) -> web.Response:
         return web.Response()
 
     app = web.Application()
-    app.add_routes([web.post(route, handler), web.get("/health", health)])
+    app.add_routes([*(web.post(*each) for each in routes.items()), web.get("/health", health)])
     web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), access_log=None, shutdown_timeout=1)
 
 

@@ -1,0 +1,55 @@
+"""PORT MODELS_JSON: the shipped config.yaml with other models, as `serve deploy` runs it."""
+
+import json
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+import yaml
+
+from serve_app.config import fleet_application
+from serve_app.local.local_ray import HOST, LocalRay
+
+CONFIG = Path(__file__).parents[3] / "config.yaml"
+READY = "The fleet has settled"
+
+
+def _has_settled(application: dict[str, Any] | None, url: str) -> bool:
+    """A model that cannot load fails only its own workloads."""
+    if application is None:
+        return False
+    states = {each["status"] for each in application["deployments"].values()}
+    if application["status"] == "DEPLOY_FAILED" and not states:
+        sys.exit(application["message"])
+    if states and states <= {"HEALTHY", "DEPLOY_FAILED", "UNHEALTHY"}:
+        with suppress(httpx.HTTPError):
+            return httpx.get(f"{url}/live", trust_env=False).is_success
+    return False
+
+
+def main() -> None:
+    document, port = yaml.safe_load(CONFIG.read_text()), int(sys.argv[1])
+    document["http_options"] |= {"host": HOST, "port": port}
+    application = fleet_application(document)
+    application["args"]["models"] = json.loads(sys.argv[2])
+    env_vars = application["runtime_env"]["env_vars"]
+    # Only if the config asks for it. LocalRay then keeps HAProxy's ports private.
+    with_haproxy = env_vars.get("RAY_SERVE_ENABLE_HA_PROXY") == "1"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), LocalRay(with_haproxy=with_haproxy, env_vars=env_vars) as ray:
+        ray.deploy(document)
+        while not _has_settled(
+            ray.applications().get(application["name"]), f"http://{HOST}:{port}"
+        ):
+            time.sleep(1)
+        print(READY, flush=True)
+        while True:
+            signal.pause()
+
+
+if __name__ == "__main__":
+    main()
