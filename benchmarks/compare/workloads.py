@@ -35,7 +35,7 @@ class Workload:
         )
 
     async def warm_up(self, client: Client, model: str) -> None:
-        """It also puts a shared system prompt in the server's cache, where real traffic finds it."""
+        """It also puts a shared system prompt in the server's cache, as real traffic would."""
         tokens = min(self.new_tokens, _WARM_UP_TOKENS)
         brief = replace(self, streams=self.warm_up_streams, new_tokens=tokens)
         await brief.run(client, model, "warm-up")
@@ -54,7 +54,7 @@ class Workload:
 
 async def _chat(work: Workload, client: Client, model: str, rng: Random) -> Sample:
     # Without a system message the template adds its own, the same for all, and a server that
-    # caches by the token would skip half of a short prompt where one that caches by the block cannot.
+    # caches by the token would skip half of a short prompt where a block cache cannot.
     system = prompts.passage(Random(work.name), work.shared_sentences) or prompts.tag(rng)
     user = f"{prompts.passage(rng, work.sentences)} Tell the whole story."
     messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -126,10 +127,8 @@ class PackedLinear(nn.Module):
 
 def _exactly_in_bfloat16(weight: Tensor) -> Tensor | None:
     """Storing such weights narrow halves the traffic, and changes no bit of the result."""
-    if not torch.equal(weight[:1].bfloat16().float(), weight[:1]):  # the quick, usual answer
-        return None
-    narrow = weight.bfloat16()
-    return narrow if torch.equal(narrow.float(), weight) else None
+    bits = weight.detach().view(torch.int32).numpy()
+    return None if np.bitwise_or.reduce(bits, axis=None) & 0xFFFF else weight.bfloat16()
 
 
 @cache

@@ -18,7 +18,7 @@ _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 def accelerate_decoder(
     model: Any, forward: Forward, trial: Trial, share: Share
 ) -> tuple[Forward, KernelReport]:
-    """The fastest function that passes the trial. `forward` is the model's own, and has passed."""
+    """Packs the model. Returns its fused layers if they pass the trial, or else `forward`."""
     calls_all_linears = is_builtin(model, _FAMILIES)
     report = pack_model(model, share, None if calls_all_linears else lambda: trial.run_on(forward))
     if report.kernels == "plain" or not can_fuse(model):

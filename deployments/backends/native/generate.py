@@ -12,6 +12,7 @@ from deployments.sources import Source
 from deployments.specs import Share, TextSpec
 from deployments.tokenization.hf import HfTokenizer
 from deployments.tokenization.sentence_piece import SentencePieceTokenizer
+from deployments.torch_runtime.fast_path import serving_runner
 from deployments.torch_runtime.quantization import quantize
 from deployments.torch_runtime.runner import PagedRunner
 
@@ -50,7 +51,7 @@ def load_parts(spec: TextSpec, share: Share) -> tuple[PagedRunner, Tokenizer, Te
     quantize(model, spec.quantization, share.device)
     exact = share.dtype == "float32" and not spec.quantization
     forward, report = accelerate_gpt(model.to(share.device), share, exact)
-    runner = PagedRunner(forward, config.vocab_size, share.kv_tokens, share.device, share.kernels)
+    runner, report = serving_runner(forward, config.vocab_size, share, spec.source, report, model)
     info = TextInfo(
         n_layer=config.n_layer,
         n_head=config.n_head,
