@@ -61,8 +61,8 @@ def hardware(results: Results) -> str:
     narrow = "with" if machine.get("has_bfloat16") else "without"
     return (
         f"{machine['cores']} cores of {machine['cpu']} ({vectors}, {narrow} bfloat16 "
-        f"instructions):\nmemory reads at {machine['memory_read_bytes_per_s'] / 1e9:.0f} GB/s, and float32 "
-        f"products run at {machine['float32_flops'] / 1e9:.0f} GFLOP/s."
+        f"instructions):\nmemory reads at {machine['memory_read_bytes_per_s'] / 1e9:.0f} GB/s, "
+        f"and float32 products run at {machine['float32_flops'] / 1e9:.0f} GFLOP/s."
     )
 
 

@@ -76,7 +76,7 @@ async def _embed(_: Workload, client: Client, model: str, rng: Random) -> Sample
 SHORT_1 = Workload("short-1", _chat, "tokens", 1, sentences=2, new_tokens=64)
 SHORT_16 = Workload("short-16", _chat, "tokens", 16, 16, sentences=2, new_tokens=48)
 RETRIEVAL_8 = Workload("retrieval-8", _chat, "tokens", 8, sentences=40, new_tokens=48)
-LONG_1 = Workload("long-1", _chat, "tokens", 1, 0, sentences=145, new_tokens=32)
+LONG_1 = Workload("long-1", _chat, "tokens", 1, 0, sentences=143, new_tokens=32)
 GREEDY = (SHORT_1, SHORT_16, RETRIEVAL_8, LONG_1)
 SAMPLED = tuple(
     replace(
@@ -85,7 +85,7 @@ SAMPLED = tuple(
     for each in GREEDY
 )
 SHARED_24 = Workload(
-    "shared-24", _chat, "tokens", 24, sentences=1, shared_sentences=157, new_tokens=32
+    "shared-24", _chat, "tokens", 24, sentences=1, shared_sentences=155, new_tokens=32
 )
 SHORT_4 = Workload("short-4", _chat, "tokens", 4, sentences=2, new_tokens=24)
 RERANK = Workload("rerank", _rerank, "pairs", 8)
