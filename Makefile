@@ -2,18 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 CUDA_COMPILER := $(shell command -v nvcc)
+INSTALL := $(BIN)/pip install --constraint constraints.txt
 
 # llama-cpp-python is compiled on install. It can use a GPU only if the CUDA toolkit is there too.
 # CMAKE_ARGS is split at spaces, so a path that has one is left out.
 LEAN := -DLLAVA_BUILD=OFF $(if $(word 2,$(CURDIR)),,-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/llama.cmake)
-ifeq ($(GPU),0)
-  export CMAKE_ARGS ?= $(LEAN)
-else
+ifneq ($(GPU),0)
   RUN_EXTRAS := .venv/with-vllm
-  export CMAKE_ARGS ?= $(LEAN) $(if $(CUDA_COMPILER),-DGGML_CUDA=on)
+  CUDA_LLAMA := $(if $(CMAKE_ARGS),,$(CUDA_COMPILER))
 endif
+export CMAKE_ARGS ?= $(LEAN)
+REBUILD_LLAMA := $(INSTALL) --no-cache-dir --no-deps llama-cpp-python
 
-.PHONY: run test test-full test-slow lint bench soak
+# To use an environment that has torch already, name it: make test-gpu GPU_PYTHON=python3
+GPU_PYTHON ?= $(BIN)/python
+GPU_SETUP := $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/with-dev)
+
+.PHONY: run test test-full test-slow test-gpu lint bench bench-gpu soak
 
 run: .venv/installed $(RUN_EXTRAS)
 	exec $(BIN)/fleetserve up
@@ -27,6 +32,9 @@ test-slow: .venv/with-dev
 	tests/support/install_vllm.sh
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
 
+test-gpu: $(GPU_SETUP)
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest tests/gpu -rs $(PYTEST_ARGS)
+
 lint: .venv/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -38,8 +46,11 @@ bench: .venv/with-bench
 	$(BIN)/python -m benchmarks.compare
 	$(BIN)/python -m benchmarks.compare.report
 
+bench-gpu: $(GPU_SETUP)
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
 soak: .venv/with-dev
-	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Fleetserve needs Python 3.11 or newer. Name one, as in: make run PYTHON=python3.11")'
@@ -48,9 +59,19 @@ $(BIN)/python:
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing. The first time, llama.cpp is compiled, which takes several minutes."
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+ifneq ($(CUDA_LLAMA),)
+	@echo "Compiling llama.cpp for CUDA, with $(CUDA_COMPILER). That can take half an hour."
+	CMAKE_ARGS="$(LEAN) -DGGML_CUDA=on" $(REBUILD_LLAMA) --verbose \
+		|| echo "That CUDA toolkit cannot build llama.cpp, so it is built for the CPU."
+endif
+	$(INSTALL) --quiet --editable .
+ifneq ($(CUDA_LLAMA),)
+	@$(BIN)/python -c 'import llama_cpp' || { \
+		echo "The CUDA build of llama.cpp does not load, so it is built for the CPU."; \
+		$(REBUILD_LLAMA) --quiet --force-reinstall; }
+endif
 	@touch $@
 
 .venv/with-%: .venv/installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	$(INSTALL) --quiet --editable '.[$*]'
 	@touch $@

@@ -30,17 +30,21 @@ ENV PATH=/opt/fleetserve/bin:$PATH \
 WORKDIR /src
 COPY constraints.txt .
 # GGML_NATIVE=OFF: the nodes' CPUs may lack instructions that the build machine has.
+# GGML_CUDA_NO_VMM: otherwise llama.cpp links the driver, and fails to import on a node without one.
 RUN pip install -c constraints.txt --index-url "$TORCH_INDEX" torch \
-    && CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF -DGGML_CUDA=$LLAMA_CUDA" \
+    && CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF -DGGML_CUDA=$LLAMA_CUDA -DGGML_CUDA_NO_VMM=ON" \
         pip install -c constraints.txt llama-cpp-python boto3
 
 COPY pyproject.toml README.md LICENSE ./
 COPY deployments deployments
 COPY serve_app serve_app
 RUN pip install -c constraints.txt ".[$EXTRAS]" \
-    && install -d -o ubuntu -g ubuntu /weights
+    && python -c 'import llama_cpp' \
+    && install -d -o ubuntu -g ubuntu /weights /home/ubuntu/.ray
 
-ENV HF_HOME=/weights \
+# `ray up` mounts its files under this HOME, and under /root if the image sets none.
+ENV HOME=/home/ubuntu \
+    HF_HOME=/weights \
     HF_HUB_DISABLE_TELEMETRY=1 \
     RAY_USAGE_STATS_ENABLED=0 \
     VLLM_NO_USAGE_STATS=1

@@ -1,7 +1,18 @@
 # The fleet's cluster on AWS virtual machines: `ray up cluster/aws.yaml`. See docs/cluster.md.
-# Set `image` and `region`. Other clouds differ only in `provider` and each `node_config`.
+# Set `image`, `region`, `ImageId` and `CidrIp`.
+# Other clouds differ only in `provider` and each `node_config`.
 cluster_name: fleetserve
-provider: {type: aws, region: us-west-2}
+provider:
+  type: aws
+  region: us-west-2
+  security_group:
+    GroupName: fleetserve
+    # Ray adds the rules for SSH and for traffic between the nodes.
+    IpPermissions:
+      - IpProtocol: tcp
+        FromPort: 8000
+        ToPort: 8000
+        IpRanges: [{CidrIp: 172.31.0.0/16, Description: The subnets of the load balancer}]
 auth: {ssh_user: ubuntu}
 auth_mode: token # `ray up` copies your Ray token to every node
 max_workers: 8
@@ -29,6 +40,8 @@ available_node_types:
     resources: {CPU: 0} # no replica runs on the head
     node_config:
       InstanceType: m6i.xlarge
+      # Ray's default image has a driver too old for CUDA 13. docs/cluster.md shows how to get the id.
+      ImageId: &machine_image ami-REPLACE
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 256}}
   l40s:
@@ -38,6 +51,7 @@ available_node_types:
     labels: {gpu: l40s}
     node_config:
       InstanceType: g6e.4xlarge
+      ImageId: *machine_image
       BlockDeviceMappings: *disk
   l4:
     min_workers: 0
@@ -46,6 +60,7 @@ available_node_types:
     labels: {gpu: l4}
     node_config:
       InstanceType: g6.4xlarge
+      ImageId: *machine_image
       BlockDeviceMappings: *disk
 
 # The image has everything.

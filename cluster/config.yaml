@@ -20,6 +20,7 @@ applications:
           kind: chat
           source: Qwen/Qwen3-14B
           backend: vllm
+          dtype: bfloat16
           max_context: 32768
           latency_target_ms: 1000
         reranker:

@@ -66,6 +66,19 @@ spec:
                 env: *env
                 resources:
                   limits: {cpu: "14", memory: 112Gi, nvidia.com/gpu: "1"}
+                # /-/healthz fails while the node drains, and /ready while no model can serve.
+                # The head has no such probe: KubeRay deploys the fleet only once the head is ready.
+                readinessProbe: &ready
+                  exec:
+                    command:
+                      - sh
+                      - -c
+                      - >-
+                        wget -q -t 1 -T 2 -O /dev/null http://localhost:8000/-/healthz &&
+                        wget -q -t 1 -T 2 -O /dev/null http://localhost:8000/ready
+                  periodSeconds: 5
+                  timeoutSeconds: 5
+                  failureThreshold: 2
                 volumeMounts: *mounts
             volumes: *volumes
       - groupName: l4
@@ -86,6 +99,7 @@ spec:
                 env: *env
                 resources:
                   limits: {cpu: "14", memory: 56Gi, nvidia.com/gpu: "1"}
+                readinessProbe: *ready
                 volumeMounts: *mounts
             volumes: *volumes
   # The same as cluster/config.yaml.
@@ -107,6 +121,7 @@ spec:
               kind: chat
               source: Qwen/Qwen3-14B
               backend: vllm
+              dtype: bfloat16
               max_context: 32768
               latency_target_ms: 1000
             reranker:

@@ -1,6 +1,8 @@
 """The files in cluster/ pass the schemas and parsers of the tools that read them, and agree."""
 
+import ipaddress
 import json
+import re
 from pathlib import Path
 
 import dockerfile
@@ -12,6 +14,7 @@ import yaml
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.cog.plugins import register_default_plugins
 from grafana_foundation_sdk.models.dashboard import Dashboard
+from ray.autoscaler._private.docker import docker_start_cmds
 from ray.autoscaler._private.kuberay.autoscaling_config import (
     _derive_autoscaling_config_from_ray_cr,
 )
@@ -76,6 +79,35 @@ def test_the_vm_config_passes_rays_schema_and_matches_the_declared_cluster():
     config = yaml.safe_load((FOLDER / "aws.yaml").read_text())
     validate_config(config)
     assert workers(config["available_node_types"]) == DECLARED
+
+
+def test_the_vms_name_their_image_and_admit_only_a_private_network_to_the_api():
+    config = yaml.safe_load((FOLDER / "aws.yaml").read_text())
+    assert all(each["node_config"]["ImageId"] for each in config["available_node_types"].values())
+    (rule,) = config["provider"]["security_group"]["IpPermissions"]
+    assert rule["FromPort"] == rule["ToPort"] == SERVE_CONFIG["http_options"]["port"]
+    assert all(ipaddress.ip_network(each["CidrIp"]).is_private for each in rule["IpRanges"])
+
+
+def test_ray_up_mounts_its_files_in_the_home_of_the_images_user():
+    commands = dockerfile.parse_file(str(FOLDER / "Dockerfile"))
+    last = {command.cmd: command for command in commands}
+    home = re.search(r"\sHOME=(\S+)", last["ENV"].original)[1]
+    assert home == f"/home/{last['USER'].value[0]}"
+    assert f"{home}/.ray" in last["RUN"].original  # or Docker would create it, owned by root
+    started = docker_start_cmds(
+        "ubuntu", "image", {"~/secrets.env": ""}, "c", [], "f", home, "docker"
+    )
+    assert f":{home}/secrets.env" in started
+
+
+def test_only_the_workers_wait_for_a_model_to_be_ready():
+    def probe(group):
+        return group["template"]["spec"]["containers"][0].get("readinessProbe")
+
+    assert probe(RAY_CLUSTER["headGroupSpec"]) is None
+    for group in RAY_CLUSTER["workerGroupSpecs"]:
+        assert probe(group)["exec"]["command"][-1].endswith(":8000/ready")
 
 
 def test_rays_autoscaler_reads_the_declared_cluster_from_the_rayservice():
