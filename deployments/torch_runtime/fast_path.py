@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from deployments import hardware
+from deployments.budgets import graph_rows
 from deployments.engine.interfaces import Chunk, Runner
 from deployments.specs import Share
 from deployments.torch_runtime.crash_guard import CrashedBefore, DeviceLost, crash_guard
@@ -72,11 +73,6 @@ def try_fast_path(
     _free_cached_memory()
     plain = PagedRunner(forward, vocab_size, share.kv_tokens, share.device, "plain")
     return plain, KernelReport("plain", reason)
-
-
-def graph_rows(max_concurrency: int) -> int:
-    """The most rows that a graph has: a token for each sequence, and as many for drafts."""
-    return min(512, max(32, 16 * -(-2 * max_concurrency // 16)))
 
 
 def _run_trials(

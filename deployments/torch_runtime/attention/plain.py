@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from deployments.budgets import MAX_GATHERED_CELLS
 from deployments.engine.interfaces import Chunk
 from deployments.torch_runtime.attention import AttentionOptions, BatchSequence
 
 _PADDING_ALLOWANCE = 512  # cells: reading this much padding costs less than another attention call
-_MAX_GROUP_CELLS = 16384  # copied at a time, unless one sequence has more
 _MAX_SCORES = 1 << 23  # held at a time where SDPA cannot be used
 
 
@@ -134,7 +134,7 @@ def _group(starts_and_counts: Sequence[tuple[int, int]]) -> list[list[int]]:
     longest = allowance = 0
     for length, i in sorted(decodes, reverse=True):
         allowance += length // 4 - (longest - length)
-        if not longest or allowance < 0 or (len(groups[-1]) + 1) * longest > _MAX_GROUP_CELLS:
+        if not longest or allowance < 0 or (len(groups[-1]) + 1) * longest > MAX_GATHERED_CELLS:
             groups.append([])
             longest, allowance = length, _PADDING_ALLOWANCE
         groups[-1].append(i)
