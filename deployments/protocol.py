@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 from deployments.model_info import ModelInfo
 
 FinishReason = Literal["stop", "length"]
-ToolFormat = Literal["hermes", "llama3", "mistral", "mistral_args"]
+ToolFormat = str  # the name of a reply format, or PARSED_BY_REPLICA
+PARSED_BY_REPLICA = "response_template"  # the reply's deltas carry `events`
 
 
 @dataclass(frozen=True)
@@ -101,8 +102,8 @@ class Opening:
 
     worker: str
     prompt_text: str = ""  # with `echo`
-    tool_format: ToolFormat | None = None  # None: the reply holds no tool calls
-    in_reasoning: bool = False  # the prompt ends inside `<think>`
+    tool_format: ToolFormat | None = None  # None: the prompt is no conversation
+    in_reasoning: bool = False  # the prompt ends inside the reasoning
     from_cache: bool | None = None  # None: no response cache was asked
     version: str = ""  # of its deployment; a reply resumes only on the same
 

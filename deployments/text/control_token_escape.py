@@ -6,7 +6,7 @@ control tokens as tokens, and spells the marked ones out.
 
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from deployments.engine.interfaces import MARKERS, Tokenizer
@@ -16,14 +16,18 @@ _MARK = str(secrets.randbits(128))
 
 
 class ControlTokenEscape:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, turn_tokens: Collection[str] = ()) -> None:
+        """`turn_tokens` are escaped too, although the tokenizer does not call them special."""
         self._tokenizer = tokenizer
         controls = tokenizer.control_tokens.keys()
+        turns = set(turn_tokens) - controls
         self._split = re.compile(f"({_any_of(controls)})").split
         self._starts = {
-            False: re.compile(f"(?={_any_of(controls)}).", re.DOTALL),
-            True: re.compile(f"(?={_any_of(controls - MARKERS)}).", re.DOTALL),
+            False: re.compile(f"(?={_any_of(controls | turns)}).", re.DOTALL),
+            True: re.compile(f"(?={_any_of(controls - MARKERS | turns)}).", re.DOTALL),
         }
+        # A tokenizer always finds such a token, unless its halves are encoded apart.
+        self._halve = re.compile(f"{_MARK}(?={_any_of(text[1:] for text in turns)})").split
 
     def mark(self, value: Any, keep_markers: bool = False) -> Any:
         """A copy of a JSON value with the control tokens in all its strings marked."""
@@ -46,7 +50,8 @@ class ControlTokenEscape:
             if index % 2:
                 ids.append(self._tokenizer.control_tokens[part])
             elif part:
-                ids += self._tokenizer.encode(unmark(part), controls=False)
+                for text in self._halve(part):
+                    ids += self._tokenizer.encode(unmark(text), controls=False)
         return ids
 
 

@@ -1,14 +1,18 @@
 """A loaded generative model: turns each request into a Job for its engine. Needs no Ray."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping, Sequence
+import math
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from deployments.engine.detokenizer import Detokenizer
 from deployments.engine.interfaces import Job, LoadedModel
-from deployments.errors import InvalidRequest
+from deployments.errors import InvalidRequest, PromptTooLong
 from deployments.protocol import (
+    PARSED_BY_REPLICA,
     Constraint,
     Conversation,
     Delta,
@@ -18,9 +22,11 @@ from deployments.protocol import (
     Prompt,
     merge,
 )
+from deployments.sizing.model_sampling import model_sampling
 from deployments.specs import ActionSpec, Share, TextSpec
-from deployments.text.constraints import build_grammar
+from deployments.text.constraints import build_grammar, holds_calls
 from deployments.text.control_token_escape import ControlTokenEscape, last_characters, unmark
+from deployments.text.response_template import TemplateParser
 from deployments.text.template import ChatTemplate, Rendered
 
 MAX_CHARS_PER_TOKEN = 32  # a text longer than this allows is refused without being tokenised
@@ -33,10 +39,11 @@ class TextModel:
         self.max_context = share.max_context
         self._vocab_size = loaded.vocab_size
         self._worker = worker
-        self._escape = ControlTokenEscape(self.tokenizer)
+        self._model_sampling = model_sampling(spec)
         self.template: ChatTemplate | None = None
         if source := spec.chat_template or self.tokenizer.chat_template:
-            self.template = ChatTemplate(source, self.tokenizer.template_tokens, self._escape)
+            self.template = ChatTemplate(source, self.tokenizer)
+        self._escape = self.template.escape if self.template else ControlTokenEscape(self.tokenizer)
         self.reply_format = self.template.format_name if self.template else None
         self.reply_format_reason = self.template.format_reason if self.template else None
         self.reconfigure(spec)
@@ -44,17 +51,18 @@ class TextModel:
     def reconfigure(self, spec: TextSpec) -> None:
         """Apply the sampling defaults and limits of `spec` to the requests from now on."""
         self._spec = spec
-        self._defaults = spec.default_sampling()
+        self._defaults = spec.default_sampling(self._model_sampling)
         self._eos_ids = self.tokenizer.eos_ids | set(spec.eos_token_ids)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
         """The reply's deltas. The first carries the Opening. Closing the generator aborts."""
-        job, opening = await asyncio.to_thread(self._prepare, request)
+        job, opening, parser = await asyncio.to_thread(self._prepare, request)
         try:
             async with aclosing(self.engine.generate(job)) as deltas:
-                yield replace(await anext(deltas), opening=opening)
+                first = replace(await anext(deltas), opening=opening)
+                yield parser.with_events(first) if parser else first
                 async for delta in deltas:
-                    yield delta
+                    yield parser.with_events(delta) if parser else delta
         except InvalidRequest as error:
             if error.field is None and job.grammar:  # the engine does not know where it came from
                 error.field = request.constraint.field if request.constraint else "tools"
@@ -65,17 +73,13 @@ class TextModel:
 
     async def warm_up(self) -> str:
         """Pay the first request's one-off costs now. Returns a few tokens of real output."""
-        if self.template and self._spec.kind == "chat":
-            with suppress(InvalidRequest):
-                hello = Conversation([{"role": "user", "content": "Hello"}])
-                await asyncio.to_thread(self.template.render, hello)
         request = GenerateRequest("Hello", {"temperature": 0}, max_tokens=4)
         with suppress(InvalidRequest):  # a tokenizer without grammar support still serves
             await self.complete(replace(request, constraint=Constraint("choice", ["a"], "")))
         return (await self.complete(request)).text
 
     def tokenize(self, prompt: Prompt, add_bos: bool = True) -> list[int]:
-        return self._encode(prompt, add_bos and isinstance(prompt, str))[0]
+        return self._encode(prompt, self._render(prompt).text, add_bos and isinstance(prompt, str))
 
     def detokenize(self, ids: Sequence[int]) -> str:
         """The text with its control tokens, so that it reverses `tokenize`."""
@@ -89,53 +93,60 @@ class TextModel:
 
     def tokenizer_info(self) -> dict[str, Any]:
         """The named special tokens and the chat template, as in `tokenizer_config.json`."""
-        template = self._spec.chat_template or self.tokenizer.chat_template
-        if isinstance(template, Mapping):
-            template = template.get("default") or next(iter(template.values()))
         return {
-            **dict.fromkeys(("bos_token", "eos_token", "pad_token")),
+            **dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token")),
             **self.tokenizer.template_tokens,
-            "chat_template": template,
+            "chat_template": self.template.source if self.template else None,
             "model_max_length": self.max_context,
         }
 
-    def _prepare(self, request: GenerateRequest) -> tuple[Job, Opening]:
-        keep = self._tokens_to_keep(request)
-        ids, rendered = self._encode(request.prompt, request.add_special_tokens, keep is not None)
+    def _prepare(self, request: GenerateRequest) -> tuple[Job, Opening, TemplateParser | None]:
+        prompt, keep = request.prompt, self._tokens_to_keep(request)
+        rendered = self._render(prompt, request.constraint is not None)
+        ids = self._encode(prompt, rendered.text, request.add_special_tokens, keep is not None)
+        echo = unmark(rendered.text) if request.echo else ""
         if keep is not None and len(ids) > keep:
-            ids, rendered = ids[-keep:], replace(rendered, text="")
+            ids, echo = ids[-keep:], ""
+        job = self._job(request, ids, rendered)
+        echo = (echo or self.detokenize(ids)) if request.echo else ""
+
+        parser, format_name = None, rendered.format.name if rendered.format else None
+        if rendered.response_template and isinstance(prompt, Conversation):
+            format_name = PARSED_BY_REPLICA
+            parser = TemplateParser(rendered.response_template, rendered.text, prompt.tools)
+            parser.feed(self._resumed_text(job), final=False)
+        return job, Opening(self._worker, echo, format_name, rendered.in_reasoning), parser
+
+    def _job(self, request: GenerateRequest, ids: list[int], rendered: Rendered) -> Job:
         self._check_length(len(ids), request)
         sampling = replace(self._defaults, **request.sampling)
         self._check_ids(list(sampling.logit_bias), "logit_bias")
         self._check_ids(request.stop_token_ids, "stop_token_ids")
         conversation = request.prompt if isinstance(request.prompt, Conversation) else None
-        tool_format, in_reasoning = rendered.tool_format, rendered.in_reasoning
         limits = request.max_tokens, self._spec.max_output_tokens, self.max_context - len(ids)
-        job = Job(
+        max_tokens = min(limit for limit in limits if limit is not None)
+        end_ids = self._control_ids(rendered.format.end_tokens if rendered.format else ())
+        reply = conversation, rendered.format, rendered.in_reasoning, rendered.may_think
+        scores_prompt = request.echo and request.logprobs is not None and not request.resume_ids
+        return Job(
             prompt_ids=ids,
-            max_tokens=min(limit for limit in limits if limit is not None),
+            max_tokens=max_tokens,
             sampling=sampling,
-            eos_ids=frozenset() if request.ignore_eos else self._eos_ids,
+            eos_ids=frozenset() if request.ignore_eos else self._eos_ids | end_ids,
             stop=request.stop,
-            grammar=build_grammar(
-                self.tokenizer, request.constraint, conversation, tool_format, in_reasoning
-            ),
+            grammar=build_grammar(self.tokenizer, request.constraint, *reply),
             logprobs=request.logprobs,
-            prompt_logprobs=request.echo
-            and request.logprobs is not None
-            and not request.resume_ids,
+            prompt_logprobs=scores_prompt,
             deadline=request.deadline,
             resume_ids=request.resume_ids,
             prefix_reuse=self._spec.prefix_reuse,
             speculation=self._spec.speculation,
             client=request.client,
-            min_tokens=request.min_tokens,
+            min_tokens=min(request.min_tokens, max_tokens),
             stop_ids=frozenset(request.stop_token_ids),
             include_stop_text=request.include_stop_text,
-            shown_ids=self._shown_ids(request),
+            shown_ids=self._shown_ids(request, rendered),
         )
-        echo = (unmark(rendered.text) or self.detokenize(ids)) if request.echo else ""
-        return job, Opening(self._worker, echo, tool_format, in_reasoning)
 
     def _tokens_to_keep(self, request: GenerateRequest) -> int | None:
         if request.truncate_prompt_tokens != -1:
@@ -147,17 +158,28 @@ class TextModel:
             raise InvalidRequest(message, "max_tokens")
         return min(self.max_context - reply, self._spec.max_input_tokens or self.max_context)
 
-    def _shown_ids(self, request: GenerateRequest) -> frozenset[int]:
-        """The control tokens that stay in the reply's text, where stop strings can match them."""
-        controls = self.tokenizer.control_tokens
+    def _shown_ids(self, request: GenerateRequest, rendered: Rendered) -> frozenset[int]:
+        """The control tokens that stay in the text, for stop strings and the reply's parser."""
         if not request.skip_special_tokens:
-            return frozenset(controls.values())
+            return frozenset(self.tokenizer.control_tokens.values())
         names = [name for stop in request.stop for name in self._escape.controls_in(stop)]
-        return frozenset(controls[name] for name in names)
+        if rendered.response_template:
+            names += rendered.response_template.markers
+        elif rendered.format and isinstance(request.prompt, Conversation):
+            names += rendered.format.reply_markers
+            names += rendered.format.call_markers if request.prompt.tools else ()
+        return self._control_ids(names)
 
-    def _encode(
-        self, prompt: Prompt, add_bos: bool | None, truncates: bool = False
-    ) -> tuple[list[int], Rendered]:
+    def _control_ids(self, names: Sequence[str]) -> frozenset[int]:
+        controls = self.tokenizer.control_tokens
+        return frozenset(controls[name] for name in names if name in controls)
+
+    def _resumed_text(self, job: Job) -> str:
+        """What the client has been sent of the reply."""
+        decode = partial(self.tokenizer.decode, shown=job.shown_ids)
+        return "".join(map(Detokenizer(decode, job.prompt_ids, job.stop).push, job.resume_ids))
+
+    def _render(self, prompt: Prompt, constrained: bool = False) -> Rendered:
         if isinstance(prompt, Conversation):
             if self.template is None:
                 raise InvalidRequest(
@@ -165,28 +187,31 @@ class TextModel:
                     "`chat_template` in its config",
                     "model",
                 )
-            rendered = self.template.render(prompt)
-        elif isinstance(prompt, GameState):
+            return self.template.render(prompt, constrained or holds_calls(prompt))
+        if isinstance(prompt, GameState):
             assert isinstance(self._spec, ActionSpec)
             state = self._escape.mark(prompt.text)
-            rendered = Rendered(self._spec.prompt_template.replace("{state}", state))
-        elif isinstance(prompt, str):
-            rendered = Rendered(prompt)
-        else:
-            self._check_ids(prompt, "prompt")
-            return list(prompt), Rendered("")
+            return Rendered(self._spec.prompt_template.replace("{state}", state))
+        return Rendered(prompt if isinstance(prompt, str) else "")
 
-        text, most_chars = rendered.text, MAX_CHARS_PER_TOKEN * self.max_context
+    def _encode(
+        self, prompt: Prompt, text: str, add_bos: bool | None, truncates: bool = False
+    ) -> list[int]:
+        if not isinstance(prompt, str | Conversation | GameState):
+            self._check_ids(prompt, "prompt")
+            return list(prompt)
+        most_chars = MAX_CHARS_PER_TOKEN * self.max_context
         if (chars := len(unmark(text))) > most_chars:
             if not truncates:
-                limit = f"the context holds {self.max_context}"
-                raise _too_long(f"{chars} characters", limit, prompt)
+                least = math.ceil(chars / MAX_CHARS_PER_TOKEN)
+                why = f"that is the least for its {chars} characters"
+                raise _too_long(prompt, least, self.max_context, why)
             text = last_characters(text, 2 * most_chars)
         if isinstance(prompt, str):
             # Whoever sends a bare prompt is writing the template, so its control tokens count.
-            return self.tokenizer.encode(text, add_bos=add_bos is not False), rendered
+            return self.tokenizer.encode(text, add_bos=add_bos is not False)
         bos = self.tokenizer.encode("", add_bos=True) if add_bos else []
-        return bos + self._escape.encode(text), rendered
+        return bos + self._escape.encode(text)
 
     def _check_length(self, length: int, request: GenerateRequest) -> None:
         prompt, cap = request.prompt, self._spec.max_input_tokens
@@ -195,10 +220,10 @@ class TextModel:
         # A cut action list would be a wrong one, so there the whole answer must fit.
         reply = (request.max_tokens or 0) if isinstance(prompt, GameState) else 1
         if length + reply > self.max_context:
-            limit = f"it must leave room for the reply in a context of {self.max_context}"
-            raise _too_long(f"{length} tokens", limit, prompt)
+            why = f"it must leave room for the reply in a context of {self.max_context} tokens"
+            raise _too_long(prompt, length, self.max_context - reply, why)
         if cap is not None and length > cap:
-            raise _too_long(f"{length} tokens", f"max_input_tokens allows {cap}", prompt)
+            raise _too_long(prompt, length, cap, f"max_input_tokens allows {cap} tokens")
 
     def _check_ids(self, ids: Sequence[int], field: str) -> None:
         for token in ids:
@@ -211,6 +236,7 @@ def _field_of(prompt: Prompt) -> str:
     return {Conversation: "messages", GameState: "state"}.get(type(prompt), "prompt")
 
 
-def _too_long(size: str, limit: str, prompt: Prompt) -> InvalidRequest:
-    message = f"the prompt has {size}, but {limit} tokens"
-    return InvalidRequest(message, _field_of(prompt), "context_length_exceeded")
+def _too_long(prompt: Prompt, tokens: int, maximum: int, why: str) -> PromptTooLong:
+    """Coding agents shorten their history only when they see these opening words."""
+    message = f"prompt is too long: {tokens} tokens > {maximum} maximum; {why}"
+    return PromptTooLong(message, _field_of(prompt), tokens, maximum)

@@ -1,15 +1,23 @@
-"""Renders a conversation with a model's chat template, in Jinja's sandbox."""
+"""Turns a conversation into a prompt with a chat template, and says how to read the reply."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import UndefinedError
 
+from deployments.engine.interfaces import Tokenizer
 from deployments.errors import InvalidRequest
-from deployments.protocol import Conversation, ToolFormat
-from deployments.text import tools
+from deployments.protocol import PARSED_BY_REPLICA, Conversation
+from deployments.text import recognition, tools
 from deployments.text.control_token_escape import ControlTokenEscape, unmark
-from deployments.text.tools import Message
+from deployments.text.formats import GENERIC
+from deployments.text.formats.base import Message, ReplyFormat
+from deployments.text.history import render_whole
+from deployments.text.recognition import ToolSupport
+from deployments.text.renderer import Renderer
+from deployments.text.response_template import ResponseTemplate
+from deployments.text.thinking import Thinking
 
 # The renderer's own arguments. A client must not replace the template, for one.
 _RESERVED = frozenset(
@@ -21,80 +29,99 @@ _RESERVED = frozenset(
 @dataclass(frozen=True)
 class Rendered:
     text: str  # still marked: encode it with the ControlTokenEscape
-    tool_format: ToolFormat | None = None
-    in_reasoning: bool = False  # the text ends between the think tags
+    format: ReplyFormat | None = None  # None: the prompt is no conversation
+    response_template: ResponseTemplate | None = None  # it parses the reply, in the format's place
+    in_reasoning: bool = False  # the text ends inside the reasoning
+    may_think: bool = False  # the model may open its reply with reasoning
 
 
 class ChatTemplate:
-    def __init__(
-        self,
-        templates: str | Mapping[str, str],
-        tokens: Mapping[str, str],
-        escape: ControlTokenEscape,
-    ) -> None:
+    def __init__(self, templates: str | Mapping[str, str], tokenizer: Tokenizer) -> None:
         named = {"default": templates} if isinstance(templates, str) else templates
-        self._default = named.get("default") or next(iter(named.values()))
-        self._with_tools = named.get("tool_use", self._default)
-        self._tool_format = tools.detect_format(self._with_tools)
-        self.format_name = self._tool_format or "generic"
-        self.format_reason = None if self._tool_format else "its template has no known tool format"
-        self._tokens = tokens
-        self._escape = escape
+        self.source = named.get("default") or next(iter(named.values()))
+        self._tokens = tokenizer.template_tokens
+        plain = Renderer(self.source, self._tokens)
+        with_tools = Renderer(named.get("tool_use", self.source), self._tokens)
+        fitted = plain.fitted_to_text()
+        self._shows_text = fitted is not None  # if not, no repair of a conversation can help
+        plain, with_tools = fitted or plain, with_tools.fitted_to_text() or with_tools
 
-    def render(self, conversation: Conversation) -> Rendered:
+        self._support = recognition.recognise(with_tools)
+        self.format = self._support.format
+        self.format_name, self.format_reason = self.format.name, self._support.reason
+        self._response_template: ResponseTemplate | None = None
+        self._response_template_reads_calls = False
+        if spec := getattr(tokenizer, "response_template", None):
+            self._try_response_template(spec, with_tools, tokenizer)
+
+        turns, opener = self.format.fit_history(recognition.SAMPLE_TURNS), self.format.thought[0]
+        self._plain = plain.fitted_to_reasoning(turns, opener)
+        self._with_tools = with_tools.fitted_to_reasoning(turns, opener)
+        self._thinking = Thinking(plain, self.format)
+        self.escape = ControlTokenEscape(tokenizer, self.format.turn_tokens)
+
+    def render(self, conversation: Conversation, constrained: bool = False) -> Rendered:
+        """`constrained` tells that a grammar will hold the reply to a format of ours."""
         if clash := sorted(conversation.template_kwargs.keys() & {*_RESERVED, *self._tokens}):
             raise InvalidRequest(f"'{clash[0]}' cannot be set here", "chat_template_kwargs")
-        mark = self._escape.mark
-        # Templates find a past reply's reasoning by its markers, so those stay.
-        messages = [mark(m, keep_markers=m["role"] == "assistant") for m in conversation.messages]
-        offered = mark(conversation.tools)
-        if self._tool_format and (offered or self._with_tools is self._default):
-            template, messages = self._with_tools, tools.fit_history(messages, self._tool_format)
-        else:
-            template, messages, offered = self._default, tools.as_plain_turns(messages, offered), []
+        support, response_template = self._support, None
+        if not constrained and (self._response_template_reads_calls or not conversation.tools):
+            response_template = self._response_template
+            if self._response_template_reads_calls:
+                support = ToolSupport(self.format, renders_calls=True)
         try:
-            try:
-                text = self._apply(template, messages, offered, conversation)
-            except TemplateError:
-                if len(messages) < 2 or (messages[0]["role"], messages[1]["role"]) != _OPENING:
-                    raise
-                text = self._apply(template, _fold_system(messages), offered, conversation)
+            variables = self._thinking.variables(conversation.reasoning_effort)
+            variables |= self.escape.mark(conversation.template_kwargs)
+            text = self._prompt(conversation, support, variables)
         except Exception as error:  # a template is a program, and raises what it likes
             cause = unmark(str(error)).partition("\n")[0]
             raise InvalidRequest(f"the chat template refuses these: {cause}", "messages") from None
-        begun = messages[-1]["content"] if conversation.continue_final_message else ""
-        return Rendered(
-            text,
-            (self._tool_format or "hermes") if conversation.tools else None,
-            text.rstrip().endswith("<think>") or begun.rfind("<think>") > begun.rfind("</think>"),
-        )
+        text, in_reasoning, may_think = self._thinking.at_end(text, conversation, variables)
+        return Rendered(text, self.format, response_template, in_reasoning, may_think)
 
-    def _apply(
-        self,
-        template: str,
-        messages: Sequence[Message],
-        offered: Sequence[Message],
-        conversation: Conversation,
+    def _prompt(
+        self, conversation: Conversation, support: ToolSupport, variables: Mapping[str, Any]
     ) -> str:
-        # Imported here: a model without chat requests need not pay for transformers.
-        from transformers.utils.chat_template_utils import render_jinja_template
+        mark = self.escape.mark
+        # Templates find a past reply's reasoning by its markers, so those stay.
+        messages = [mark(m, keep_markers=m["role"] == "assistant") for m in conversation.messages]
+        offered, renderer = mark(conversation.tools), self._with_tools
+        is_generic = support.format is GENERIC and not support.renders_calls
+        if is_generic or not (offered or renderer.source == self.source):
+            renderer = self._plain
+            messages = tools.results_as_text(tools.calls_as_text(messages, GENERIC))
+        elif not support.renders_calls:
+            messages = tools.calls_as_text(messages, support.format)
+        if offered and (is_generic or support.example):
+            messages, offered = tools.with_tool_prompt(messages, offered, support.example), []
 
-        texts, _ = render_jinja_template(
-            [messages],
-            tools=offered or None,
-            chat_template=template,
-            add_generation_prompt=conversation.add_generation_prompt,
-            continue_final_message=conversation.continue_final_message,
-            **self._tokens,
-            **self._escape.mark(conversation.template_kwargs),
-        )
-        return texts[0]
+        def render(messages: Sequence[Message]) -> str:
+            turns = support.format.fit_history(messages)
+            ending = conversation.add_generation_prompt, conversation.continue_final_message
+            try:
+                return renderer.render(turns, offered, *ending, variables)
+            except (UndefinedError, TypeError):
+                return renderer.render(turns, tools.with_optional_keys(offered), *ending, variables)
 
+        if not self._shows_text:
+            return render(messages)
+        return render_whole(messages, render, support.format)
 
-_OPENING = ("system", "user")
-
-
-def _fold_system(messages: Sequence[Message]) -> list[Message]:
-    """For a template that has no system role: its text opens the first user turn."""
-    system, user, *rest = messages
-    return [{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest]
+    def _try_response_template(
+        self, spec: Mapping[str, Any], renderer: Renderer, tokenizer: Tokenizer
+    ) -> None:
+        """Use the maker's, unless it only describes a known format, whose arguments can stream."""
+        try:
+            template = ResponseTemplate(spec, tokenizer.control_tokens)
+        except (ValueError, TypeError) as error:
+            if self.format_reason:
+                self.format_reason += f", and its response_template is not valid: {error}"
+            return
+        sample = recognition.sample_reply(renderer, self.format)
+        reads_calls = recognition.lists_tools(renderer) and template.reads_call(sample)
+        if self.format is not GENERIC and not reads_calls:
+            return
+        if self.format is GENERIC or not template.describes(self.format, sample):
+            self._response_template, self._response_template_reads_calls = template, reads_calls
+            if reads_calls:
+                self.format_name, self.format_reason = PARSED_BY_REPLICA, None

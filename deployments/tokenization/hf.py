@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from llguidance import LLTokenizer
-from transformers import AutoTokenizer
 
 from deployments.engine.interfaces import MARKERS
 from deployments.errors import InvalidRequest, LoadError
@@ -28,6 +27,7 @@ class HfTokenizer:
         self._hidden = {i for text, i in self.control_tokens.items() if text not in MARKERS}
         self.eos_ids = frozenset({*eos_ids, tokenizer.eos_token_id} - {None})
         self.chat_template = tokenizer.chat_template
+        self.response_template = getattr(tokenizer, "response_template", None)
         self.template_tokens = tokenizer.special_tokens_map
         if self._fast:
             self._fast.no_truncation()
@@ -37,6 +37,8 @@ class HfTokenizer:
 
     @classmethod
     def load(cls, folder: Path, trust_remote_code: bool = False) -> "HfTokenizer":
+        from transformers import AutoTokenizer  # seconds, which a model without one need not pay
+
         try:
             # With `mistral_common` installed, a `tekken.json` selects a class with another API.
             tokenizer = AutoTokenizer.from_pretrained(
@@ -47,6 +49,9 @@ class HfTokenizer:
         # Given a config and no vocabulary, transformers makes up a tokenizer with no words.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
             raise LoadError(f"{folder} has no tokenizer.json or other vocabulary file")
+        # A multimodal checkpoint may keep its template only where its processor reads it.
+        if not tokenizer.chat_template and (file := folder / "chat_template.json").is_file():
+            tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
         return cls(tokenizer, _configured_eos_ids(folder))
 
     def encode(self, text: str, *, add_bos: bool = False, controls: bool = True) -> list[int]:

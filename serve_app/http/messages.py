@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from deployments.errors import InvalidRequest
 from deployments.protocol import Conversation
-from serve_app.http.limits import MAX_MESSAGES, MAX_TOOLS, Body, SchemaSized
+from serve_app.http.limits import MAX_MESSAGES, MAX_TOOLS, Body, ToolsSized
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -131,7 +131,7 @@ class AllowedToolsChoice(BaseModel):
 
 class ConversationBody(Body):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS), SchemaSized] | None = None
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS), ToolsSized] | None = None
     tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedToolsChoice | None = None
     parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = None

@@ -1,30 +1,19 @@
 """Splits a chat reply's raw text into reasoning, content and tool calls, as it streams.
 
 The result is the same however the text is cut into deltas. It runs in the ingress, so its state
-outlives a replica.
+outlives a replica. The reply's format finds the parts; here they get their ids and are trimmed.
 """
 
-import json
-import re
 import secrets
-from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
-from pydantic_core import from_json
-
-from deployments.engine.detokenizer import partial_match
-from deployments.protocol import Conversation, Delta, ToolFormat
-
-_THINK, _END_THINK, _END_CALL = "<think>", "</think>", "</tool_call>"
-_CALL_MARKERS: dict[ToolFormat, str] = {
-    "hermes": "<tool_call>",
-    "llama3": "<|python_tag|>",
-    "mistral": "[TOOL_CALLS]",
-    "mistral_args": "[TOOL_CALLS]",
-}
-_AFTER_CALL = re.compile(rf"\s*(?:{_END_CALL}|;)?\s*")
-_JSON_START = re.compile(r"\s*(?:([^\s\[{]+)\[ARGS\]\s*)?(?=[\[{])")
+from deployments.protocol import PARSED_BY_REPLICA, Conversation, Delta, ReplyEvent
+from deployments.text.formats import FORMATS, GENERIC
+from deployments.text.formats.base import THINK
+from deployments.text.formats.reply import Reply
+from deployments.text.formats.stream import Parse
 
 
 @dataclass(frozen=True)
@@ -40,152 +29,124 @@ class CallDelta:
 
 @dataclass(frozen=True)
 class Parts:
+    """In the reply's order: a delta of a call that was open before, the texts, the new calls."""
+
     reasoning: str
     content: str
     calls: list[dict[str, Any]]  # those that are now complete, in OpenAI's form
     call_deltas: list[CallDelta]
 
 
+@dataclass
+class _OpenCall:
+    head: CallDelta
+    arguments: list[str] = field(default_factory=list)
+    sent: int | None = None  # how many of `arguments`; None until the call's first delta
+
+
 class ReplyParser:
-    """With `verbatim`, the reasoning keeps its tags and spacing."""
+    """With `verbatim`, the reasoning keeps its spacing, between `<think>` tags in any format.
+
+    A call that is malformed or cut short is never in `calls`. Its text becomes content, also if
+    some of its deltas have been sent.
+    """
 
     def __init__(self, conversation: Conversation, verbatim: bool = False) -> None:
         self.calls: list[dict[str, Any]] = []
         self._conversation = conversation
         self._verbatim = verbatim
-        self._tools: _CallParser | None = None
+        self._reading: Parse[None] | None = None
+        self._reasoning = _Trimmer(skips=not verbatim, holds=not verbatim)
+        self._content = _Trimmer(skips=False, holds=bool(conversation.tools))
+        self._call: _OpenCall | None = None
+        self._announced = 0  # calls that have had a delta
 
     def feed(self, delta: Delta) -> Parts:
-        if opening := delta.opening:
-            self._thoughts = _ThoughtSplitter(opening.in_reasoning, self._verbatim)
-            if opening.tool_format:
-                names = {tool["function"]["name"] for tool in self._conversation.tools}
-                self._tools = _CallParser(opening.tool_format, names)
-        final = delta.finish_reason is not None
-        reasoning, content = self._thoughts.feed(delta.text, final)
-        content, calls = self._tools.feed(content, final) if self._tools else (content, [])
-        if not self._conversation.parallel_tool_calls:
-            calls = calls[: 1 - len(self.calls)]
-        deltas = [
-            CallDelta(index, call["id"], **call["function"], opens=True)
-            for index, call in enumerate(calls, len(self.calls))
-        ]
-        self.calls += calls
-        return Parts(reasoning, content, calls, deltas)
+        calls_before = len(self.calls)
+        deltas: list[CallDelta] = []
+        for kind, group in groupby(self._events(delta), lambda event: event.kind):
+            text = "".join(event.text for event in group)
+            if kind == "content":
+                self._content.write(text)
+            elif kind == "reasoning":
+                self._reasoning.write(text)
+            elif kind == "reasoning_start":
+                self._reasoning.write(text + THINK[0] if self._verbatim else "")
+            elif kind == "reasoning_end":
+                self._reasoning.write(THINK[1] if self._verbatim else "")
+                self._content.skips = not self._verbatim
+            else:
+                deltas += self._follow_call(kind, text)
+        deltas += self._unsent()
+        content = self._content.read(with_held=delta.finish_reason is not None)
+        return Parts(self._reasoning.read(), content, self.calls[calls_before:], deltas)
 
     def finish_reason(self, delta: Delta) -> str | None:
         return "tool_calls" if self.calls and delta.finish_reason == "stop" else delta.finish_reason
 
+    def _events(self, delta: Delta) -> list[ReplyEvent] | tuple[ReplyEvent, ...]:
+        if (opening := delta.opening) and opening.tool_format != PARSED_BY_REPLICA:
+            tools = self._conversation.tools if opening.tool_format else ()
+            continued = self._conversation.continue_final_message
+            self._reply = Reply(tools, opening.in_reasoning, continued)
+            self._reading = FORMATS[opening.tool_format or GENERIC.name].read(self._reply)
+        if self._reading is None:
+            return delta.events
+        self._reply.stream.push(delta.text, ended=delta.finish_reason is not None)
+        next(self._reading, None)
+        events, self._reply.events = self._reply.events, []
+        return events
 
-class _ThoughtSplitter:
-    """Reasoning is what a reply opens with, between the think tags."""
+    def _follow_call(self, kind: str, text: str) -> list[CallDelta]:
+        if kind == "call_start":
+            if self._conversation.parallel_tool_calls or not self.calls:
+                head = CallDelta(self._announced, f"call_{secrets.token_hex(12)}", text, "", True)
+                self._call = _OpenCall(head)
+            return []
+        deltas = []
+        if self._call and kind == "arguments":
+            self._call.arguments.append(text)
+        elif self._call and kind == "call_end":
+            deltas, head = self._unsent(), self._call.head
+            function = {"name": head.name, "arguments": "".join(self._call.arguments)}
+            self.calls.append({"id": head.id, "type": "function", "function": function})
+        if kind != "arguments":
+            self._call = None
+        if kind == "call_end":
+            self._content.drop_space()
+        return deltas
 
-    def __init__(self, in_reasoning: bool, verbatim: bool) -> None:
-        self._state = "thinking" if in_reasoning else "opening"
-        self._verbatim = verbatim
-        self._trim = in_reasoning and not verbatim  # the space that follows a tag
-        self._buffer = ""
-
-    def feed(self, text: str, final: bool) -> tuple[str, str]:
-        self._buffer += text
-        thought = ""
-        if self._state == "opening":
-            start = self._buffer.lstrip()
-            if start.startswith(_THINK):
-                self._state = "thinking"
-                thought = self._skip(self._buffer.index(_THINK) + len(_THINK))
-            elif final or not _THINK.startswith(start):
-                self._state = "answering"
-        if self._state == "thinking":
-            if (end := self._buffer.find(_END_THINK)) < 0:
-                end = len(self._buffer) if final else partial_match(self._buffer, [_END_THINK])
-                keep_space = final and self._verbatim
-                return thought + self._take(end if keep_space else self._rstrip(end)), ""
-            self._state = "answering"
-            thought += self._take(self._rstrip(end))
-            thought += self._skip(self._buffer.index(_END_THINK) + len(_END_THINK))
-        return thought, self._take(len(self._buffer)) if self._state == "answering" else ""
-
-    def _rstrip(self, end: int) -> int:
-        return len(self._buffer[:end].rstrip())
-
-    def _take(self, end: int) -> str:
-        text, self._buffer = self._buffer[:end], self._buffer[end:]
-        text = text.lstrip() if self._trim else text
-        self._trim &= not text
-        return text
-
-    def _skip(self, end: int) -> str:
-        tag = self._take(end)
-        self._trim = not self._verbatim
-        return tag if self._verbatim else ""
+    def _unsent(self) -> list[CallDelta]:
+        if (call := self._call) is None or call.sent == len(call.arguments):
+            return []
+        opens, text = call.sent is None, "".join(call.arguments[call.sent :])
+        call.sent = len(call.arguments)
+        self._announced += opens
+        return [replace(call.head, arguments=text, opens=opens)]
 
 
-class _CallParser:
-    """A call is sent once its JSON is whole. What turns out not to be one is sent as content."""
+class _Trimmer:
+    """Collects text, without the whitespace that only sets a tag apart."""
 
-    def __init__(self, tool_format: ToolFormat, names: Collection[str]) -> None:
-        self._marker = _CALL_MARKERS[tool_format]
-        self._bare = tool_format == "llama3"  # its calls may be JSON with no marker
-        self._names = names
-        self._buffer = ""
-        self._in_prose = False
-        self._after_call = False
+    def __init__(self, skips: bool, holds: bool) -> None:
+        self.skips = skips  # whitespace, until the next text
+        self._holds = holds  # trailing whitespace, until more text follows
+        self._ready: list[str] = []
+        self._held: list[str] = []
 
-    def feed(self, text: str, final: bool) -> tuple[str, list[dict[str, Any]]]:
-        self._buffer += text
-        content = ""
-        calls: list[dict[str, Any]] = []
-        while True:
-            if self._after_call:
-                rest = _AFTER_CALL.sub("", self._buffer, count=1)
-                if _END_CALL.startswith(rest):  # unless more comes, a closing tag that was cut
-                    return content, calls
-                self._buffer, self._after_call, self._in_prose = rest, False, False
-            bare = self._bare and not self._in_prose and self._buffer.lstrip().startswith("{")
-            start = self._buffer.find("{" if bare else self._marker)
-            if start < 0:
-                safe = self._buffer[: partial_match(self._buffer, [self._marker])].rstrip()
-                return content + self._take(len(self._buffer if final else safe)), calls
-            prose = len(self._buffer[:start].rstrip())
-            content += self._take(prose)
-            start -= prose
-            try:
-                found, end = self._read(start if bare else start + len(self._marker), bare)
-            except (ValueError, RecursionError) as error:
-                if isinstance(error, json.JSONDecodeError) and not final:  # more may come
-                    return content, calls
-                content += self._take(start + 1)
-            else:
-                calls += found
-                self._buffer, self._after_call = self._buffer[end:], True
+    def write(self, text: str) -> None:
+        if self.skips:
+            text = text.lstrip()
+            self.skips = not text
+        if kept := (text.rstrip() if self._holds else text):
+            self._ready += [*self._held, kept]
+            self._held = []
+        if len(kept) < len(text):
+            self._held.append(text[len(kept) :])
 
-    def _take(self, end: int) -> str:
-        text, self._buffer = self._buffer[:end], self._buffer[end:]
-        self._in_prose |= bool(text)
-        return text
+    def drop_space(self) -> None:
+        self._held, self.skips = [], True
 
-    def _read(self, start: int, bare: bool) -> tuple[list[dict[str, Any]], int]:
-        opening = _JSON_START.match(self._buffer, start)
-        if opening is None:
-            raise json.JSONDecodeError("no JSON yet", "", 0)
-        value, end = json.JSONDecoder().raw_decode(self._buffer, opening.end())
-        if opening[1]:
-            value = {"name": opening[1], "arguments": value}
-        calls = [_as_call(each) for each in (value if isinstance(value, list) else [value])]
-        if not calls or (bare and calls[0]["function"]["name"] not in self._names):
-            raise ValueError("not a call")
-        return calls, end
-
-
-def _as_call(value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-        raise ValueError("not a call")
-    arguments = value.get("arguments", value.get("parameters")) or {}
-    if isinstance(arguments, str):  # some models quote them
-        arguments = from_json(arguments)
-    if not isinstance(arguments, dict):
-        raise ValueError("not a call")
-    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-    function = {"name": value["name"], "arguments": text}
-    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+    def read(self, with_held: bool = False) -> str:
+        text, self._ready = "".join(self._ready), []
+        return text + "".join(self._held) if with_held else text

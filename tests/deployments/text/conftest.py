@@ -4,9 +4,9 @@ from transformers import AutoTokenizer
 
 from deployments.backends.llama.model import LlamaModel
 from deployments.backends.llama.tokenizer import LlamaTokenizer
-from deployments.engine.interfaces import MARKERS
 from deployments.tokenization.hf import HfTokenizer
 from tests.support.gguf_files import converted, save_model
+from tests.support.reply_formats import MARKERS
 from tests.support.tiny_tokenizers import save_byte_level
 
 
@@ -24,7 +24,7 @@ def tokenizers(tmp_path_factory):
         else:
             original = AutoTokenizer.from_pretrained(folder)
             special = markers == "special"
-            added = [AddedToken(text, special=special) for text in sorted(MARKERS)]
+            added = [AddedToken(text, special=special) for text in MARKERS]
             original.add_tokens(added, special_tokens=special)
             original.save_pretrained(folder)
         made[f"hf-{markers}"] = HfTokenizer.load(folder)

@@ -10,9 +10,10 @@ import pytest
 
 from deployments.engine.grammar import Grammar
 from deployments.errors import InvalidRequest
-from deployments.protocol import Constraint, Conversation, Delta, Opening
+from deployments.protocol import Constraint, Conversation
 from deployments.text.constraints import build_grammar
-from serve_app.http.output_parser import ReplyParser
+from deployments.text.formats import FORMATS
+from tests.support.reply_formats import SAMPLES, TOOLS, each_format, parse
 
 VOCAB_SIZE = 576
 PLACE = {
@@ -21,34 +22,11 @@ PLACE = {
     "required": ["place"],
     "$defs": {"city": {"enum": ["Oslo", "Zürich"]}},
 }
-TOOLS = [
-    {"type": "function", "function": {"name": "weather", "parameters": PLACE}},
-    {"type": "function", "function": {"name": "weather_now"}},
-]
 STRICT = [{**tool, "function": {**tool["function"], "strict": True}} for tool in TOOLS]
 OSLO = '{"place": "Oslo"}'
-CALLS = {  # one call, and then two
-    "hermes": (
-        f'<tool_call>\n{{"name": "weather", "arguments": {OSLO}}}\n</tool_call>',
-        f'<tool_call>\n{{"name": "weather", "arguments": {OSLO}}}\n</tool_call>\n'
-        '<tool_call>\n{"name": "weather_now", "arguments": {}}\n</tool_call>',
-    ),
-    "llama3": (
-        f'{{"name": "weather", "parameters": {OSLO}}}',
-        f'{{"name": "weather", "parameters": {OSLO}}}; '
-        '{"name": "weather_now", "parameters": {}}',
-    ),
-    "mistral": (
-        f'[TOOL_CALLS] [{{"name": "weather", "arguments": {OSLO}}}]',
-        f'[TOOL_CALLS][{{"name": "weather", "arguments": {OSLO}}}, '
-        '{"name": "weather_now", "arguments": {}}]',
-    ),
-    "mistral_args": (
-        f"[TOOL_CALLS]weather[ARGS]{OSLO}",
-        f"[TOOL_CALLS]weather[ARGS]{OSLO}[TOOL_CALLS]weather_now[ARGS]{{}}",
-    ),
-}
-each_format = pytest.mark.parametrize("tool_format", CALLS)
+each_way_to_write_markers = pytest.mark.parametrize(
+    "tokenizer", ["hf-spelled", "hf-special", "gguf-added"], indirect=True
+)
 
 
 @cache
@@ -56,13 +34,21 @@ def vocabulary(tokenizer):
     return tokenizer.grammar_vocabulary(VOCAB_SIZE, sorted(tokenizer.eos_ids))
 
 
+@cache
+def pieces_by_first_byte(tokenizer):
+    pieces = [(token, tokenizer.piece(token)) for token in range(VOCAB_SIZE)]
+    return [[each for each in pieces if each[1][:1] == bytes([byte])] for byte in range(256)]
+
+
 def admits(tokenizer, lark, text):
     """Whether a model could write `text` and end there. Forced text may be tokenised otherwise."""
     grammar, tokens = Grammar(vocabulary(tokenizer), lark), tokenizer.encode(text)
     rest = text.encode()
     while rest:
-        allowed = [] if grammar.complete else (~grammar.banned()).nonzero()[0].tolist()
-        fits = [t for t in allowed if (piece := tokenizer.piece(t)) and rest.startswith(piece)]
+        if grammar.complete:
+            return False
+        banned, candidates = grammar.banned(), pieces_by_first_byte(tokenizer)[rest[0]]
+        fits = [t for t, piece in candidates if rest.startswith(piece) and not banned[t]]
         if not fits:
             return False
         token = max(fits, key=lambda t: (len(tokenizer.piece(t)), t in tokens))
@@ -79,7 +65,7 @@ def random_reply(tokenizer, lark, rng):
             break
         grammar.accept(token)
         tokens.append(token)
-    return tokenizer.decode(tokens)
+    return tokenizer.decode(tokens, shown=tokens)
 
 
 def grammar_of(tokenizer, kind, value, **options):
@@ -88,7 +74,7 @@ def grammar_of(tokenizer, kind, value, **options):
 
 def test_a_free_reply_has_no_grammar(tokenizer):
     assert build_grammar(tokenizer, None) is None
-    assert build_grammar(tokenizer, None, Conversation([], TOOLS), "hermes", True) is None
+    assert build_grammar(tokenizer, None, Conversation([], TOOLS), FORMATS["hermes"], True) is None
 
 
 def test_any_walk_through_a_schema_validates(tokenizer):
@@ -168,55 +154,6 @@ def test_what_cannot_be_enforced_is_refused(tokenizers, kind, value):
         Grammar(vocabulary(tokenizer), grammar_of(tokenizer, kind, value))
 
 
-@each_format
-def test_required_calls(tokenizer, tool_format):
-    one, two = CALLS[tool_format]
-    lark = build_grammar(tokenizer, None, Conversation([], TOOLS, True), tool_format)
-    assert admits(tokenizer, lark, one) and admits(tokenizer, lark, two)
-    invented = one.replace('"Oslo"', '"Oslo", "day": 1')
-    for bad in ("", "Hi", one.replace("Oslo", "Rome"), one.replace("weather", "other"), invented):
-        assert not admits(tokenizer, lark, bad), bad
-    lark = build_grammar(tokenizer, None, Conversation([], TOOLS, True, False), tool_format)
-    assert admits(tokenizer, lark, one) and not admits(tokenizer, lark, two)
-
-
-@each_format
-def test_the_parser_reads_whatever_the_grammar_admits(tokenizer, tool_format):
-    conversation, rng = Conversation([], TOOLS, tool_required=True), random.Random(0)
-    lark = build_grammar(tokenizer, None, conversation, tool_format)
-    for _ in range(10):
-        text = random_reply(tokenizer, lark, rng)
-        reply = Delta(text, finish_reason="stop", opening=Opening("", tool_format=tool_format))
-        parts = ReplyParser(conversation).feed(reply)
-        assert parts.content == "" and len(parts.calls) == text.count("weather") > 0
-        for function in (call["function"] for call in parts.calls):
-            schema = PLACE if function["name"] == "weather" else {"const": {}}
-            jsonschema.validate(json.loads(function["arguments"]), schema)
-
-
-@each_format
-def test_with_optional_tools_a_reply_is_the_answer_or_calls(tokenizer, tool_format):
-    schema = {"type": "object", "additionalProperties": {"type": "string"}}
-    options = {"conversation": Conversation([], TOOLS), "tool_format": tool_format}
-    lark = grammar_of(tokenizer, "json_schema", schema, **options)
-    assert admits(tokenizer, lark, '{"name": "weather", "part": "x"}')
-    assert admits(tokenizer, lark, CALLS[tool_format][0])
-    assert not admits(tokenizer, lark, "Hi")
-
-
-@each_format
-def test_strict_tools_hold_calls_and_leave_prose_free(tokenizer, tool_format):
-    one, two = CALLS[tool_format]
-    lark = build_grammar(tokenizer, None, Conversation([], STRICT), tool_format)
-    thought = "<think>Hm.</think>\n\n"
-    for good in ("Is 1 < [2]?\nYes.", one, two, thought + "Hi", thought + one):
-        assert admits(tokenizer, lark, good), good
-    assert not admits(tokenizer, lark, one.replace("Oslo", "Rome"))
-    if tool_format != "llama3":
-        assert admits(tokenizer, lark, "Let me see.\n" + one)
-        assert not admits(tokenizer, lark, "Let me see.\n" + one.replace("Oslo", "Rome"))
-
-
 def test_a_constraint_starts_after_the_reasoning(tokenizer):
     lark = grammar_of(tokenizer, "json_schema", PLACE, in_reasoning=True)
     for thought in ("</think>", "Is 1 < 2?\nYes.\n</think>\n\n", "Hm</think>\n"):
@@ -225,8 +162,129 @@ def test_a_constraint_starts_after_the_reasoning(tokenizer):
         assert not admits(tokenizer, lark, bad), bad
 
 
+def calls_grammar(tokenizer, name, tools=TOOLS, required=True, parallel=True, **options):
+    conversation = Conversation([], tools, required, parallel)
+    return build_grammar(tokenizer, None, conversation, FORMATS[name], **options)
+
+
 @each_format
-def test_required_calls_start_after_the_reasoning(tokenizer, tool_format):
-    lark = build_grammar(tokenizer, None, Conversation([], TOOLS, True), tool_format, True)
-    assert admits(tokenizer, lark, "Hm.\n</think>\n\n" + CALLS[tool_format][1])
+def test_required_calls(tokenizer, name):
+    one, two = SAMPLES[name].one_call, SAMPLES[name].two_calls
+    lark = calls_grammar(tokenizer, name)
+    assert admits(tokenizer, lark, one)
+    assert admits(tokenizer, lark, two) == (name != "harmony")  # there a call ends the turn
+    changes = [("Dover", "Rome"), ("get_tide", "other"), ("days", "weeks"), ("2", "8")]
+    for bad in ("", "Hi", *(one.replace(*change) for change in changes)):
+        assert not admits(tokenizer, lark, bad), bad
+    lark = calls_grammar(tokenizer, name, parallel=False)
+    assert admits(tokenizer, lark, one) and not admits(tokenizer, lark, two)
+
+
+RICH = {
+    "type": "object",
+    "properties": {
+        "code": {"type": "string", "pattern": "^[a-c]{2}[0-9]$"},
+        "day": {"type": "string", "format": "date"},
+        "id": {"type": "string", "enum": ["7", "true"]},
+        "note": {"anyOf": [{"type": "string", "minLength": 1, "maxLength": 2}, {"type": "null"}]},
+        "on": {"type": "boolean"},
+        "pair": {"type": "array", "prefixItems": [{"const": 1}, {"const": "a"}], "items": False},
+        "stops": {"type": "array", "items": {"$ref": "#/$defs/stop"}, "minItems": 1, "maxItems": 2},
+        "x-y": {"type": "integer", "minimum": -2, "maximum": 2},
+    },
+    "required": ["stops"],
+    "additionalProperties": False,
+    "$defs": {
+        "stop": {
+            "type": "object",
+            "properties": {"at": {"enum": ["a", 1, None]}, "next": {"$ref": "#/$defs/stop"}},
+            "additionalProperties": False,
+        }
+    },
+}
+
+
+@each_format
+@each_way_to_write_markers
+def test_the_parser_reads_whatever_the_grammar_admits(tokenizer, name):
+    rng = random.Random(0)
+    tools = [{"function": {"name": "plan.trip", "parameters": RICH}}]
+    lark, keys = calls_grammar(tokenizer, name, tools, parallel=False), set()
+    validator = jsonschema.Draft202012Validator(RICH, format_checker=jsonschema.FormatChecker())
+    for _ in range(10):
+        text = random_reply(tokenizer, lark, rng)
+        reasoning, content, [(called, arguments)] = parse([text], name, tools)
+        assert (reasoning, content, called) == ("", "", "plan.trip"), text
+        validator.validate(arguments)
+        keys |= arguments.keys()
+    assert len(keys) > 3
+
+
+@each_format
+@each_way_to_write_markers
+def test_a_string_is_free_and_an_open_schema_takes_any_argument(tokenizer, name):
+    text = SAMPLES[name].one_call.replace("Dover", "a < b, c</d>")
+    for parameters in (
+        {"type": "object"},
+        {"properties": {"days": {}, "port": {"type": "string"}}},
+    ):
+        tools = [{"function": {"name": "get_tide", "parameters": parameters}}]
+        assert admits(tokenizer, calls_grammar(tokenizer, name, tools), text), parameters
+
+
+@each_format
+@each_way_to_write_markers
+def test_with_optional_tools_a_reply_is_the_answer_or_calls(tokenizer, name):
+    schema, sample = {"type": "object", "additionalProperties": {"type": "string"}}, SAMPLES[name]
+    options = {"conversation": Conversation([], TOOLS), "reply_format": FORMATS[name]}
+    lark = grammar_of(tokenizer, "json_schema", schema, may_think=True, **options)
+    for thought in ("", sample.thought % "Is 1 < 2?"):
+        answer = sample.answer % '{"name": "get_tide", "part": "x"}'
+        assert admits(tokenizer, lark, thought + answer)
+        assert admits(tokenizer, lark, thought + sample.one_call)
+        assert not admits(tokenizer, lark, thought + sample.answer % "Hi")
+
+
+@each_format
+@each_way_to_write_markers
+def test_strict_tools_hold_calls_and_leave_prose_free(tokenizer, name):
+    sample = SAMPLES[name]
+    one, thought = sample.one_call, sample.thought % "Hm."
+    lark = calls_grammar(tokenizer, name, STRICT, required=False, may_think=True)
+    prose = sample.answer % "Is 1 < [2]?\nYes."
+    for good in (prose, one, thought + prose, thought + one):
+        assert admits(tokenizer, lark, good), good
+    assert not admits(tokenizer, lark, one.replace("Dover", "Rome"))
+    assert not admits(tokenizer, lark, thought + one.replace("Dover", "Rome"))
+    if FORMATS[name].calls_follow_text:
+        lead = sample.answer % "Let me see.\n" + (">>>" if name == "functionary" else "")
+        assert admits(tokenizer, lark, lead + one)
+        assert not admits(tokenizer, lark, lead + one.replace("Dover", "Rome"))
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen_xml", "glm", "llama3", "deepseek_v3.2", "kimi"])
+def test_required_calls_start_after_the_reasoning(tokenizer, name):
+    lark = calls_grammar(tokenizer, name, in_reasoning=True)
+    assert admits(tokenizer, lark, "Hm.\n</think>\n\n" + SAMPLES[name].two_calls)
     assert not admits(tokenizer, lark, "Hm.\n</think>\n\nHi")
+
+
+@pytest.mark.parametrize("name", ["qwen_xml", "gemma4"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#/properties/a"},
+        {"$ref": "#/$defs/missing"},
+        {"type": "string", "not": {"const": "x"}},
+        {"type": "string", "maxLength": "3"},
+        {"type": 5},
+        {"enum": []},
+        [],
+    ],
+    ids=str,
+)
+def test_a_tools_schema_that_cannot_be_enforced_is_refused(tokenizers, name, schema):
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"a": schema}}}}]
+    with pytest.raises(InvalidRequest, match="cannot be constrained") as caught:
+        calls_grammar(tokenizers["hf-special"], name, tools)
+    assert caught.value.field == "tools"

@@ -3,25 +3,18 @@ import json
 import pytest
 
 from deployments.errors import InvalidRequest
-from deployments.text.control_token_escape import ControlTokenEscape
 from deployments.text.template import ChatTemplate
 from deployments.text.tools import TOOL_PROMPT
 from deployments.tokenization.hf import HfTokenizer
 from serve_app.http.messages import ConversationBody
+from tests.support import reply_formats
 from tests.support.models import SMOL, hub_tokenizer
+from tests.support.reply_formats import SAMPLES, each_format, template_of
 
 PLAIN = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}[end]{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
-# These show what a template is given. Their comments hold the signs by which a format is told.
-DUMP = "{{ {'tools': tools, 'messages': messages} | tojson }}"
-SIGNS = {
-    "hermes": "{# <tool_call> #}",
-    "llama3": "{# <|start_header_id|> parameters #}",
-    "mistral": "{# [TOOL_CALLS] #}",
-    "mistral_args": "{# [TOOL_CALLS] [ARGS] #}",
-}
 FUNCTION = {"name": "add", "description": "Adds é", "parameters": {"type": "object"}}
 TOOLS = [{"type": "function", "function": FUNCTION}]
 HI = {"role": "user", "content": "Hi"}
@@ -40,15 +33,8 @@ HISTORY = [
 ]
 
 
-@pytest.fixture
-def render(tokenizers):
-    def render(source, messages, **body):
-        template = ChatTemplate(
-            source, {"eos_token": "</s>"}, ControlTokenEscape(tokenizers["hf-spelled"])
-        )
-        return template.render(ConversationBody(messages=messages, **body).conversation())
-
-    return render
+def render(source, messages, **body):
+    return template_of(source).render(ConversationBody(messages=messages, **body).conversation())
 
 
 @pytest.mark.parametrize(
@@ -62,17 +48,14 @@ def render(tokenizers):
 def test_a_real_template_renders_as_in_transformers(options):
     original = hub_tokenizer(SMOL)
     tokenizer = HfTokenizer(original)
-    escape, messages = (
-        ControlTokenEscape(tokenizer),
-        [HI, {"role": "assistant", "content": "Well, "}],
-    )
-    template = ChatTemplate(tokenizer.chat_template, tokenizer.template_tokens, escape)
+    messages = [HI, {"role": "assistant", "content": "Well, "}]
+    template = ChatTemplate(tokenizer.chat_template, tokenizer)
     rendered = template.render(ConversationBody(messages=messages, **options).conversation())
     expected = original.apply_chat_template(messages, return_dict=False, **options)
-    assert escape.encode(rendered.text) == expected
+    assert template.escape.encode(rendered.text) == expected
 
 
-def test_every_role_and_shape_becomes_a_plain_turn(render):
+def test_every_role_and_shape_becomes_a_plain_turn():
     messages = [
         {"role": "developer", "content": [{"type": "text", "text": t} for t in "ab"]},
         {"role": "user", "content": "c", "name": "Ann"},
@@ -91,10 +74,10 @@ def test_every_role_and_shape_becomes_a_plain_turn(render):
     )
 
 
-def test_a_template_without_tools_gets_them_in_the_system_prompt(render):
+def test_a_template_without_tools_gets_them_in_the_system_prompt():
     prompt = TOOL_PROMPT.format(tools=json.dumps(FUNCTION, ensure_ascii=False))
     rendered = render(PLAIN, [SYSTEM, *HISTORY], tools=TOOLS)
-    assert rendered.tool_format == "hermes"
+    assert rendered.format.name == "generic"
     assert rendered.text == (
         f"[system]Be brief.\n\n{prompt}[end][user]Hi[end][assistant]"
         '<tool_call>\n{"name": "add", "arguments": {"x": 1}}\n</tool_call>\n'
@@ -105,38 +88,100 @@ def test_a_template_without_tools_gets_them_in_the_system_prompt(render):
     assert render(PLAIN, [HI], tools=TOOLS).text.startswith(f"[system]{prompt}[end][user]Hi")
 
 
-def test_tool_choice_none_hides_the_tools(render):
+def test_tool_choice_none_hides_the_tools():
     assert render(PLAIN, [HI], tools=TOOLS, tool_choice="none") == render(PLAIN, [HI])
-    assert render(PLAIN, [HI]).tool_format is None
 
 
-@pytest.mark.parametrize("tool_format", SIGNS)
-def test_a_template_with_tools_gets_them_and_the_history(render, tool_format):
-    rendered = render(SIGNS[tool_format] + DUMP, HISTORY, tools=TOOLS)
-    given = json.loads(rendered.text)
-    assert (rendered.tool_format, given["tools"]) == (tool_format, TOOLS)
-    turns = [m["tool_calls"] for m in given["messages"] if m["role"] == "assistant"]
-    assert list(map(len, turns)) == ([1, 1] if tool_format == "llama3" else [2])
-    calls = [each for turn in turns for each in turn]
-    assert [each["function"]["arguments"] for each in calls] == [{"x": 1}, {}]
-    ids = [each["id"] for each in calls]
-    assert [m["tool_call_id"] for m in given["messages"][-2:]] == ids and len(set(ids)) == 2
-    if tool_format == "mistral":
-        assert all(len(each) == 9 and each.isalnum() for each in ids)
+@each_format
+def test_a_format_is_known_by_what_its_template_renders(name):
+    template = template_of(SAMPLES[name].template)
+    assert (template.format_name, template.format_reason) == (name, None)
 
 
-def test_a_format_that_cannot_be_parsed_is_replaced_by_the_system_prompt(render):
-    xml_calls = "{# <tool_call><function= #}{{ 'OWN' if tools }}" + PLAIN
-    assert render(xml_calls, [HI], tools=TOOLS) == render(PLAIN, [HI], tools=TOOLS)
+@each_format
+def test_the_prompt_has_the_tools_and_the_past_calls_in_the_models_own_format(name):
+    calls = [{"id": n, "function": {"name": n, "arguments": a}} for n, a in reply_formats.CALLS]
+    results = [{"role": "tool", "tool_call_id": c["id"], "content": "Low"} for c in calls]
+    messages = [HI, {"role": "assistant", "tool_calls": calls}, *results]
+    text = render(SAMPLES[name].template, messages, tools=reply_formats.TOOLS).text
+    assert SAMPLES[name].first in text and SAMPLES[name].second in text
+    assert text.count("Low") == 2 and "Århus" in text and "tool_response" not in text
 
 
-def test_the_tool_use_template_is_for_requests_with_tools(render):
-    named = {"default": PLAIN, "tool_use": SIGNS["hermes"] + DUMP}
+def test_a_template_that_lists_no_tools_gets_an_example_in_its_own_format():
+    text = render(SAMPLES["deepseek_v3.1"].template, [HI], tools=TOOLS).text
+    assert "Adds é" in text and '<｜tool▁call▁begin｜>function_name<｜tool▁sep｜>{"' in text
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("{# tools <tool_call> #}" + PLAIN, "takes no tools"),
+        (SAMPLES["hermes"].template.replace("tool_call>", "call>"), "no known format"),
+        (SAMPLES["hermes"].template.replace("in messages", "in messages[:2]"), "result"),
+    ],
+    ids=["a comment", "unknown tags", "no results"],
+)
+def test_a_template_that_fails_the_round_trip_gets_the_generic_prompt(source, reason):
+    template = template_of(source)
+    assert template.format_name == "generic" and reason in template.format_reason
+    text = render(source, [HI], tools=TOOLS).text
+    assert "You can call these functions" in text and "Tools: " not in text
+
+
+def test_the_tool_use_template_is_for_requests_with_tools():
+    named = {"default": PLAIN, "tool_use": SAMPLES["hermes"].template}
     assert render(named, [HI]).text == "[user]Hi[end][assistant]"
-    assert json.loads(render(named, [HI], tools=TOOLS).text)["tools"] == TOOLS
+    assert render(named, [HI], tools=TOOLS).text.startswith("Tools: [")
 
 
-def test_a_template_without_a_system_role_gets_its_text_in_the_first_turn(render):
+def test_a_multimodal_template_gets_the_text_as_parts():
+    parts = "{% for part in m.content %}{{ part.text if part.type == 'text' }}{% endfor %}"
+    assert render(PLAIN.replace("{{ m.content }}", parts), [HI]).text == "[user]Hi[end][assistant]"
+
+
+def test_text_that_no_repair_gets_into_the_prompt_is_refused():
+    with pytest.raises(InvalidRequest, match="leave out the text of a user message"):
+        render("{{ messages[-1].content }}", [HI, {"role": "assistant", "content": "Yes?"}, HI])
+
+
+def test_a_second_system_message_is_merged_only_where_it_would_be_lost():
+    messages = [SYSTEM, HI, {"role": "developer", "content": "In Danish."}]
+    assert render(PLAIN, messages).text.endswith("[user]Hi[end][system]In Danish.[end][assistant]")
+    source = PLAIN.replace("in messages", "in messages if m.role != 'system' or m == messages[0]")
+    assert render(source, messages).text.startswith("[system]Be brief.\n\nIn Danish.[end][user]")
+
+
+def test_reasoning_effort_reaches_the_switches_at_the_nearest_level():
+    source = (
+        "{{ raise_exception('no') if reasoning_effort | default('high') not in ('none', 'high') }}"
+        "{{ enable_thinking }} {{ reasoning_effort }} " + PLAIN
+    )
+    for effort, expected in [(None, "  ["), ("none", "False none"), ("low", "True high")]:
+        assert render(source, [HI], reasoning_effort=effort).text.startswith(expected)
+    own = {"reasoning_effort": "high", "chat_template_kwargs": {"enable_thinking": False}}
+    assert render(source, [HI], **own).text.startswith("False high")
+
+
+def test_effort_none_closes_the_reasoning_of_a_template_without_a_switch():
+    for source, ending in [
+        (PLAIN + "<think>", "[assistant]<think></think>"),
+        (SAMPLES["mistral_args"].template, "assistant:[THINK][/THINK]"),
+        (PLAIN, "[end][assistant]"),
+    ]:
+        rendered = render(source, [HI], reasoning_effort="none")
+        assert rendered.text.endswith(ending) and not (rendered.in_reasoning or rendered.may_think)
+
+
+def test_the_generation_tag_and_a_templates_own_queue():
+    source = (
+        "{% set queue = [] %}{% for m in messages %}{% set _ = queue.append(m.content) %}"
+        "{% generation %}{{ queue.pop() }}{% endgeneration %}{% endfor %}"
+    )
+    assert render(source, [HI]).text == "Hi"
+
+
+def test_a_template_without_a_system_role_gets_its_text_in_the_first_turn():
     source = "{{ raise_exception('no system') if messages[0].role == 'system' }}" + PLAIN
     assert render(source, [SYSTEM, HI]).text == "[user]Be brief.\n\nHi[end][assistant]"
     with pytest.raises(InvalidRequest, match="no system") as caught:
@@ -144,7 +189,7 @@ def test_a_template_without_a_system_role_gets_its_text_in_the_first_turn(render
     assert caught.value.field == "messages"
 
 
-def test_a_prompt_may_end_inside_the_reasoning(render):
+def test_a_prompt_may_end_inside_the_reasoning():
     thinking = PLAIN + "{{ '<think>\n' if enable_thinking }}"
     assert render(thinking, [HI], chat_template_kwargs={"enable_thinking": True}).in_reasoning
     assert not render(thinking, [{"role": "user", "content": "<think>"}]).in_reasoning
@@ -155,16 +200,16 @@ def test_a_prompt_may_end_inside_the_reasoning(render):
 
 
 @pytest.mark.parametrize("name", ["chat_template", "messages", "tools", "eos_token"])
-def test_a_client_cannot_replace_the_renderers_arguments(render, name):
+def test_a_client_cannot_replace_the_renderers_arguments(name):
     with pytest.raises(InvalidRequest, match=name):
         render(PLAIN, [HI], chat_template_kwargs={name: "x"})
 
 
 @pytest.mark.parametrize("source", ["{{ ''.__class__.__name__ }}", "{{ messages.clear() }}"])
-def test_a_template_runs_in_the_sandbox(render, source):
+def test_a_template_runs_in_the_sandbox(source):
     with pytest.raises(InvalidRequest, match="unsafe"):
         render(source, [HI])
 
 
-def test_a_message_is_not_run_as_a_template(render):
+def test_a_message_is_not_run_as_a_template():
     assert "{{ 6 * 7 }}" in render(PLAIN, [{"role": "user", "content": "{{ 6 * 7 }}"}]).text

@@ -8,6 +8,7 @@ import pytest
 
 from deployments.protocol import Conversation, Delta, Opening
 from serve_app.http.output_parser import ReplyParser
+from tests.support import reply_formats
 
 TOOLS = [{"function": {"name": name}} for name in ("add", "now")]
 ADD, NOW = ("add", {"x": [1, 'é } </tool_call> "']}), ("now", {})
@@ -20,17 +21,8 @@ def tagged(text):
     return f"<tool_call>\n{text}\n</tool_call>"
 
 
-def parse(pieces, tool_format=None, in_reasoning=False, verbatim=False, parallel=True):
-    parser = ReplyParser(Conversation([], TOOLS, parallel_tool_calls=parallel), verbatim)
-    opening = Delta(opening=Opening("", "", tool_format, in_reasoning))
-    parts = [parser.feed(d) for d in [opening, *map(Delta, pieces), Delta(finish_reason="stop")]]
-    calls = [call for part in parts for call in part.calls]
-    assert calls == parser.calls and len({call["id"] for call in calls}) == len(calls)
-    return (
-        "".join(part.reasoning for part in parts),
-        "".join(part.content for part in parts),
-        [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in calls],
-    )
+def parse(pieces, name=None, in_reasoning=False, verbatim=False, parallel=True):
+    return reply_formats.parse(pieces, name, TOOLS, in_reasoning, verbatim, parallel)
 
 
 @pytest.mark.parametrize(
@@ -44,6 +36,8 @@ def parse(pieces, tool_format=None, in_reasoning=False, verbatim=False, parallel
         ("hermes", tagged(NOW_JSON)[:-4], "", [NOW]),
         ("hermes", tagged(json.dumps({"name": "add", "arguments": ARGS})), "", [ADD]),
         ("hermes", f"{tagged('{oops')}\n{tagged(NOW_JSON)}", tagged("{oops"), [NOW]),
+        ("hermes", tagged(f"[{ADD_JSON}, {NOW_JSON}]"), "", [ADD, NOW]),
+        ("hermes", tagged(f'{{"arguments": {ARGS}, "name": "add"}}'), "", [ADD]),
         ("llama3", LLAMA_ADD, "", [ADD]),
         ("llama3", f"<|python_tag|>{LLAMA_ADD}; {NOW_JSON}", "", [ADD, NOW]),
         ("llama3", f" {LLAMA_ADD}\n{NOW_JSON}", "", [ADD, NOW]),

@@ -1,0 +1,101 @@
+"""Harmony, gpt-oss's format: a reply is several messages, each with a channel and a recipient.
+
+`<|channel|>analysis<|message|>REASONING<|end|><|start|>assistant<|channel|>final<|message|>TEXT`
+"""
+
+import re
+from collections.abc import Sequence
+
+from deployments.text.formats.argument_rules import parameters_of
+from deployments.text.formats.base import (
+    Allowed,
+    Function,
+    Message,
+    ReplyFormat,
+    one_call_per_turn,
+)
+from deployments.text.formats.lark import Lark
+from deployments.text.formats.reply import Reply
+from deployments.text.formats.stream import Parse
+from deployments.text.formats.values import read_arguments
+
+_START, _END, _CHANNEL, _MESSAGE = "<|start|>", "<|end|>", "<|channel|>", "<|message|>"
+_ENDINGS = (_END, "<|call|>", "<|return|>")
+_NEXT = f"{_START}assistant"
+_RECIPIENT = re.compile(r"\bto=(functions\.)?([^\s<]+)")
+
+
+class Harmony(ReplyFormat):
+    name = "harmony"
+    opener = ""
+    calls_follow_text = False
+    thought = (f"{_CHANNEL}analysis{_MESSAGE}", _END)
+    reply_markers = (_START, _CHANNEL, _MESSAGE, "<|constrain|>", *_ENDINGS)
+    end_tokens = ("<|call|>", "<|return|>")
+    efforts = ("low", "medium", "high")
+
+    def write_thought(self, text: str) -> str:
+        return super().write_thought(text) + _NEXT
+
+    def fit_history(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Its templates take one call in a turn, and beside it either text or reasoning."""
+        fitted = []
+        for message in map(dict, one_call_per_turn(messages)):
+            if message.get("tool_calls") and message["content"] and "reasoning_content" in message:
+                message["content"] = f"{message.pop('reasoning_content')}\n\n{message['content']}"
+            fitted.append(message)
+        return fitted
+
+    def read(self, reply: Reply) -> Parse[None]:
+        stream = reply.stream
+        if reply.continued or not (yield from stream.peek(_CHANNEL, " to=", "to=", _START)):
+            yield from self._read_body(reply, reply.in_reasoning)
+        seen = set()
+        while True:
+            parts: list[str] = []
+            if not (yield from stream.until((_MESSAGE,), parts.append)):
+                return
+            yield from stream.accept(_MESSAGE)
+            header = "".join(parts)
+            recipient = _RECIPIENT.search(header)
+            if reply.tools and recipient and (recipient[1] or recipient[2] in reply.tools):
+                yield from reply.attempt(self._read_call(reply, recipient[2]))
+                yield from self._read_body(reply, is_reasoning=False)
+                continue
+            if is_reasoning := f"{_CHANNEL}analysis" in header:
+                reply.start_reasoning()
+            if is_reasoning in seen:
+                (reply.reasoning if is_reasoning else reply.content)("\n\n")
+            seen.add(is_reasoning)
+            yield from self._read_body(reply, is_reasoning)
+
+    def _read_body(self, reply: Reply, is_reasoning: bool) -> Parse[None]:
+        write = reply.reasoning if is_reasoning else reply.content
+        ended = yield from reply.stream.until((*_ENDINGS, _START, _CHANNEL), write)
+        if ended and is_reasoning:
+            reply.end_reasoning()
+
+    def _read_call(self, reply: Reply, name: str) -> Parse[None]:
+        reply.start_call(name)
+        yield from read_arguments(reply.stream, reply)
+        reply.end_call()
+
+    def call_rule(self, lark: Lark, function: Function) -> str:
+        recipient = lark.text(f" to=functions.{function['name']}")
+        channel, constrain = lark.text(f"{_CHANNEL}commentary"), lark.text("<|constrain|>")
+        header = f'({channel} {recipient} | {recipient} {channel}) (" "? {constrain} | " ") "json"'
+        return f"{header} {lark.text(_MESSAGE)} {lark.json(parameters_of(function))}"
+
+    def reply_rule(self, lark: Lark, allowed: Allowed) -> str:
+        """A call ends the turn, so there is only one."""
+        rest = f"{lark.text_through(_END)} {lark.text(_NEXT)}"
+        final = lark.text(f"{_CHANNEL}final")
+        final += f' (" "? {lark.text("<|constrain|>json")})? {lark.text(_MESSAGE)}'
+        answer = lark.text_without(_CHANNEL) if allowed.prose else allowed.answer
+        if allowed.continued:
+            return answer or f"{lark.text(_END + _NEXT)} {allowed.call}"
+        options = [allowed.call, answer and f"{final} {answer}"]
+        if allowed.prose:
+            options.append(f"{lark.text(f'{_CHANNEL}commentary{_MESSAGE}')} {rest} {allowed.call}")
+        thought = f"({lark.text(self.thought[0])} {rest})?" if allowed.may_think else ""
+        return f"{thought} {lark.one_of(filter(None, options))}"
