@@ -214,7 +214,10 @@ def share_notes(spec: ModelSpec, anatomy: ModelShape, share: Share) -> list[str]
     notes = []
     if share.dtype != (wanted := _dtype(spec, anatomy, share.backend, share.device)):
         notes.append(f"it runs in {share.dtype}, because a GPU here is too old for {wanted}")
-    if descriptor_of(share.backend).expands(anatomy):
+    descriptor = descriptor_of(share.backend)
+    if missing := descriptor.missing_packages(anatomy):
+        notes.append(f"it loads only with {' and '.join(missing)}, which this machine lacks")
+    if descriptor.expands(anatomy):
         notes.append(f"{share.backend} expands its {anatomy.quant_method} weights to {share.dtype}")
     if anatomy.is_multimodal:
         notes.append("it is served as text only, without its vision and audio towers")

@@ -6,7 +6,10 @@ from fnmatch import fnmatch
 from typing import Any
 
 WEIGHT_SUFFIXES = (".gguf", ".onnx", ".safetensors", ".bin", ".pt")
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
+VOCABULARY_FILES = (
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model"),
+    *("sentencepiece.bpe.model", "tekken.json", "tiktoken.model"),
+)
 ADAPTER_CONFIG = "adapter_config.json"
 MODULES_FILE = "modules.json"  # sentence-transformers' list of pooling and dense layers
 

@@ -140,7 +140,9 @@ class Source:
         """Changes when the weights do: the hub's commit, or a digest of sizes and times."""
         names = self.list_files()
         if self.folder:
-            read = sorted({*self.weight_files(names), *files.side_files(names)})
+            read = self.weight_files(names)
+            if not read[0].endswith(".gguf"):  # which holds its own config and tokenizer
+                read += sorted(files.side_files(names))
             stats = [(name, names[name], (self.folder / name).stat().st_mtime_ns) for name in read]
             own = _digest(stats)
         else:  # a snapshot is named after its commit

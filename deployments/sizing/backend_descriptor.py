@@ -118,6 +118,10 @@ class BackendDescriptor:
         """Whether it turns the checkpoint's quantised weights into floats."""
         return False
 
+    def missing_packages(self, shape: ModelShape) -> list[str]:
+        """What this checkpoint needs, and this machine lacks. The replica's node may have it."""
+        return []
+
     # What it takes, in bytes on its device.
 
     def weights_bytes(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:

@@ -62,10 +62,11 @@ def kind_refusal(spec: ModelSpec, shape: ModelShape) -> str | None:
     wrong += f"Set `kind: {found}`"
     is_same_task = KINDS[found].spec.task == spec.task
     if isinstance(spec, RerankerSpec):
-        if found == "embedding" and not _runs_own_code(spec, shape):
+        is_certain = shape.architecture or shape.modules
+        if found == "embedding" and is_certain and not _runs_own_code(spec, shape):
             return wrong
         if reason := family_refusal(spec, shape.model_type, shape.architecture, spec.dtype):
-            return reason if is_same_task else f"{reason}. To generate text, set `kind: {found}`"
+            return reason if is_same_task else f"{reason}. Otherwise, set `kind: {found}`"
         needs_classifier = family_of(spec, shape.model_type) == "cross_encoder"
         has_other_head = shape.architecture.endswith(_LANGUAGE_HEADS)
         return wrong if needs_classifier and has_other_head and not is_same_task else None

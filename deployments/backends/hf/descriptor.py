@@ -1,6 +1,7 @@
 """What the plan knows of transformers."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 
 from deployments.backends.hf.batching import config_obstacle
 from deployments.sizing.backend_descriptor import CHECKPOINT_TYPES, INTEGER_TYPES
@@ -11,6 +12,13 @@ from deployments.specs import Device, ModelSpec, Share
 
 EXPANDED_TYPES = ("mxfp4", "fp8")
 """Stored types that are expanded to floats at load: their kernels would come from the hub."""
+CHECKPOINT_LIBRARIES = {
+    "gptq": ("gptqmodel", "optimum"),
+    "awq": ("gptqmodel",),
+    "bitsandbytes": ("bitsandbytes",),
+    "compressed-tensors": ("compressed_tensors",),
+}
+"""What transformers imports to read the other quantised checkpoints."""
 
 
 class Transformers(TorchBackend):
@@ -21,7 +29,7 @@ class Transformers(TorchBackend):
     unused_imports = ("sklearn", "scipy")
 
     def refusal(self, spec: ModelSpec, shape: ModelShape, device: Device) -> str | None:
-        if shape.is_adapter and shape.quant_method and not self.expands(shape):
+        if shape.is_adapter and shape.quant_method not in (None, *EXPANDED_TYPES):
             return f"an adapter cannot be merged into {shape.quant_method} weights, only floats"
         return super().refusal(spec, shape, device) or architecture_refusal(spec, shape)
 
@@ -32,7 +40,10 @@ class Transformers(TorchBackend):
         return config_obstacle(shape.config, max_context) if spec.task == "generate" else None
 
     def expands(self, shape: ModelShape) -> bool:
-        return shape.quant_method in EXPANDED_TYPES
+        return shape.quant_method in (*EXPANDED_TYPES, "compressed-tensors")
+
+    def missing_packages(self, shape: ModelShape) -> list[str]:
+        return missing_libraries(shape.quant_method)
 
     def recurrent_states(self, share: Share) -> int:
 
@@ -48,6 +59,10 @@ class Transformers(TorchBackend):
         if self.expands(shape) or shape.is_adapter:  # the results do not fit in bfloat16 exactly
             return replace(shape, quant_method=None, dtype="float32")
         return shape
+
+
+def missing_libraries(stored: str | None) -> list[str]:
+    return [name for name in CHECKPOINT_LIBRARIES.get(stored or "", ()) if not find_spec(name)]
 
 
 def snapshot_slots(share: Share) -> int:

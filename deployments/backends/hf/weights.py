@@ -4,7 +4,6 @@ import logging
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +11,17 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
 
 from deployments.adapters import ADAPTER_FOLDER
-from deployments.backends.hf.descriptor import EXPANDED_TYPES
+from deployments.backends.hf.descriptor import EXPANDED_TYPES, missing_libraries
 from deployments.backends.hf.multi_gpu import quantize_across
 from deployments.backends.hf.text_only import as_causal_lm, text_only_class
 from deployments.errors import LoadError
+from deployments.sizing.backend_descriptor import CHECKPOINT_TYPES
 from deployments.specs import BaseSpec, Share
 from deployments.torch_runtime.quantization import quantize
 
 logger = logging.getLogger(__name__)
 
 _ERROR_CHARACTERS = 300
-# What transformers itself imports to read such a checkpoint.
-_CHECKPOINT_LIBRARIES = {"gptq": ("gptqmodel", "optimum"), "awq": ("gptqmodel",)}
 
 
 def load_pretrained(auto_class: Any, folder: Path, spec: BaseSpec, share: Share) -> Any:
@@ -101,13 +99,12 @@ def _stored_quantization(config: Any, spec: BaseSpec) -> str | None:
     wanted = spec.quantization
     if stored and wanted not in (None, stored):
         raise LoadError(f"{spec.source} is {stored} already, and cannot become {wanted}")
-    if wanted in _CHECKPOINT_LIBRARIES and not stored:
+    if wanted in CHECKPOINT_TYPES and not stored:
         raise LoadError(f"{wanted} needs a checkpoint quantised that way, and {spec.source} is not")
-    if missing := [
-        name for name in _CHECKPOINT_LIBRARIES.get(stored or "", ()) if not find_spec(name)
-    ]:
+    if missing := missing_libraries(stored):
+        needed = "Fleetserve with its `gptq` extra" if stored in CHECKPOINT_TYPES else "that"
         raise LoadError(
             f"{spec.source} is {stored}, which transformers reads with {' and '.join(missing)}. "
-            "Install Fleetserve with its `gptq` extra, or set `backend: vllm`"
+            f"Install {needed}, or set `backend: vllm`"
         )
     return stored

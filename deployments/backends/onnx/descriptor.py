@@ -4,7 +4,7 @@ from deployments.backends.hf.batching import config_obstacle
 from deployments.budgets import DTYPE_BYTES
 from deployments.sizing.backend_descriptor import INTEGER_TYPES, BackendDescriptor
 from deployments.sizing.compatibility import architecture_refusal
-from deployments.sizing.model_config import Config, context_limit, layer_kinds
+from deployments.sizing.model_config import Config, context_limit, layer_kinds, number
 from deployments.sizing.model_shape import ModelShape
 from deployments.sizing.torch_memory import converted_bytes, quantized_bytes
 from deployments.sizing.transformers_catalog import modeling_source
@@ -55,6 +55,8 @@ def export_obstacle(config: Config) -> str | None:
     code = modeling_source(config.get("model_type") or "")
     if config.get("attn_logit_softcapping") or "s_aux=" in code:
         return "its attention has a cap or sinks"
+    if number(config, "num_local_experts", "num_experts", "n_routed_experts", default=1) > 1:
+        return "it is a mixture of experts"
     # The file serves every max_context, so it must be right for the model's longest.
     obstacle = config_obstacle(config, context_limit(config))
     return obstacle and obstacle.partition(";")[0]  # what follows is a remedy for transformers

@@ -1,11 +1,14 @@
+import asyncio
+from contextlib import closing
 from functools import partial
 
 import pytest
 import torch
 
 from deployments.backends.hf import recurrent
-from deployments.backends.hf.generate import build_runner, choose_runner
-from deployments.engine.interfaces import Chunk
+from deployments.backends.hf.generate import build_runner, choose_runner, load
+from deployments.engine.interfaces import Chunk, Job
+from deployments.protocol import Sampling, merge
 from deployments.shares import expected_info
 from deployments.sizing.model_shape import from_config
 from tests.deployments.backends.hf.architectures import (
@@ -18,6 +21,7 @@ from tests.deployments.backends.hf.architectures import (
 from tests.support.models import cpu_share, plain_greedy, plain_logits, tiny_model
 from tests.support.planning import spec
 from tests.support.runner_suite import KV_TOKENS, RunnerSuite, random_tokens
+from tests.support.tiny_tokenizers import save_byte_level
 
 SHARE = cpu_share(max_context=KV_TOKENS, kv_tokens=KV_TOKENS)
 SLOW = {"qwen3-next", "nemotron-h", "granite-hybrid", "falcon-h1", "bamba", "jamba"}
@@ -114,3 +118,29 @@ def test_longrope_past_its_threshold_equals_a_plain_pass_of_the_same_length():
         torch.testing.assert_close(
             logits[0], plain_logits(model, text[:end])[-1], atol=2e-4, rtol=0
         )
+
+
+@pytest.mark.parametrize("name", ["lfm2", "qwen3.5"])
+async def test_conversations_on_a_hybrid_reuse_their_states(tmp_path, name):
+    """As most templates do, the second turn rewrites the first prompt's end, and its reply."""
+    model = tiny(name)
+    model.generation_config.eos_token_id = None
+    model.save_pretrained(tmp_path)
+    save_byte_level(tmp_path)
+    loaded = load(spec(tmp_path), cpu_share(max_concurrency=4))
+
+    async def reply(prompt):
+        job = Job(prompt, 6, Sampling(temperature=0))
+        delta = merge([each async for each in loaded.engine.generate(job)])
+        assert list(delta.token_ids) == plain_greedy(model, prompt, 6)
+        return delta
+
+    async def converse(seed):
+        first = random_tokens(seed, 70)
+        await reply(first)
+        return await reply(first[:-3] + random_tokens(seed + 10, 20))
+
+    with closing(loaded.engine):
+        second_turns = await asyncio.gather(*map(converse, range(3)))
+    assert loaded.facts.batches
+    assert all(delta.usage.cached_tokens >= 50 for delta in second_turns)
