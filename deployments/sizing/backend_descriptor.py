@@ -12,7 +12,7 @@ from functools import cache
 from types import ModuleType
 from typing import ClassVar, Literal, assert_never
 
-from deployments.budgets import CUDA_CONTEXT_BYTES, DTYPE_BYTES, MIB
+from deployments.budgets import CUDA_CONTEXT_BYTES, DTYPE_BYTES, MAX_GATHERED_CELLS, MIB, graph_rows
 from deployments.engine.interfaces import STEP_TOKENS
 from deployments.hardware import has_file
 from deployments.scoring.schedule import BATCH_LIMITS
@@ -34,8 +34,7 @@ INTEGER_TYPES: frozenset[Quantization] = frozenset({"int8", "int4"})
 CHECKPOINT_TYPES: frozenset[Quantization] = frozenset({"gptq", "awq"})
 """Types that a checkpoint must have been quantised to already."""
 
-_GATHERED_CELLS, _MASK_ROWS = 16384, 512  # the most that plain attention takes at a time on a GPU
-_GRAPH_OVERHEAD_BYTES = 96 * MIB  # the graphs, cuBLAS's workspaces and split-KV partial results
+_GRAPH_OVERHEAD_BYTES = 128 * MIB  # the graphs, cuBLAS's workspaces and split-KV partial results
 
 
 class BackendDescriptor:
@@ -138,7 +137,7 @@ class BackendDescriptor:
     def kv_bytes_per_token(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
         return shape.kv_elements_per_token * DTYPE_BYTES[share.dtype]
 
-    def recurrent_states(self, share: Share) -> int:
+    def recurrent_states(self, shape: ModelShape, share: Share) -> int:
         """How many sequences' recurrent states it holds."""
         return share.max_concurrency
 
@@ -150,28 +149,26 @@ class BackendDescriptor:
         tokens, width = step_tokens(spec, share), self.activation_width(share)
         if not share.kv_tokens:
             return tokens * share.max_context * shape.heads * width
-        if share.device == "cpu" or self.gpu_owner != "torch":
-            return _gathering_elements(shape, share, share.kv_tokens, tokens) * width
-        # The plain path must fit too, in case the fast one fails its trial.
-        cells = min(share.kv_tokens, max(share.max_context, _GATHERED_CELLS))
-        plain_bytes = _gathering_elements(shape, share, cells, _MASK_ROWS) * width
-        is_fast = share.kernels == "auto" and share.num_gpus <= 1
-        return max(plain_bytes, _fast_path_bytes(shape, share)) if is_fast else plain_bytes
+        if share.device == "cuda" and self.gpu_owner == "torch":
+            return _torch_gpu_attention_bytes(shape, share, tokens)
+        # It reads a copy of one layer's KV, under a mask for the heads that share a key.
+        layer_kv = share.kv_tokens * shape.kv_elements_per_token // shape.layers
+        mask = tokens * share.max_context * (shape.heads // max(shape.kv_heads, 1) + 2)
+        return (2 * layer_kv + mask) * width
 
 
-def _gathering_elements(shape: ModelShape, share: Share, cells: int, rows: int) -> int:
-    """A copy of one layer's KV, and a mask for the heads that share a key."""
-    layer_kv = cells * shape.kv_elements_per_token // shape.layers
-    return 2 * layer_kv + rows * share.max_context * (shape.heads // max(shape.kv_heads, 1) + 2)
-
-
-def _fast_path_bytes(shape: ModelShape, share: Share) -> int:
-    """What the Triton kernels and the CUDA graphs keep: they copy no KV."""
-    rows = min(512, max(32, 16 * -(-2 * share.max_concurrency // 16)))  # of the largest graph
-    cell_tables = (share.max_concurrency + 1) * share.max_context * 4
-    logits = rows * shape.vocab_size * 8  # the static buffer, and the graphs' own
-    activations = rows * (12 * shape.hidden_size + 4 * shape.intermediate_size) * 4
-    return _GRAPH_OVERHEAD_BYTES + cell_tables + logits + activations
+def _torch_gpu_attention_bytes(shape: ModelShape, share: Share, tokens: int) -> int:
+    """The larger of what the fast path keeps, and what the plain path needs if that one fails."""
+    width = DTYPE_BYTES[share.dtype]
+    cells = min(share.kv_tokens, max(share.max_context, MAX_GATHERED_CELLS))
+    gathered = 2 * cells * shape.kv_elements_per_token // shape.layers
+    plain_bytes = (gathered + 2 * tokens * share.max_context) * width
+    if share.kernels == "plain" or share.num_gpus > 1:
+        return plain_bytes
+    cell_table_bytes = (share.max_concurrency + 1) * share.max_context * 4
+    row = 2 * shape.vocab_size + 12 * shape.hidden_size + 4 * shape.intermediate_size
+    graph_bytes = _GRAPH_OVERHEAD_BYTES + graph_rows(share.max_concurrency) * row * width
+    return max(plain_bytes, cell_table_bytes + graph_bytes)
 
 
 def step_tokens(spec: ModelSpec, share: Share) -> int:

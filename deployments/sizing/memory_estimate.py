@@ -48,7 +48,7 @@ def _kv_bytes(spec: ModelSpec, shape: ModelShape, share: Share) -> int:
     if not share.kv_tokens:
         return 0
     backend = descriptor_of(share.backend)
-    state_bytes = backend.recurrent_states(share) * shape.state_elements * 4
+    state_bytes = backend.recurrent_states(shape, share) * shape.state_elements * 4
     return share.kv_tokens * backend.kv_bytes_per_token(spec, shape, share) + state_bytes
 
 

@@ -103,7 +103,7 @@ def _read_model(source: Source, sizes: Mapping[str, int]) -> ModelShape:
 
     try:
         if weight_format == "gguf":
-            config = _gguf_config(headers[0])
+            config = _gguf_config(headers[0], tensors)
         elif "config.json" not in sizes and headers and headers[0].metadata:
             config = headers[0].metadata  # nanoGPT keeps its settings in the checkpoint
         else:
@@ -199,14 +199,14 @@ def from_config(whole: Config, weight_format: WeightFormat = "safetensors") -> M
     )
 
 
-def _gguf_config(header: Header) -> Config:
+def _gguf_config(header: Header, tensors: Collection[str]) -> Config:
     model_type = header.metadata["general.architecture"]
     return {
         key: header.metadata.get(f"{model_type}.{name}") for key, name in _GGUF_KEYS.items()
     } | {
         "model_type": model_type,
         "vocab_size": len(header.metadata["tokenizer.ggml.tokens"]),
-        "tie_word_embeddings": "output.weight" not in header.tensors,
+        "tie_word_embeddings": "output.weight" not in tensors,
     }
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from deployments.backends.hf.batching import config_obstacle
+from deployments.budgets import MIB
 from deployments.sizing.backend_descriptor import CHECKPOINT_TYPES, INTEGER_TYPES
 from deployments.sizing.compatibility import architecture_refusal
 from deployments.sizing.model_shape import ModelShape
@@ -19,6 +20,8 @@ CHECKPOINT_LIBRARIES = {
     "compressed-tensors": ("compressed_tensors",),
 }
 """What transformers imports to read the other quantised checkpoints."""
+
+_MOST_SNAPSHOTS, _SNAPSHOT_BYTES = 256, 128 * MIB
 
 
 class Transformers(TorchBackend):
@@ -45,9 +48,9 @@ class Transformers(TorchBackend):
     def missing_packages(self, shape: ModelShape) -> list[str]:
         return missing_libraries(shape.quant_method)
 
-    def recurrent_states(self, share: Share) -> int:
+    def recurrent_states(self, shape: ModelShape, share: Share) -> int:
 
-        return share.max_concurrency + snapshot_slots(share)
+        return share.max_concurrency + snapshot_slots(shape, share)
 
     def weights_bytes(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
         return super().weights_bytes(spec, self._as_loaded(shape), share)
@@ -65,9 +68,10 @@ def missing_libraries(stored: str | None) -> list[str]:
     return [name for name in CHECKPOINT_LIBRARIES.get(stored or "", ()) if not find_spec(name)]
 
 
-def snapshot_slots(share: Share) -> int:
+def snapshot_slots(shape: ModelShape, share: Share) -> int:
     """Recurrent states that are kept for later turns, besides those of the running sequences."""
-    return max(4, share.max_concurrency // 2)
+    cheap = min(_MOST_SNAPSHOTS, _SNAPSHOT_BYTES // (4 * max(1, shape.state_elements)))
+    return max(4, share.max_concurrency // 2, cheap)
 
 
 DESCRIPTOR = Transformers()

@@ -21,9 +21,11 @@ from deployments.backends.hf.weights import load_pretrained
 from deployments.engine.interfaces import LoadedModel, Runner
 from deployments.engine.loop import BatchingEngine
 from deployments.model_info import TextInfo
+from deployments.sizing.model_shape import from_config
 from deployments.sources import Source
 from deployments.specs import Share, TextSpec
 from deployments.tokenization.hf import HfTokenizer
+from deployments.torch_runtime.fast_path import serving_runner
 from deployments.torch_runtime.packed_linear import pack_model
 from deployments.torch_runtime.runner import Forward, PagedRunner
 from deployments.torch_runtime.trial import TRIAL_TOKENS, KernelReport, Trial
@@ -71,8 +73,8 @@ def choose_runner(model: Any, share: Share, source: str) -> Choice:
 
     undo = use_shared_attention(model)
     forward: Forward = partial(forward_batch, model, spans_gpus=share.num_gpus > 1)
-    spare_slots = snapshot_slots(share)
     if mixers:
+        spare_slots = snapshot_slots(from_config(model.config.to_dict()), share)
         forward = RecurrentLayers(forward, mixers, share.max_concurrency + spare_slots, undo)
     fastest, report = accelerate_decoder(model, forward, trial, share)
     plain = PagedRunner(forward, trial.vocab_size, 2 * TRIAL_TOKENS, model.device, share.kernels)
@@ -80,7 +82,7 @@ def choose_runner(model: Any, share: Share, source: str) -> Choice:
     if fastest is forward and (obstacle := trial.run(plain)):
         undo.close()
         return _unbatched(model, share, trial, obstacle)
-    runner = PagedRunner(fastest, trial.vocab_size, share.kv_tokens, model.device, share.kernels)
+    runner, report = serving_runner(fastest, trial.vocab_size, share, source, report, model)
     if isinstance(forward, RecurrentLayers):
         return Choice(HybridRunner(runner, forward, spare_slots), report)
     return Choice(runner, report)

@@ -24,7 +24,7 @@ from tests.support.runner_suite import KV_TOKENS, RunnerSuite, random_tokens
 from tests.support.tiny_tokenizers import save_byte_level
 
 SHARE = cpu_share(max_context=KV_TOKENS, kv_tokens=KV_TOKENS)
-SLOW = {"qwen3-next", "nemotron-h", "granite-hybrid", "falcon-h1", "bamba", "jamba"}
+SLOW = {"qwen3-next", "nemotron-h", "granite-hybrid", "falcon-h1", "bamba", "jamba", "mamba"}
 NAMES = [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in ARCHITECTURES]
 
 
@@ -143,4 +143,4 @@ async def test_conversations_on_a_hybrid_reuse_their_states(tmp_path, name):
     with closing(loaded.engine):
         second_turns = await asyncio.gather(*map(converse, range(3)))
     assert loaded.facts.batches
-    assert all(delta.usage.cached_tokens >= 50 for delta in second_turns)
+    assert all(delta.cached_tokens >= 50 for delta in second_turns)
