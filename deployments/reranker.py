@@ -11,12 +11,13 @@ from deployments.specs import RerankerSpec
 
 class Reranker(Replica[RerankerSpec, Scorer, RerankerInfo]):
     async def start(self, model: Scorer, spec: RerankerSpec) -> Scorer:
-        self._scorer, self.info = model, model.info
+        self.info = model.info
         await model.score(ScoreRequest([("Hello", "Hello")]))
         return model
 
     async def score(self, request: ScoreRequest) -> list[PairScore]:
         started_s = time.monotonic()
-        scores = await self._scorer.score(request)
+        async with self.awake() as scorer:
+            scores = await scorer.score(request)
         self.record_latency(started_s)
         return scores

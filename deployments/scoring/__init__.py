@@ -1,1 +1,1 @@
-"""Reranking: pairs of query and document in, margins out."""
+"""Reranking and embedding: one forward pass for each input, in batches that callers share."""

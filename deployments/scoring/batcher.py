@@ -1,47 +1,29 @@
-"""A Scorer over any blocking `Forward`: one thread runs batches that all callers share.
-
-A backend fetches a Checkpoint, writes a Forward (`pad` makes its inputs), and returns
-`BatchingScorer(checkpoint.format, forward, limits, checkpoint.info(limits.pairs))`.
-"""
+"""Dynamic batching over any blocking forward pass: one thread runs batches that callers share."""
 
 import asyncio
 import logging
 import math
 import threading
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-
-import numpy as np
+from typing import Any, Generic, TypeVar
 
 from deployments.errors import DeadlineExceeded, EngineFailure
-from deployments.model_info import RerankerInfo
-from deployments.protocol import Activity, PairScore, ScoreRequest
-from deployments.scoring.formats import PairFormat
-from deployments.scoring.interfaces import EncodedPair, Forward
-from deployments.scoring.schedule import BatchLimits, PairSchedule
+from deployments.protocol import Activity
+from deployments.scoring.inputs import Encoded
+from deployments.scoring.schedule import BatchLimits, FairSchedule
+from deployments.step_health import StepHealth
 
 logger = logging.getLogger(__name__)
 
-STALL_S = 180.0
-_LATE = "the deadline passed before every pair was scored"
-_STOPPED = "the reranker has stopped"
+Input = TypeVar("Input", bound=Encoded)
+Result = TypeVar("Result")
 
-
-def pad(pairs: Sequence[EncodedPair], pad_id: int) -> dict[str, np.ndarray]:
-    """int64 [pairs, width] inputs under their transformers names, padded on the right."""
-    lengths = np.array([[len(pair.ids)] for pair in pairs])
-    columns = np.arange(lengths.max())
-    mask = columns < lengths
-    ids = np.full(mask.shape, pad_id, dtype=np.int64)
-    ids[mask] = [token for pair in pairs for token in pair.ids]
-    inputs = {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
-    if pairs[0].second_segment is not None:
-        starts = np.array([[pair.second_segment] for pair in pairs])
-        inputs["token_type_ids"] = (mask & (columns >= starts)).astype(np.int64)
-    return inputs
+_LATE = "the deadline passed before every input had run"
+_STOPPED = "the model has stopped"
 
 
 @asynccontextmanager
@@ -54,17 +36,11 @@ async def _until(deadline: float | None) -> AsyncIterator[None]:
         raise DeadlineExceeded(_LATE) from None
 
 
-def _finite_scores(pairs: Sequence[EncodedPair], margins: Sequence[float]) -> list[PairScore]:
-    if not all(math.isfinite(margin) for margin in margins):
-        raise EngineFailure("the model gave a score that is not a number; its dtype may overflow")
-    return [pair.scored(margin) for pair, margin in zip(pairs, margins, strict=True)]
-
-
 @dataclass(eq=False)
 class _Ticket:
-    pairs: Sequence[EncodedPair]
+    inputs: Sequence[Any]
     deadline: float
-    margins: dict[int, float] = field(default_factory=dict)
+    results: dict[int, Any] = field(default_factory=dict)
     done: Future[None] = field(default_factory=Future)
 
     def finish(self, error: Exception | None = None) -> None:
@@ -77,50 +53,61 @@ class _Ticket:
 
 @dataclass(eq=False)
 class _Batch:
-    places: list[tuple[_Ticket, int]]  # each pair's request, and its index there
-    started_s: float = field(default_factory=time.monotonic)
+    places: list[tuple[_Ticket, int]]  # each row's request, and its index there
 
     @property
     def tickets(self) -> set[_Ticket]:
         return {ticket for ticket, _ in self.places}
 
 
-class BatchingScorer:
+class Batcher(Generic[Input, Result]):
     def __init__(
         self,
-        pair_format: PairFormat,
-        forward: Forward,
+        forward: Callable[[Sequence[Input]], Iterable[Result]],
         limits: BatchLimits,
-        info: RerankerInfo,
+        health: StepHealth,
         lanes: int = 1,
-        stall_s: float = STALL_S,
     ) -> None:
-        """`lanes` is how many batches run at once: more than 1 only if `forward` just waits."""
-        self.info = info
-        self._format = pair_format
+        """`forward` runs one batch, and blocks until it has a result for each row.
+
+        `lanes` is how many batches run at once: more than 1 only if `forward` just waits.
+        """
+        self.limits = limits
         self._forward = forward
-        self._stall_s = stall_s
+        self._health = health
         self._changed = threading.Condition()  # guards all that follows
-        self._schedule = PairSchedule[_Ticket](limits)
+        self._schedule = FairSchedule[_Ticket](limits)
         self._running: list[_Batch] = []
         self._aborted = 0
         self._stopped = False
         self._threads = [
-            threading.Thread(target=self._run, name="scorer", daemon=True) for _ in range(lanes)
+            threading.Thread(target=self._run, name="batcher", daemon=True) for _ in range(lanes)
         ]
         for thread in self._threads:
             thread.start()
 
-    async def score(self, request: ScoreRequest) -> list[PairScore]:
-        if not request.pairs:
-            return []
-        async with _until(request.deadline):
-            pairs = await self._format.encode(request)
-            ticket = _Ticket(pairs, math.inf if request.deadline is None else request.deadline)
+    async def submit(
+        self,
+        encoders: Iterable[Callable[[], Sequence[Input]]],
+        deadline: float | None,
+        client: str,
+    ) -> list[tuple[Input, Result]]:
+        """Each input with its result, in order. Cancelling drops the inputs that have not run.
+
+        Each of `encoders` tokenises a slice of the request. They run off the event loop, one at a
+        time, so that a large request does not hold up a small one.
+        """
+        inputs: list[Input] = []
+        async with _until(deadline):
+            for encode in encoders:
+                inputs += await asyncio.to_thread(encode)
+            if not inputs:
+                return []
+            ticket = _Ticket(inputs, math.inf if deadline is None else deadline)
             with self._changed:
                 if self._stopped:
                     raise EngineFailure(_STOPPED)
-                self._schedule.add(ticket, [pair.tokens for pair in pairs])
+                self._schedule.add(ticket, [each.tokens for each in inputs], client)
                 self._changed.notify_all()
             try:
                 await asyncio.wrap_future(ticket.done)
@@ -128,7 +115,7 @@ class BatchingScorer:
                 with self._changed:
                     self._aborted += self._schedule.drop(ticket)
                 raise
-        return _finite_scores(pairs, [ticket.margins[index] for index in range(len(pairs))])
+        return [(each, ticket.results[index]) for index, each in enumerate(inputs)]
 
     def activity(self) -> Activity:
         with self._changed:
@@ -141,11 +128,9 @@ class BatchingScorer:
             )
 
     def check_health(self) -> None:
-        with self._changed:
-            if self._stopped:
-                raise EngineFailure(_STOPPED)
-            if self._running and time.monotonic() - self._running[0].started_s > self._stall_s:
-                raise EngineFailure(f"the reranker has spent over {self._stall_s:g} s on one batch")
+        if self._stopped:
+            raise EngineFailure(_STOPPED)
+        self._health.check()
 
     def close(self) -> None:
         self._stop()
@@ -190,16 +175,33 @@ class BatchingScorer:
     def _run_batch(self, batch: _Batch) -> None:
         failure = None
         try:
-            margins = self._forward([ticket.pairs[index] for ticket, index in batch.places])
-            for (ticket, index), margin in zip(batch.places, margins, strict=True):
-                ticket.margins[index] = float(margin)
+            with self._health.step():
+                results = self._forward([ticket.inputs[index] for ticket, index in batch.places])
+                for (ticket, index), result in zip(batch.places, results, strict=True):
+                    ticket.results[index] = result
         except Exception as error:
-            logger.exception("A batch of %d pairs failed", len(batch.places))
-            failure = f"the reranker failed on a batch ({type(error).__name__})"
+            logger.exception("A batch of %d inputs failed", len(batch.places))
+            failure = f"the model failed on a batch ({type(error).__name__})"
         with self._changed:
             self._running.remove(batch)
             for ticket in batch.tickets:
                 if failure:
                     self._fail(ticket, EngineFailure(failure))
-                elif len(ticket.margins) == len(ticket.pairs):
+                elif len(ticket.results) == len(ticket.inputs):
                     ticket.finish()
+
+
+class Batched(Generic[Input, Result]):
+    """The base of the scorer and the embedder, whose activity and health are their batcher's."""
+
+    def __init__(self, batcher: Batcher[Input, Result]) -> None:
+        self._batcher = batcher
+
+    def activity(self) -> Activity:
+        return self._batcher.activity()
+
+    def check_health(self) -> None:
+        self._batcher.check_health()
+
+    def close(self) -> None:
+        self._batcher.close()

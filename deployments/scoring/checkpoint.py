@@ -9,10 +9,10 @@ from transformers import AutoConfig, AutoTokenizer
 from deployments.budgets import OFFSET_POSITIONS
 from deployments.errors import LoadError
 from deployments.model_info import RerankerInfo
-from deployments.scoring.family import family_of, family_refusal, is_classifier
+from deployments.scoring.family import family_of, family_refusal, is_classifier, prompt_refusal
 from deployments.scoring.formats import CrossEncoderFormat, KalmFormat, PairFormat, Qwen3Format
 from deployments.sources import Source
-from deployments.specs import EncoderChunkSize, RerankerFamily, RerankerSpec, Share
+from deployments.specs import BaseSpec, EncoderChunkSize, RerankerFamily, RerankerSpec, Share
 
 _FORMATS: dict[RerankerFamily, type[PairFormat]] = {
     "cross_encoder": CrossEncoderFormat,
@@ -31,28 +31,21 @@ class Checkpoint:
 
     @classmethod
     def fetch(cls, spec: RerankerSpec, share: Share) -> "Checkpoint":
-        folder = Source.of(spec).fetch()
-        try:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
-            tokenizer = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=spec.trust_remote_code
-            )
-        except (OSError, ValueError) as error:
-            raise LoadError(f"cannot read {spec.source}: {error}") from error
-        # Without its files, transformers makes a tokenizer that knows only the special tokens.
-        if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise LoadError(f"{spec.source} has no tokenizer.json")
-        if reason := family_refusal(spec, config.model_type, _architecture(config), share.dtype):
+        folder, config, tokenizer, max_length = read_model_files(spec, share)
+        if reason := family_refusal(spec, config.model_type, architecture_of(config), share.dtype):
             raise LoadError(reason)
         family = family_of(spec, config.model_type)
-        if is_classifier(_architecture(config)) and config.num_labels > 2:
+        if is_classifier(architecture_of(config)) and config.num_labels > 2:
             raise LoadError(f"{spec.source} has {config.num_labels} labels; a reranker has 1 or 2")
-        max_length = min(share.max_context, _positions(config) or share.max_context)
-        return cls(folder, config, _FORMATS[family](tokenizer, spec, max_length), spec, share)
+        layout = _FORMATS[family](tokenizer, spec, max_length)
+        # The plan reads no tokenizer, and knows only the common decoders.
+        if spec.family == "auto" and isinstance(layout, CrossEncoderFormat) and layout.joins_texts:
+            raise LoadError(prompt_refusal(spec))
+        return cls(folder, config, layout, spec, share)
 
     @property
     def is_classifier(self) -> bool:
-        return is_classifier(_architecture(self.config))
+        return is_classifier(architecture_of(self.config))
 
     def info(self, batch_size: int) -> RerankerInfo:
         """The Scorer's `info`, for a backend that runs on one device."""
@@ -70,7 +63,22 @@ class Checkpoint:
         )
 
 
-def _architecture(config: Any) -> str:
+def read_model_files(spec: BaseSpec, share: Share) -> tuple[Path, Any, Any, int]:
+    """The folder, transformers' config and tokenizer, and the most tokens of one input."""
+    folder = Source.of(spec).fetch()
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise LoadError(f"cannot read {spec.source}: {error}") from error
+    # Without its files, transformers makes a tokenizer that knows only the special tokens.
+    if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise LoadError(f"{spec.source} has no tokenizer.json")
+    max_length = min(share.max_context, _positions(config) or share.max_context)
+    return folder, config, tokenizer, max_length
+
+
+def architecture_of(config: Any) -> str:
     return (config.architectures or [""])[0]
 
 

@@ -1,6 +1,14 @@
 """A reranker's family. The plan and the loaders both ask here, so they cannot disagree."""
 
+import re
+
 from deployments.specs import RerankerFamily, RerankerSpec
+
+# A decoder's tokenizer puts nothing between two texts, so it would get a pair glued together.
+_DECODERS = re.compile(
+    r"bloom|cohere|deepseek|exaone|falcon|gemma|glm|gpt|granite|internlm|jamba|lfm|llama|minicpm"
+    r"|ministral|mistral|mixtral|mpt|nemotron|olmo|opt|phi|qwen|smollm|stablelm|starcoder"
+)
 
 
 def is_classifier(architecture: str) -> bool:
@@ -29,6 +37,16 @@ def family_refusal(
             f"{spec.source} ({model_type}) is not a cross-encoder, a Qwen3 reranker or KaLM. "
             "If it answers Qwen3's yes/no prompt, set `family: qwen3`"
         )
+    if spec.family == "auto" and family == "cross_encoder" and _DECODERS.match(model_type):
+        return prompt_refusal(spec)
     if family == "kalm" and dtype == "float16":
         return "KaLM overflows in float16. Set dtype to bfloat16 or float32"
     return None
+
+
+def prompt_refusal(spec: RerankerSpec) -> str:
+    return (
+        f"{spec.source} has no separator between a query and a document, so it needs a prompt, "
+        "and its own is not known. If it answers Qwen3's yes/no prompt, set `family: qwen3`. If "
+        "it was trained on the two texts joined, set `family: cross_encoder`"
+    )

@@ -3,29 +3,32 @@
 Only a query or a document is ever cut, from its end, and the pair then says so.
 """
 
-import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any, ClassVar
 
 from deployments.errors import InvalidRequest
 from deployments.protocol import ScoreRequest
-from deployments.scoring.interfaces import EncodedPair
-from deployments.scoring.text import TextEncoder
+from deployments.scoring.inputs import EncodedPair
+from deployments.scoring.text import TextEncoder, slices
 from deployments.specs import RerankerFamily, RerankerSpec
 
 SYSTEM = (
     "Judge whether the Document meets the requirements based on the Query and the Instruct "
     'provided. Note that the answer can only be "yes" or "no".'
 )
-_SLICE_TOKENS = 8192  # tokenised in one go, before other requests get the thread
 _SEAM_TOKENS = 4  # texts tokenised together can come out a little longer than apart
 _MIN_ROOM_TOKENS = 16
+
+Tokens = tuple[list[int], bool]
+"""Token ids, and whether their text was cut."""
 
 
 class PairFormat(ABC):
     family: ClassVar[RerankerFamily]
     markers: ClassVar[tuple[str, ...]] = ()
+    document_prefix: ClassVar[str] = ""  # tokenised with the document, and within its limit
 
     def __init__(self, tokenizer: Any, spec: RerankerSpec, max_length: int) -> None:
         """`tokenizer` is one from transformers. `max_length` is the model's limit in tokens."""
@@ -35,39 +38,31 @@ class PairFormat(ABC):
         self.query_max_length = min(spec.query_max_length, max_length)
         self.document_max_length = min(spec.document_max_length, max_length)
 
-    async def encode(self, request: ScoreRequest) -> list[EncodedPair]:
-        """Tokenise off the event loop, a slice at a time, so that requests take turns."""
-        pending = self.encode_lazily(request)
-        pairs: list[EncodedPair] = []
-        while len(pairs) < len(request.pairs):
-            pairs += await asyncio.to_thread(_take_slice, pending)
-        return pairs
-
-    def encode_lazily(self, request: ScoreRequest) -> Iterator[EncodedPair]:
+    def encoders(self, request: ScoreRequest) -> Iterator[Callable[[], list[EncodedPair]]]:
+        """Functions that each tokenise the next slice of the pairs."""
         limit = min(self.document_max_length, request.document_max_length or self.max_length)
-        heads: dict[str, tuple[list[int], bool]] = {}
-        for query, document in request.pairs:
-            if query not in heads:
-                heads[query] = self._head(query, request.instruction)
-            yield self._pair(*heads[query], document, limit)
+        head_of = cache(lambda query: self._head(query, request.instruction))
+
+        def encode(pairs: Sequence[tuple[str, str]]) -> list[EncodedPair]:
+            heads = [head_of(query) for query, _ in pairs]
+            documents = [self.document_prefix + document for _, document in pairs]
+            bodies = self.text.encode_all(documents, limit, "document")
+            return [self._pair(*head, *body) for head, body in zip(heads, bodies, strict=True)]
+
+        sizes = (len(query) + len(document) for query, document in request.pairs)
+        for part in slices(sizes, self.max_length):
+            yield partial(encode, request.pairs[part])
+
+    def encode(self, request: ScoreRequest) -> list[EncodedPair]:
+        return [pair for encode in self.encoders(request) for pair in encode()]
 
     @abstractmethod
-    def _head(self, query: str, instruction: str | None) -> tuple[list[int], bool]:
-        """The tokens that all of a query's pairs share, and whether the query was cut."""
+    def _head(self, query: str, instruction: str | None) -> Tokens:
+        """The tokens that all of a query's pairs share."""
 
     @abstractmethod
-    def _pair(self, head: list[int], query_cut: bool, document: str, limit: int) -> EncodedPair:
-        """The whole pair, with at most `limit` tokens of the document."""
-
-
-def _take_slice(pending: Iterator[EncodedPair]) -> list[EncodedPair]:
-    pairs, tokens = [], 0
-    for pair in pending:
-        pairs.append(pair)
-        tokens += pair.tokens
-        if tokens >= _SLICE_TOKENS:
-            break
-    return pairs
+    def _pair(self, head: list[int], query_cut: bool, body: list[int], cut: bool) -> EncodedPair:
+        """The whole pair. `body` is the document, which may have been `cut` already."""
 
 
 class CrossEncoderFormat(PairFormat):
@@ -84,16 +79,16 @@ class CrossEncoderFormat(PairFormat):
         self._before = example.ids[: query[0]]
         self._between = example.ids[query[-1] + 1 : document[0]]
         self._after = example.ids[document[-1] + 1 :]
+        self.joins_texts = not self._between
         self._room = max_length - len(self._before + self._between + self._after)
         self._first_segment_extra: int | None = None  # its tokens besides the query's
         if "token_type_ids" in tokenizer.model_input_names and 1 in example.type_ids:
             self._first_segment_extra = example.type_ids.index(1) - len(query)
 
-    def _head(self, query: str, instruction: str | None) -> tuple[list[int], bool]:
+    def _head(self, query: str, instruction: str | None) -> Tokens:
         return self.text.encode(query, self.query_max_length, "query")
 
-    def _pair(self, head: list[int], query_cut: bool, document: str, limit: int) -> EncodedPair:
-        body, document_cut = self.text.encode(document, limit, "document")
+    def _pair(self, head: list[int], query_cut: bool, body: list[int], cut: bool) -> EncodedPair:
         # The longer text gives way first, as when these models were trained.
         query = head[: max(self._room - len(body), self._room // 2)]
         kept = body[: self._room - len(query)]
@@ -102,7 +97,7 @@ class CrossEncoderFormat(PairFormat):
             self._before + query + self._between + kept + self._after,
             second_segment=None if extra is None else extra + len(query),
             query_truncated=query_cut or len(query) < len(head),
-            document_truncated=document_cut or len(kept) < len(body),
+            document_truncated=cut or len(kept) < len(body),
         )
 
 
@@ -124,7 +119,7 @@ class YesNoFormat(PairFormat):
         self._opening = self.text.markup(self.opening)
         self._closing = self.text.markup(self.closing)
 
-    def _head(self, query: str, instruction: str | None) -> tuple[list[int], bool]:
+    def _head(self, query: str, instruction: str | None) -> Tokens:
         instruction = self.default_instruction if instruction is None else instruction
         space = self.max_length - len(self._opening) - len(self._closing)
         bare = self.question.format(instruction=instruction, query="")
@@ -152,16 +147,15 @@ class Qwen3Format(YesNoFormat):
     )
     opening = f"<|im_start|>system\n{SYSTEM}<|im_end|>\n<|im_start|>"
     question = "user\n<Instruct>: {instruction}\n<Query>: {query}\n<Document>:"
+    document_prefix = " "  # the space after the colon is part of the document's first token
     closing = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 
     def _query_room(self, room: int) -> int:
         return max(room - self.document_max_length, room // 2)
 
-    def _pair(self, head: list[int], query_cut: bool, document: str, limit: int) -> EncodedPair:
+    def _pair(self, head: list[int], query_cut: bool, body: list[int], cut: bool) -> EncodedPair:
         room = self.max_length - len(head) - len(self._closing)
-        # The space after the colon is part of the document's first token.
-        body, cut = self.text.encode(f" {document}", min(limit, room), "document")
-        ids = head + body + self._closing
+        ids, cut = head + body[:room] + self._closing, cut or len(body) > room
         return EncodedPair(ids, query_truncated=query_cut, document_truncated=cut)
 
 
@@ -173,10 +167,10 @@ class KalmFormat(YesNoFormat):
     default_instruction = "Given a query, retrieve documents that answer the query."
     opening = "<bos><start_of_turn>"
     question = f"user\n{SYSTEM}\n\n<Instruct>: {{instruction}}\n<Query>: {{query}}"
+    document_prefix = "<Document>: "
     closing = "<end_of_turn>\n<start_of_turn>model\n\n\n\n"
 
-    def _pair(self, head: list[int], query_cut: bool, document: str, limit: int) -> EncodedPair:
-        body, cut = self.text.encode(f"<Document>: {document}", limit, "document")
+    def _pair(self, head: list[int], query_cut: bool, body: list[int], cut: bool) -> EncodedPair:
         return EncodedPair(
             head + self._closing,
             encoder_ids=body,

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from deployments.scoring.formats import KalmFormat
-from deployments.scoring.interfaces import EncodedPair
+from deployments.scoring.inputs import EncodedPair
 
 
 def pool(states: Tensor, chunk_size: int) -> Tensor:
@@ -46,7 +46,7 @@ class StateCache:
 
 
 class Kalm:
-    """The batcher's Forward for this family."""
+    """The batcher's forward pass for this family."""
 
     def __init__(self, model: Any, layout: KalmFormat, chunk_size: int, cache_bytes: int) -> None:
         body = model.base_model

@@ -1,6 +1,7 @@
 """Rerankers of every family on transformers, behind the shared batcher."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,17 +12,19 @@ from transformers import (
     AutoModelForSequenceClassification,
 )
 
-from deployments.backends.hf.fused_encoder import FusedEncoder, can_fuse
+from deployments.backends.hf.fused_encoder import FusedEncoder, accelerate_encoder
 from deployments.backends.hf.kalm import Kalm
 from deployments.backends.hf.weights import load_pretrained
 from deployments.budgets import KALM_CACHE_BYTES
-from deployments.scoring.batcher import BatchingScorer, pad
+from deployments.scoring.batcher import Batcher
 from deployments.scoring.checkpoint import Checkpoint
 from deployments.scoring.formats import KalmFormat, Qwen3Format
-from deployments.scoring.interfaces import EncodedPair, Forward, Scorer
+from deployments.scoring.inputs import Encoded, EncodedPair, join, pad
+from deployments.scoring.interfaces import Scorer
 from deployments.scoring.schedule import BATCH_LIMITS
+from deployments.scoring.scorer import BatchingScorer
 from deployments.specs import RerankerSpec, Share
-from deployments.torch_runtime.packed_linear import pack_linears
+from deployments.step_health import StepHealth
 
 # Their heads read the first token only, and their layers end in `attention.output` and an MLP.
 _BERT_LAYOUTS = frozenset({"bert", "roberta", "xlm-roberta", "camembert", "electra"})
@@ -31,17 +34,22 @@ def load(spec: RerankerSpec, share: Share) -> Scorer:
     checkpoint = Checkpoint.fetch(spec, share)
     layout = checkpoint.format
     model = load_pretrained(_auto_class(checkpoint), checkpoint.folder, spec, share)
-    pack_linears(model.base_model)
-    forward: Forward
+    fused, report = accelerate_encoder(model, share)
+    limits = BATCH_LIMITS[share.device]
+    forward: Callable[[Sequence[EncodedPair]], list[float]]
     if isinstance(layout, KalmFormat):
         cache_bytes = share.kv_bytes or KALM_CACHE_BYTES
         forward = Kalm(model, layout, spec.encoder_chunk_size, cache_bytes)
     elif isinstance(layout, Qwen3Format):
         forward = YesNoDecoder(model, layout)
+    elif fused:
+        forward, limits = FusedCrossEncoder(fused), limits.unpadded()
     else:
         forward = CrossEncoder(model, layout.pad_id)
-    limits = BATCH_LIMITS[share.device]
-    return BatchingScorer(layout, forward, limits, checkpoint.info(limits.pairs))
+    info = replace(
+        checkpoint.info(limits.rows), kernels=report.kernels, kernels_reason=report.reason
+    )
+    return BatchingScorer(layout, Batcher(forward, limits, StepHealth(share.device)), info)
 
 
 def _auto_class(checkpoint: Checkpoint) -> Any:
@@ -52,26 +60,34 @@ def _auto_class(checkpoint: Checkpoint) -> Any:
     return AutoModelForSequenceClassification
 
 
+def padded_tensors(batch: Sequence[Encoded], pad_id: int, device: Any) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(x).to(device) for name, x in pad(batch, pad_id).items()}
+
+
 def read_margins(logits: Tensor) -> list[float]:
     """[pairs, 1] is the margin already; [pairs, 2] is no and yes."""
     logits = logits.float()
     return (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).tolist()
 
 
+class FusedCrossEncoder:
+    def __init__(self, encoder: FusedEncoder) -> None:
+        self._encoder = encoder
+
+    def __call__(self, pairs: Sequence[EncodedPair]) -> list[float]:
+        return read_margins(self._encoder.logits(*join(pairs)))
+
+
 class CrossEncoder:
     def __init__(self, model: Any, pad_id: int) -> None:
         self._model = model
         self._pad_id = pad_id
-        self._fused = FusedEncoder(model) if can_fuse(model) else None
         skip_unread_tokens(model)
 
     @torch.inference_mode()
     def __call__(self, pairs: Sequence[EncodedPair]) -> list[float]:
-        inputs = {
-            name: torch.from_numpy(array).to(self._model.device)
-            for name, array in pad(pairs, self._pad_id).items()
-        }
-        return read_margins(self._fused(inputs) if self._fused else self._model(**inputs).logits)
+        inputs = padded_tensors(pairs, self._pad_id, self._model.device)
+        return read_margins(self._model(**inputs).logits)
 
 
 def skip_unread_tokens(model: Any) -> None:

@@ -7,12 +7,14 @@ import time
 
 import pytest
 
+from deployments import step_health
 from deployments.errors import DeadlineExceeded, EngineFailure
 from deployments.protocol import Activity, ScoreRequest
-from deployments.scoring.batcher import BatchingScorer
+from deployments.scoring.batcher import Batcher
 from deployments.scoring.formats import PairFormat
-from deployments.scoring.interfaces import EncodedPair
+from deployments.scoring.inputs import EncodedPair
 from deployments.scoring.schedule import BatchLimits
+from deployments.scoring.scorer import BatchingScorer
 
 FAILS, KILLS, NOT_A_NUMBER = -1, -2, -3
 
@@ -23,13 +25,17 @@ class NumberFormat(PairFormat):
     def __init__(self):
         self.max_length = self.document_max_length = 10
         self.encoded = 0
+        self.text = self
+
+    def encode_all(self, documents, limit, field):
+        return [([int(document)] * limit, False) for document in documents]
 
     def _head(self, query, instruction):
         return [], False
 
-    def _pair(self, head, query_cut, document, limit):
+    def _pair(self, head, query_cut, body, cut):
         self.encoded += 1
-        return EncodedPair([int(document)] * limit)
+        return EncodedPair(body)
 
 
 class GatedModel:
@@ -66,7 +72,8 @@ def layout():
 @pytest.fixture
 def scorer(request, model, layout):
     options = getattr(request, "param", {})
-    scorer = BatchingScorer(layout, model, BatchLimits(40, 32, 0), {}, **options)
+    health = step_health.StepHealth("cuda")  # so that only the wall clock decides on a stall
+    scorer = BatchingScorer(layout, Batcher(model, BatchLimits(40, 32, 0), health, **options), {})
     yield scorer
     model.open()
     scorer.close()
@@ -165,9 +172,7 @@ async def test_a_failed_batch_fails_only_the_requests_in_it(scorer, model):
     before, culprit, mate, after = [await enqueue(scorer, numbers) for numbers in requests]
     model.open()
     for task in (culprit, mate):
-        with pytest.raises(
-            EngineFailure, match=r"^the reranker failed on a batch \(MemoryError\)$"
-        ):
+        with pytest.raises(EngineFailure, match=r"^the model failed on a batch \(MemoryError\)$"):
             await task
     assert (await before, await after) == ([0], list(range(10, 20)))
     assert not any(1 in batch for batch in model.batches)  # the rest of a failed request
@@ -195,11 +200,32 @@ async def test_a_dead_thread_fails_every_request_and_the_health_check(scorer, mo
         scorer.check_health()
 
 
-@pytest.mark.parametrize("scorer", [{"stall_s": 0.02}], indirect=True)
-async def test_a_stalled_batch_fails_the_health_check_but_idleness_does_not(scorer, model):
+async def test_batches_that_keep_failing_fail_the_health_check(scorer, model):
+    model.open()
+    for _ in range(step_health.MOST_FAILED_STEPS):
+        scorer.check_health()
+        with pytest.raises(EngineFailure):
+            await start(scorer, [FAILS])
+    with pytest.raises(EngineFailure, match="in a row"):
+        scorer.check_health()
+
+
+async def test_a_client_does_not_wait_behind_the_small_requests_of_another(scorer, model):
+    flood = [await enqueue(scorer, range(4), client="flood") for _ in range(10)]
+    light = await enqueue(scorer, range(8), client="light")
+    model.gate.release(4)
+    assert await light == list(range(8))
+    model.open()
+    await asyncio.gather(*flood)
+
+
+async def test_a_stalled_batch_fails_the_health_check_but_idleness_does_not(
+    scorer, model, monkeypatch
+):
+    monkeypatch.setattr(step_health, "STALL_S", 0.02)
     task = await enqueue(scorer, [0])
     await asyncio.sleep(0.05)
-    with pytest.raises(EngineFailure, match="on one batch"):
+    with pytest.raises(EngineFailure, match="in one step"):
         scorer.check_health()
     model.open()
     await task

@@ -34,7 +34,7 @@ def format_of(folder, max_context=512, **settings):
 
 
 def encode(layout, query, document, **options):
-    [pair] = layout.encode_lazily(ScoreRequest([(query, document)], **options))
+    [pair] = layout.encode(ScoreRequest([(query, document)], **options))
     return pair
 
 
@@ -64,7 +64,7 @@ def test_each_cut_is_reported_on_its_own_pair(folder):
     layout = format_of(folder, query_max_length=20, document_max_length=30)
     short, long = "tea", "tea is " * 40
     request = ScoreRequest([(short, short), (long, short), (short, long), (long, long)])
-    pairs = list(layout.encode_lazily(request))
+    pairs = layout.encode(request)
     assert list(map(cuts, pairs)) == [(False, False), (True, False), (False, True), (True, True)]
     assert pairs[3].tokens - pairs[0].tokens <= 20 + 30
 

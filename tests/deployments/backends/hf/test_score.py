@@ -55,6 +55,7 @@ async def test_minilm_gives_the_reference_margins(load):
     assert found == pytest.approx(list(BERLIN_MARGINS.values()), abs=1e-3)
     assert scorer.info.encoder_chunk_size is None
     assert scorer.info == {
+        "kernels": "cpu",
         "family": "cross_encoder",
         "query_max_length": 512,
         "document_max_length": 512,
@@ -126,6 +127,15 @@ async def test_another_causal_model_needs_its_family_named(load, tmp_path):
     with pytest.raises(LoadError, match="family: qwen3"):
         load(tmp_path)
     expected = tiny.direct_qwen3(tmp_path, PAIRS)
+    assert await margins(load(tmp_path, family="qwen3")) == close_to(expected)
+
+
+async def test_a_decoder_classifier_is_not_given_its_texts_glued_together(load, tmp_path):
+    tiny.save_qwen3(tmp_path, AutoModelForSequenceClassification, "qwen2", num_labels=1)
+    with pytest.raises(LoadError, match=r"needs a prompt.*family: qwen3"):
+        load(tmp_path)
+    prompts = [(tiny.qwen3_prompt(*pair),) for pair in PAIRS]
+    expected = tiny.direct_cross_encoder(tmp_path, prompts)
     assert await margins(load(tmp_path, family="qwen3")) == close_to(expected)
 
 

@@ -1,0 +1,23 @@
+"""The embedding deployment: texts in, vectors out."""
+
+import time
+
+from deployments.model_info import EmbeddingInfo
+from deployments.protocol import EmbedRequest, TextVector
+from deployments.replica import Replica
+from deployments.scoring.interfaces import Embedder
+from deployments.specs import EmbeddingSpec
+
+
+class Embedding(Replica[EmbeddingSpec, Embedder, EmbeddingInfo]):
+    async def start(self, model: Embedder, spec: EmbeddingSpec) -> Embedder:
+        self.info = model.info
+        await model.embed(EmbedRequest(["Hello"], truncate="right"))
+        return model
+
+    async def embed(self, request: EmbedRequest) -> list[TextVector]:
+        started_s = time.monotonic()
+        async with self.awake() as embedder:
+            vectors = await embedder.embed(request)
+        self.record_latency(started_s)
+        return vectors

@@ -1,0 +1,118 @@
+"""Turns token states into one vector for each text: pooling, then the folder's Dense layers."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn import functional
+
+from deployments.errors import LoadError
+from deployments.scoring.inputs import EncodedText
+from deployments.scoring.pipeline import Module, Pipeline
+
+
+class Head:
+    """Computes in float32. It leaves out the last normalisation, which a request may turn off."""
+
+    def __init__(self, pipeline: Pipeline, hidden_size: int) -> None:
+        self._modes = pipeline.pooling
+        self.dimensions = hidden_size * len(self._modes)
+        self._layers: list[Callable[[Tensor], Tensor]] = []
+        for module in pipeline.layers:
+            if module.kind == "Dense":
+                self._layers.append(dense := _load_dense(module, self.dimensions))
+                self.dimensions = dense.linear.out_features
+            else:
+                self._layers.append(functional.normalize)
+
+    def reads_first_token_only(self, texts: Sequence[EncodedText]) -> bool:
+        return self._modes == ("cls",) and not any(text.pooled_from for text in texts)
+
+    def __call__(self, states: Tensor, texts: Sequence[EncodedText]) -> np.ndarray:
+        """`states` is [texts, width, hidden] with padding on the right, or [tokens, hidden]."""
+        ends = np.array([len(text.ids) for text in texts])
+        is_padded = states.dim() == 3
+        starts = np.arange(len(texts)) * states.shape[1] if is_padded else ends.cumsum() - ends
+        firsts = np.array([text.pooled_from for text in texts])
+        states = states.flatten(end_dim=-2)
+        pooled = [_pool(mode, states, starts, firsts, ends) for mode in self._modes]
+        return self.project(torch.cat(pooled, dim=1))
+
+    @torch.inference_mode()
+    def project(self, pooled: Tensor) -> np.ndarray:
+        """[texts, dimensions], from vectors that are pooled already."""
+        vectors = pooled.float().cpu()
+        for layer in self._layers:
+            vectors = layer(vectors)
+        return vectors.numpy().copy()  # the states may be a buffer that the next batch reuses
+
+
+def _pool(
+    mode: str, states: Tensor, starts: np.ndarray, firsts: np.ndarray, ends: np.ndarray
+) -> Tensor:
+    """A text's rows begin at `starts`. Its positions from `firsts` up to `ends` are pooled."""
+
+    def tensor(array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(states.device)
+
+    if mode in ("cls", "lasttoken"):
+        return states[tensor(starts + (firsts if mode == "cls" else ends - 1))].float()
+    counts = ends - firsts
+    offsets = counts.cumsum() - counts
+    positions = np.arange(counts.sum()) + np.repeat(firsts - offsets, counts)
+    bags = tensor(positions + np.repeat(starts, counts)), states.float(), tensor(offsets)
+    if mode in ("max", "mean"):
+        return functional.embedding_bag(*bags, mode=mode)
+    if mode == "weightedmean":  # by position, counted from 1
+        weights = (positions + 1) / np.repeat(np.add.reduceat(positions + 1, offsets), counts)
+    else:  # mean_sqrt_len_tokens
+        weights = np.repeat(counts**-0.5, counts)
+    return functional.embedding_bag(*bags, mode="sum", per_sample_weights=tensor(weights).float())
+
+
+class _Dense(nn.Module):
+    """Its attributes have the names of the saved weights."""
+
+    def __init__(self, module: Module) -> None:
+        super().__init__()
+        inputs, outputs = module.config["in_features"], module.config["out_features"]
+        self.linear = nn.Linear(inputs, outputs, bias=module.config.get("bias", True))
+        self.activation_function = _activation(module)
+        self.residual: nn.Module | None = None
+        if module.config.get("use_residual"):
+            same = inputs == outputs
+            self.residual = nn.Identity() if same else nn.Linear(inputs, outputs, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.activation_function(self.linear(x))
+        return out if self.residual is None else out + self.residual(x)
+
+
+def _activation(module: Module) -> nn.Module:
+    """The config names a class to import. Only torch's own layers are taken."""
+    path = module.config.get("activation_function", "torch.nn.Tanh")
+    name = path.rpartition(".")[2]
+    if not path.startswith("torch.nn.") or name not in (*nn.modules.activation.__all__, "Identity"):
+        raise LoadError(f"the activation of {module.folder.name}, {path}, is not supported")
+    activation: nn.Module = getattr(nn, name)()
+    return activation
+
+
+def _load_dense(module: Module, inputs: int) -> _Dense:
+    try:
+        dense = _Dense(module)
+        if (path := module.folder / "model.safetensors").exists():
+            weights = load_file(path)
+        else:
+            weights = torch.load(module.folder / "pytorch_model.bin", "cpu", weights_only=True)
+        dense.load_state_dict(weights)
+    except (OSError, KeyError, RuntimeError, SafetensorError) as error:
+        raise LoadError(f"cannot load the Dense layer in {module.folder}: {error}") from error
+    if dense.linear.in_features != inputs:
+        raise LoadError(
+            f"{module.folder.name} takes {dense.linear.in_features}, not {inputs} values"
+        )
+    return dense.eval().requires_grad_(False)
