@@ -6,6 +6,7 @@ from serve_app.api import (
     cohere,
     console,
     docs,
+    embeddings,
     gpt,
     openai,
     rerank,
@@ -20,7 +21,7 @@ AT_ROOT = (
     status.routes,
     console.routes,
     docs.routes,
-    *(module.routes for module in (openai, tokens, cohere, vllm_score)),
+    *(module.routes for module in (openai, embeddings, tokens, cohere, vllm_score)),
 )
 """Those that name the model in the body, or need none."""
 

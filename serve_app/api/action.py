@@ -1,6 +1,7 @@
 """`/query` and `/stats`, for a game whose bots stop for good on any HTTP error status."""
 
 import time
+from dataclasses import asdict
 
 from fastapi import Request
 
@@ -30,15 +31,18 @@ class QueryBody(Body):
     model_config = example(state="BotPos=[0,0], BotRot=0, EnemyPos=[1,1], EnemyRot=0")
 
     state: str
+    model: str | None = None
 
 
 @_query.post("/query", summary="Pick actions for a game state")
 async def query(body: QueryBody, request: Request) -> Json:
     """Overload, a missed deadline and a failed model are 200, with `error` and no actions."""
     started_s = time.monotonic()
-    model = model_for(request, "action")
+    model = model_for(request, "action", name=body.model)
     assert isinstance(model.spec, ActionSpec)
-    (reply,) = await model.complete([GenerateRequest(GameState(body.state))], body.deadline_ms)
+    # Spelled out, so that the model's generation_config.json changes none of it.
+    call = GenerateRequest(GameState(body.state), asdict(model.spec.default_sampling()))
+    (reply,) = await model.complete([call], body.deadline_ms)
     assert reply.opening
     return Json(
         {

@@ -2,15 +2,17 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
 from fastapi import Request, Response
 from pydantic import Field
 
-from deployments.protocol import Delta, GenerateRequest
+from deployments.protocol import Delta
+from deployments.specs import ChatSpec
 from serve_app.http.dialect import dialect, model_for
 from serve_app.http.errors import Json
-from serve_app.http.limits import Seed
+from serve_app.http.generation import SamplingBody
 from serve_app.http.messages import ConversationBody
 from serve_app.http.openapi import DETAIL_ERRORS, example
 from serve_app.http.output_parser import ReplyParser
@@ -22,7 +24,7 @@ routes.responses = DETAIL_ERRORS
 DEFAULT_MAX_TOKENS = 8192
 
 
-class ChatBody(ConversationBody):
+class ChatBody(SamplingBody, ConversationBody):
     model_config = example(messages=[{"role": "user", "content": "Hello!"}], max_tokens=32)
 
     stream: bool = True
@@ -31,20 +33,20 @@ class ChatBody(ConversationBody):
     max_completion_tokens: int | None = Field(None, ge=1)
     """Another name for `max_tokens`."""
     temperature: float | None = Field(None, ge=0, le=100)
-    """Null is the model's default, and 0 is greedy."""
-    seed: Seed | None = None
+    """Null is 0.6, unless the model's `sampling` says otherwise. 0 is greedy."""
 
 
 @routes.post("/chat", summary="Answer a conversation")
 async def chat(body: ChatBody, request: Request) -> Response:
     """Streams `token` events and then one `done` or `error`; or gives `{content, usage}`."""
-    model = model_for(request, "chat")
+    model = model_for(request, "chat", name=body.model)
+    assert isinstance(model.spec, ChatSpec)
     conversation = body.conversation()
-    call = GenerateRequest(
-        conversation,
-        body.model_dump(include={"temperature", "seed"}, exclude_none=True),
-        max_tokens=body.max_tokens or body.max_completion_tokens or DEFAULT_MAX_TOKENS,
-    )
+    limit = body.max_tokens or body.max_completion_tokens or DEFAULT_MAX_TOKENS
+    call = body.call(conversation, limit)
+    # This route's default holds over that of the model's generation_config.json.
+    defaults = {"temperature": model.spec.default_sampling().temperature}
+    call = replace(call, sampling={**defaults, **call.sampling})
     parser = ReplyParser(conversation, verbatim=True)  # these clients fold `<think>` themselves
 
     def text_of(delta: Delta) -> str:

@@ -1,17 +1,21 @@
-"""`/v1/rerank` and `/v2/rerank`. One answer carries the fields of both Cohere and Jina."""
+"""Cohere's `/v1/rerank`, `/v2/rerank` and `/v2/embed`. A ranking has Jina's fields too."""
 
 import json
 import uuid
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
-from fastapi import Request
-from pydantic import BaseModel, Field
+import numpy as np
+from fastapi import Request, Response
+from pydantic import AliasChoices, BaseModel, Field
 
 from deployments.errors import InvalidRequest
-from deployments.protocol import ScoreRequest, best_first
+from deployments.protocol import EmbedRequest, ScoreRequest, TextVector, best_first
+from deployments.settings import AnyCase
 from serve_app.http.dialect import dialect, model_for
 from serve_app.http.errors import Json, Problem
 from serve_app.http.limits import MAX_DOCUMENTS, Body
+from serve_app.http.vectors import MAX_TEXTS, TextList, base64_text, floats, vectors_response
 
 MAX_RANK_FIELDS = 64
 
@@ -35,8 +39,8 @@ class CohereRerankBody(Body):
     model: str | None = None
     query: str
     documents: list[Document] = Field(min_length=1, max_length=MAX_DOCUMENTS)
-    top_n: int | None = Field(None, ge=1)
-    """Null is all."""
+    top_n: int | None = Field(None, ge=1, validation_alias=AliasChoices("top_n", "top_k"))
+    """Null is all. Also taken as `top_k`."""
     return_documents: bool | None = None
     """Null is true on `/v1/rerank`, as Jina has it, and false on `/v2/rerank`."""
     rank_fields: list[str] | None = Field(None, max_length=MAX_RANK_FIELDS)
@@ -84,9 +88,7 @@ async def _rerank(
         results.append(result | scores[index].truncation())
 
     tokens = sum(scored.tokens for scored in scores)
-    meta: dict[str, Any] = {"api_version": {"version": version}, "tokens": {"input_tokens": tokens}}
-    if cut:  # `top_n` may leave out the results that say so
-        meta["warnings"] = [f"{len(cut)} of {len(scores)} documents were truncated"]
+    meta = _meta(version, tokens, len(cut), f"{len(scores)} documents")
     return Json(
         {
             "id": str(uuid.uuid4()),
@@ -99,6 +101,11 @@ async def _rerank(
     )
 
 
+def _meta(version: str, tokens: int, cut_count: int, inputs: str) -> dict[str, Any]:
+    meta: dict[str, Any] = {"api_version": {"version": version}, "tokens": {"input_tokens": tokens}}
+    return meta | ({"warnings": [f"{cut_count} of {inputs} were truncated"]} if cut_count else {})
+
+
 def _text(document: Document, fields: list[str], index: int) -> str:
     if isinstance(document, str):
         return document
@@ -106,3 +113,81 @@ def _text(document: Document, fields: list[str], index: int) -> str:
     if not values:
         raise InvalidRequest("has no `text`, or none of `rank_fields`", f"documents.{index}")
     return "\n".join(v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values)
+
+
+class TextContent(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class EmbedInput(BaseModel):
+    content: list[TextContent] = Field(min_length=1)
+
+
+class CohereEmbedBody(Body):
+    model: str | None = None
+    texts: TextList | None = None
+    inputs: list[EmbedInput] | None = Field(None, min_length=1, max_length=MAX_TEXTS)
+    """In place of `texts`."""
+    images: list[str] | None = None
+    """Not supported."""
+    input_type: (
+        Literal["search_query", "search_document", "classification", "clustering"] | None
+    ) = None
+    """The first two put the model's prompt for such a text before it, if the model has one."""
+    embedding_types: list[Literal["float", "base64", "binary", "ubinary"]] | None = None
+    output_dimension: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=1)
+    """Lowers the model's limit on a text."""
+    truncate: Annotated[Literal["none", "start", "end"] | None, AnyCase] = None
+    """The end to cut off a text that is too long. Null refuses such a text."""
+
+    def all_texts(self) -> list[str]:
+        if self.images:
+            raise InvalidRequest("are not supported: send text only", "images")
+        if bool(self.texts) == bool(self.inputs):
+            raise InvalidRequest("send either this or inputs", "texts")
+        joined = ("\n".join(part.text for part in each.content) for each in self.inputs or ())
+        return self.texts or list(joined)
+
+
+def _sign_bits(vector: TextVector) -> np.ndarray:
+    return np.packbits(floats(vector) > 0)
+
+
+_ROLES: dict[str | None, Literal["query", "document"]] = {
+    "search_query": "query",
+    "search_document": "document",
+}
+_CUT_ENDS: dict[str | None, Literal["left", "right"]] = {"start": "left", "end": "right"}
+_ENCODINGS: dict[str, Callable[[TextVector], Any]] = {
+    "float": floats,
+    "base64": base64_text,
+    "ubinary": _sign_bits,
+    "binary": lambda vector: _sign_bits(vector).astype(np.int16) - 128,
+}
+
+
+@routes.post("/v2/embed")
+async def embed(body: CohereEmbedBody, request: Request) -> Response:
+    model, texts = model_for(request, "embedding", name=body.model), body.all_texts()
+    call = EmbedRequest(
+        texts,
+        role=_ROLES.get(body.input_type),
+        truncate=_CUT_ENDS.get(body.truncate),
+        dimensions=body.output_dimension,
+        max_tokens=body.max_tokens,
+    )
+    vectors = await model.embed(call, body.deadline_ms)
+    tokens = sum(vector.tokens for vector in vectors)
+    cut_count = sum(vector.truncated for vector in vectors)
+    names = dict.fromkeys(body.embedding_types or ["float"])
+    return await vectors_response(
+        {
+            "id": str(uuid.uuid4()),
+            "response_type": "embeddings_by_type",
+            "embeddings": {name: list(map(_ENCODINGS[name], vectors)) for name in names},
+            "texts": texts,
+            "meta": _meta("2", tokens, cut_count, f"{len(texts)} texts"),
+        }
+    )

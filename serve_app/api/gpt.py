@@ -3,10 +3,11 @@
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import asdict
 from typing import Annotated, Any
 
 from fastapi import Request, Response
-from pydantic import Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from deployments.protocol import GenerateRequest
 from deployments.specs import GptSpec
@@ -15,6 +16,7 @@ from serve_app.http.errors import Json
 from serve_app.http.limits import MAX_PROMPTS, Body, Seed, StopStrings
 from serve_app.http.openapi import DETAIL_ERRORS, example
 from serve_app.http.sse import EventStream, data_frame
+from serve_app.http.vectors import as_list
 from serve_app.routing.model_table import public_source
 from serve_app.routing.router import Model
 from serve_app.telemetry.stats_actor import ModelView
@@ -26,12 +28,25 @@ _SAMPLING = ("temperature", "top_k", "top_p")
 
 
 class _GenerationBody(Body):
-    max_length: int = Field(256, ge=1, le=2048)
-    """New tokens. Never more than the room left in the context."""
+    model: str | None = None
+    max_length: int = Field(
+        256,
+        ge=1,
+        le=2048,
+        validation_alias=AliasChoices("max_length", "max_new_tokens", "max_tokens"),
+    )
+    """New tokens, within the context. Also taken as `max_new_tokens` or `max_tokens`."""
     temperature: float = Field(0.7, ge=0, le=2)
     top_k: int | None = Field(40, ge=1, le=1000)
     top_p: float | None = Field(0.9, ge=0.1, le=1)
-    stop_sequences: StopStrings | None = None
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    stop_sequences: Annotated[StopStrings | None, BeforeValidator(as_list)] = Field(
+        None, validation_alias=AliasChoices("stop_sequences", "stop")
+    )
+    """Also taken as `stop`."""
     seed: Seed | None = None
     num_return_sequences: int = Field(1, ge=1, le=5)
 
@@ -45,11 +60,13 @@ class _GenerationBody(Body):
 
     def calls(self, model: Model, prompt: str) -> list[GenerateRequest]:
         given = self.parameters(model)
-        sampling = {
+        # Spelled out, so that the model's generation_config.json changes none of it.
+        sampling = asdict(_spec(model).default_sampling())
+        sampling |= self.model_dump(include=set(sampling), exclude_none=True)
+        sampling |= {
             "temperature": given["temperature"],
             "top_k": given["top_k"] or 0,
             "top_p": given["top_p"] or 1.0,
-            "seed": self.seed,
         }
         stop = tuple(filter(None, self.stop_sequences or ()))
         return GenerateRequest(prompt, sampling, self.max_length, stop).samples(
@@ -71,7 +88,7 @@ class BatchBody(_GenerationBody):
 
 @routes.post("/generate", summary="Continue a prompt")
 async def generate(body: GenerateBody, request: Request) -> Json:
-    model, started_s = model_for(request, "gpt"), time.monotonic()
+    model, started_s = model_for(request, "gpt", name=body.model), time.monotonic()
     replies = await model.complete(body.calls(model, body.prompt), body.deadline_ms)
     return Json(
         {
@@ -87,14 +104,17 @@ async def generate(body: GenerateBody, request: Request) -> Json:
 @routes.post("/generate/stream", summary="Continue a prompt, as a stream")
 async def generate_stream(body: GenerateBody, request: Request) -> Response:
     """One sequence, whatever `num_return_sequences` says: the frames have no index."""
-    model = model_for(request, "gpt")
+    model = model_for(request, "gpt", name=body.model)
     calls = body.calls(model, body.prompt)[:1]
+    limit_tokens = min(body.max_length, _spec(model).max_output_tokens or body.max_length)
 
     async def frames() -> AsyncGenerator[str, None]:
         async with aclosing(model.generate(calls, body.deadline_ms)) as deltas:
             async for _, delta in deltas:
                 yield data_frame({"token": delta.text}) if delta.text else ""
-        yield data_frame({"done": True})
+        is_full = delta.finish_reason == "length" and delta.completion_tokens < limit_tokens
+        cause = {"finish_reason": "length", "context_full": True} if is_full else {}
+        yield data_frame({"done": True, **cause})
 
     stream = EventStream(frames(), lambda error: data_frame({"error": error.message}), "text/plain")
     return await stream.opened()
@@ -102,7 +122,7 @@ async def generate_stream(body: GenerateBody, request: Request) -> Response:
 
 @routes.post("/generate/batch", summary="Continue several prompts")
 async def generate_batch(body: BatchBody, request: Request) -> Json:
-    model, started_s = model_for(request, "gpt"), time.monotonic()
+    model, started_s = model_for(request, "gpt", name=body.model), time.monotonic()
     calls = [call for prompt in body.prompts for call in body.calls(model, prompt)]
     texts = [reply.text for reply in await model.complete(calls, body.deadline_ms)]
     each = body.num_return_sequences

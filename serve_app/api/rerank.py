@@ -17,9 +17,16 @@ routes.responses = DETAIL_ERRORS
 
 
 class _ScoringBody(Body):
+    model: str | None = None
     instruction: str | None = None
     """For yes/no models. Null is the model's default."""
     return_margin: bool = False
+    max_tokens_per_doc: int | None = Field(None, ge=1)
+    """Lowers the model's limit on a document."""
+
+    async def scores(self, request: Request, pairs: list[tuple[str, str]]) -> list[PairScore]:
+        call = ScoreRequest(pairs, self.instruction, self.max_tokens_per_doc)
+        return await model_for(request, "reranker", name=self.model).score(call, self.deadline_ms)
 
 
 class RerankBody(_ScoringBody):
@@ -29,6 +36,18 @@ class RerankBody(_ScoringBody):
     documents: list[str] = Field(min_length=1, max_length=MAX_DOCUMENTS)
     top_k: int | None = None
     """Null is all."""
+    top_n: int | None = None
+    """Another name for `top_k`."""
+    return_documents: bool | None = None
+
+    def result_count(self) -> int | None:
+        counts = self.model_dump(include={"top_k", "top_n"}, exclude_none=True)
+        for name, count in counts.items():
+            if count < 0:
+                raise InvalidRequest("must not be negative", name)
+        if len(set(counts.values())) > 1:
+            raise InvalidRequest("differs from top_k; send one of them", "top_n")
+        return next(iter(counts.values()), None)
 
 
 class Pair(BaseModel):
@@ -45,18 +64,19 @@ class ScoreBody(_ScoringBody):
 
 @routes.post("/rerank", summary="Rank documents for a query, best first")
 async def rerank(body: RerankBody, request: Request) -> Json:
-    if body.top_k is not None and body.top_k < 0:
-        raise InvalidRequest("must not be negative", "top_k")
-    call = ScoreRequest([(body.query, document) for document in body.documents], body.instruction)
-    scores = await model_for(request, "reranker").score(call, body.deadline_ms)
-    results = [_result(index, scores[index], body) for index in best_first(scores, body.top_k)]
+    count = body.result_count()
+    scores = await body.scores(request, [(body.query, document) for document in body.documents])
+    results = [
+        _result(index, scores[index], body)
+        | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
+        for index in best_first(scores, count)
+    ]
     return Json({"object": "rerank", "results": results})
 
 
 @routes.post("/score", summary="Score query and document pairs, in their order")
 async def score(body: ScoreBody, request: Request) -> Json:
-    call = ScoreRequest([(pair.query, pair.document) for pair in body.pairs], body.instruction)
-    scores = await model_for(request, "reranker").score(call, body.deadline_ms)
+    scores = await body.scores(request, [(pair.query, pair.document) for pair in body.pairs])
     results = [
         _result(index, scores[index], body) | ({} if pair.id is None else {"id": pair.id})
         for index, pair in enumerate(body.pairs)
@@ -65,7 +85,11 @@ async def score(body: ScoreBody, request: Request) -> Json:
 
 
 def _result(index: int, scored: PairScore, body: _ScoringBody) -> dict[str, Any]:
-    result: dict[str, Any] = {"index": index, "score": scored.score}
+    result: dict[str, Any] = {
+        "index": index,
+        "score": scored.score,
+        "relevance_score": scored.score,
+    }
     if body.return_margin:
         result["margin"] = scored.margin
     return result | scored.truncation()

@@ -1,4 +1,4 @@
-"""`/tokenize` and `/detokenize`, in vLLM's form."""
+"""`/tokenize`, `/detokenize`, `/tokenizer_info` and `/version`, in vLLM's form."""
 
 from fastapi import Request
 from pydantic import BaseModel, Field
@@ -48,3 +48,13 @@ async def tokenize(body: TokenizeBody, request: Request) -> Json:
 async def detokenize(body: DetokenizeBody, request: Request) -> Json:
     model = model_for(request, *GENERATIVE, name=body.model)
     return Json({"prompt": await model.call("detokenize", body.tokens)})
+
+
+@routes.get("/tokenizer_info", summary="Give a tokenizer's special tokens and chat template")
+async def tokenizer_info(request: Request, model: str | None = None) -> Json:
+    return Json(await model_for(request, *GENERATIVE, name=model).call("tokenizer_info"))
+
+
+@routes.get("/version", summary="Give Fleetserve's version")
+async def version(request: Request) -> Json:
+    return Json({"version": request.app.version})

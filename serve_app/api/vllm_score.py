@@ -12,14 +12,14 @@ from deployments.protocol import PairScore, ScoreRequest
 from serve_app.http.dialect import dialect, model_for
 from serve_app.http.errors import Json, openai_error
 from serve_app.http.limits import MAX_DOCUMENTS, Body
+from serve_app.http.vectors import as_list
 
 routes = dialect("vLLM score", openai_error)
 
 Texts = Annotated[
     list[str],
     Field(min_length=1, max_length=MAX_DOCUMENTS),
-    # A union with `str` would report a list that is too long as not being a string.
-    BeforeValidator(lambda v: [v] if isinstance(v, str) else v, str | list[str]),
+    BeforeValidator(as_list, str | list[str]),
 ]
 
 

@@ -51,6 +51,9 @@ async def _measure(client: Client, model: str, kind: Kind, load: Load) -> dict[s
     async def call(rng: Random) -> Sample:
         if kind == "reranker":
             return await client.rerank(model, *prompts.search(rng, _DOCUMENTS_PER_REQUEST))
+        if kind == "embedding":
+            _, texts = prompts.search(rng, _DOCUMENTS_PER_REQUEST)
+            return await client.embed(model, texts)
         if kind == "action":
             return await client.act(f"/models/{model}/query", {"state": prompts.game_state(rng)})
         if kind == "gpt":

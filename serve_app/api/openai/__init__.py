@@ -13,6 +13,7 @@ from serve_app.http.errors import Json, openai_error
 from serve_app.http.limits import MAX_REPLIES
 from serve_app.http.openapi import OPENAI_ERRORS
 from serve_app.routing.model_table import GENERATIVE, Fleet, public_source
+from serve_app.routing.router import Model
 
 routes = dialect("OpenAI", openai_error)
 routes.responses = OPENAI_ERRORS
@@ -21,14 +22,22 @@ routes.responses = OPENAI_ERRORS
 @routes.get("/v1/models", summary="List the models")
 async def list_models(request: Request) -> Json:
     fleet = fleet_of(request)
-    return Json({"object": "list", "data": [_model_card(fleet, name) for name in fleet.models]})
+    cards = [
+        _model_card(fleet, model, name)
+        for model in fleet.models.values()
+        for name in (model.name, *model.spec.aliases)
+    ]
+    return Json({"object": "list", "data": cards})
 
 
-@routes.get("/v1/models/{model:path}", summary="Describe a model, by name or source")
+@routes.get("/v1/models/{model:path}", summary="Describe a model, by name, alias or source")
 async def retrieve_model(model: str, request: Request) -> Json:
-    return Json(_model_card(fleet_of(request), model_for(request, *KINDS, name=model).name))
+    found = model_for(request, *KINDS, name=model)
+    name = model if model in found.spec.aliases else found.name
+    return Json(_model_card(fleet_of(request), found, name))
 
 
+@routes.post("/chat/completions", include_in_schema=False)
 @routes.post("/v1/chat/completions", summary="Answer a conversation")
 async def chat_completions(body: ChatCompletionBody, request: Request) -> Response:
     """OpenAI's `chat.completion`, or with `stream` its chunks as server-sent events."""
@@ -38,6 +47,7 @@ async def chat_completions(body: ChatCompletionBody, request: Request) -> Respon
     return await respond(model, body, calls, [ChatChoice(conversation, call) for call in calls])
 
 
+@routes.post("/completions", include_in_schema=False)
 @routes.post("/v1/completions", summary="Continue prompts")
 async def completions(body: CompletionBody, request: Request) -> Response:
     """OpenAI's `text_completion`. Choices go by prompt, then by sample."""
@@ -49,14 +59,14 @@ async def completions(body: CompletionBody, request: Request) -> Response:
     return await respond(model, body, calls, [TextChoice(call) for call in calls])
 
 
-def _model_card(fleet: Fleet, name: str) -> dict[str, Any]:
-    model = fleet.models[name]
+def _model_card(fleet: Fleet, model: Model, name: str) -> dict[str, Any]:
     return {
         "id": name,
         "object": "model",
         "created": int(fleet.started_at),
         "owned_by": "fleetserve",
         "root": public_source(model.spec),
+        "parent": None if name == model.name else model.name,
         "kind": model.spec.kind,
         "max_model_len": model.plan.share.max_context,
     }

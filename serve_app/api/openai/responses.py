@@ -1,6 +1,7 @@
-"""Words deltas as OpenAI's responses. A whole reply is one delta, so both forms share the code."""
+"""Formats deltas as OpenAI's responses. A whole reply is one delta, so both forms share code."""
 
 import codecs
+import json
 import secrets
 import time
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
@@ -35,25 +36,32 @@ class ChatChoice:
             "message": message,
             "logprobs": self._logprobs(reply) if self._wants_logprobs else None,
             "finish_reason": self._parser.finish_reason(reply),
+            "stop_reason": reply.stop_reason,
         }
 
-    def first_chunks(self) -> list[dict[str, Any]]:
+    def first_chunks(self) -> list[str]:
         return [_chunk({"role": "assistant", "content": ""})]
 
-    def chunks(self, delta: Delta) -> Iterator[dict[str, Any]]:
-        calls_before = len(self._parser.calls)
+    def chunks(self, delta: Delta) -> Iterator[str]:
+        """Each is the JSON of a choice's members, without its index or braces."""
         parts = self._parser.feed(delta)
-        text = _given(reasoning_content=parts.reasoning, content=parts.content)
-        if text or delta.logprobs:
+        if parts.reasoning or delta.logprobs:
+            text = _given(reasoning_content=parts.reasoning, content=parts.content)
             yield _chunk(text, logprobs=self._logprobs(delta) if delta.logprobs else None)
-        for index, call in enumerate(parts.calls, calls_before):
-            function = call["function"]
-            header = {**call, "index": index, "function": {**function, "arguments": ""}}
-            yield _chunk({"tool_calls": [header]})
-            arguments = {"index": index, "function": {"arguments": function["arguments"]}}
-            yield _chunk({"tool_calls": [arguments]})
+        elif parts.content:  # the usual chunk, for which only the text is serialised
+            content = json.dumps(parts.content)
+            yield f'"delta": {{"content": {content}}}, "logprobs": null, "finish_reason": null'
+        for call in parts.call_deltas:
+            if call.opens:
+                function = {"name": call.name, "arguments": ""}
+                header = {"index": call.index, "id": call.id, "type": "function"}
+                yield _chunk({"tool_calls": [header | {"function": function}]})
+            if call.arguments:
+                arguments = {"index": call.index, "function": {"arguments": call.arguments}}
+                yield _chunk({"tool_calls": [arguments]})
         if delta.finish_reason:
-            yield _chunk({}, finish_reason=self._parser.finish_reason(delta))
+            reason = self._parser.finish_reason(delta)
+            yield _chunk({}, finish_reason=reason, stop_reason=delta.stop_reason)
 
     @staticmethod
     def _logprobs(delta: Delta) -> dict[str, Any]:
@@ -80,15 +88,16 @@ class TextChoice:
             "text": (reply.opening.prompt_text if reply.opening else "") + reply.text,
             "logprobs": self._logprobs(reply) if self._wants_logprobs else None,
             "finish_reason": reply.finish_reason,
+            "stop_reason": reply.stop_reason,
         }
 
-    def first_chunks(self) -> list[dict[str, Any]]:
+    def first_chunks(self) -> list[str]:
         return []
 
-    def chunks(self, delta: Delta) -> Iterator[dict[str, Any]]:
+    def chunks(self, delta: Delta) -> Iterator[str]:
         chunk = self.whole(delta)
         if chunk["text"] or delta.logprobs or delta.finish_reason:
-            yield chunk
+            yield _members(chunk)
 
     def _logprobs(self, delta: Delta) -> dict[str, Any]:
         tokens, offsets = [*delta.prompt_logprobs, *delta.logprobs], []
@@ -121,15 +130,17 @@ async def respond(
     }
     if not body.stream:
         replies = await model.complete(calls, body.deadline_ms)
-        worded = [{"index": i, **choices[i].whole(reply)} for i, reply in enumerate(replies)]
-        return Json({**head, "choices": worded, "usage": _usage(replies, body)})
+        bodies = [{"index": i, **choices[i].whole(reply)} for i, reply in enumerate(replies)]
+        return Json({**head, "choices": bodies, "usage": _usage(replies, body)})
 
     with_usage = bool(body.stream_options and body.stream_options.include_usage)
     if with_usage:
         head["usage"] = None
 
-    def framed(index: int, chunks: Iterable[dict[str, Any]]) -> str:
-        return "".join(data_frame({**head, "choices": [{"index": index, **c}]}) for c in chunks)
+    start = f'data: {{{_members(head)}, "choices": [{{"index": '  # serialised once for a stream
+
+    def framed(index: int, chunks: Iterable[str]) -> str:
+        return "".join([f"{start}{index}, {chunk}}}]}}\n\n" for chunk in chunks])
 
     async def frames() -> AsyncGenerator[str, None]:
         latest = [Delta()] * len(calls)
@@ -161,8 +172,12 @@ def _usage(replies: Sequence[Delta], body: GenerationBody) -> dict[str, Any]:
     }
 
 
-def _chunk(delta: Any, logprobs: Any = None, finish_reason: str | None = None) -> dict[str, Any]:
-    return {"delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
+def _chunk(delta: Any, **members: Any) -> str:
+    return _members({"delta": delta, "logprobs": None, "finish_reason": None} | members)
+
+
+def _members(value: dict[str, Any]) -> str:
+    return json.dumps(value)[1:-1]
 
 
 def _given(**values: Any) -> dict[str, Any]:
