@@ -8,8 +8,10 @@ from serve_app.api import (
     docs,
     embeddings,
     gpt,
+    messages,
     openai,
     rerank,
+    responses,
     status,
     tei,
     tokens,
@@ -21,7 +23,10 @@ AT_ROOT = (
     status.routes,
     console.routes,
     docs.routes,
-    *(module.routes for module in (openai, embeddings, tokens, cohere, vllm_score)),
+    *(
+        module.routes
+        for module in (openai, responses, messages, embeddings, tokens, cohere, vllm_score)
+    ),
 )
 """Those that name the model in the body, or need none."""
 

@@ -68,6 +68,7 @@ async def rerank(body: RerankBody, request: Request) -> Json:
     scores = await body.scores(request, [(body.query, document) for document in body.documents])
     results = [
         _result(index, scores[index], body)
+        | {"relevance_score": scores[index].score}
         | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
         for index in best_first(scores, count)
     ]
@@ -85,11 +86,7 @@ async def score(body: ScoreBody, request: Request) -> Json:
 
 
 def _result(index: int, scored: PairScore, body: _ScoringBody) -> dict[str, Any]:
-    result: dict[str, Any] = {
-        "index": index,
-        "score": scored.score,
-        "relevance_score": scored.score,
-    }
+    result: dict[str, Any] = {"index": index, "score": scored.score}
     if body.return_margin:
         result["margin"] = scored.margin
     return result | scored.truncation()

@@ -92,7 +92,7 @@ def test_the_fleet_describes_itself(fleet):
     assert (health["status"], health["model_loaded"]) == ("healthy", True)
     backends = {name: entry["backend"] for name, entry in health["models"].items()}
     assert backends.items() >= {"chat": "transformers", "action": "llama_cpp"}.items()
-    assert backends.keys() == {"chat", "reranker", "action", "sumobot", "gpt"}
+    assert backends.keys() == {"chat", "reranker", "action", "sumobot", "gpt", "embedder"}
     keys = {"kind", "backend", "num_gpus", "num_cpus", "memory_bytes"}
     for entry in fleet.http.get("/plan").json()["models"].values():
         assert entry.keys() >= keys | {"min_replicas", "max_replicas"}
@@ -201,7 +201,7 @@ def test_rerank_and_score(post, prefix):
         assert result["margin"] == pytest.approx(margin, abs=1e-3)
         assert result["score"] == pytest.approx(1 / (1 + math.exp(-result["margin"])))
     (best,) = post(f"{prefix}/rerank", **body, top_k=1)["results"]
-    assert (best["index"], best.keys()) == (1, {"index", "score"})
+    assert (best["index"], best.keys()) == (1, {"index", "score", "relevance_score"})
     assert post(f"{prefix}/rerank", **body, top_k=0)["results"] == []
 
     pairs = [{"query": QUERY, "document": MUSEUMS, "id": {"any": [0]}}]
@@ -278,3 +278,43 @@ def test_other_errors_have_a_detail_before_any_stream(fleet, path, body, status,
     response = fleet.http.post(path, json=body)
     assert response.status_code == status
     assert re.search(detail, response.json()["detail"])
+
+
+def test_no_route_ignores_the_model_in_its_body(fleet):
+    bodies = {
+        "/chat": {"messages": HI},
+        "/generate": {"prompt": "a"},
+        "/generate/stream": {"prompt": "a"},
+        "/generate/batch": {"prompts": ["a"]},
+        "/query": {"state": "a"},
+        "/rerank": {"query": "a", "documents": ["a"]},
+        "/score": {"pairs": [{"query": "a", "document": "a"}]},
+        "/tei/rerank": {"query": "a", "texts": ["a"]},
+        "/tei/embed": {"inputs": "a"},
+    }
+    for path, body in bodies.items():
+        response = fleet.http.post(path, json=body | {"model": "nope"})
+        assert (response.status_code, "unknown model" in response.text) == (404, True), path
+    conflict = fleet.http.post("/models/action/query", json={"state": "a", "model": "sumobot"})
+    assert conflict.status_code == 400
+
+
+def test_other_servers_names_for_a_field_take_effect(fleet):
+    def post(path, **body):
+        return fleet.http.post(path, json=body).json()
+
+    search = {"query": "tea", "documents": ["It rains.", "Green tea"], "model": "reranker"}
+    (best,) = post("/rerank", **search, top_n=1, return_documents=True)["results"]
+    assert (best["document"], best["relevance_score"]) == ({"text": "Green tea"}, best["score"])
+    assert "top_n" in post("/rerank", **search, top_n=1, top_k=2)["detail"]
+    assert len(post("/v2/rerank", **search, top_k=1)["results"]) == 1
+    assert len(post("/tei/rerank", query="tea", texts=search["documents"], top_n=1)) == 1
+    counting = {"prompt": "1, 2, 3, 4,", "temperature": 0}
+    assert post("/generate", **counting, max_new_tokens=1)["generated_text"] == [" 5"]
+    assert post("/generate", **counting, stop=" 6")["generated_text"] == [" 5,"]
+
+
+def test_a_stream_says_when_it_filled_the_context(fleet):
+    body = {"prompt": " a" * 1023, "max_length": 8, "temperature": 0}
+    last = fleet.http.post("/generate/stream", json=body).text.strip().rpartition("data: ")[2]
+    assert json.loads(last) == {"done": True, "finish_reason": "length", "context_full": True}

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
@@ -30,7 +32,8 @@ def test_langchain_tools(fleet):
     assert re.match(r"Answer: .*17", answer, re.DOTALL)
 
 
-def test_rerank_then_answer(fleet):
-    passage, answer = run("rerank_then_answer.py", fleet).split("\n", 1)
+@pytest.mark.parametrize("name", ["rerank_then_answer.py", "retrieve_and_answer.py"])
+def test_answers_from_the_right_passage(fleet, name):
+    passage, answer = run(name, fleet).split("\n", 1)
     assert passage == "Passage: On Fridays the museum closes at 9 pm."
     assert re.match(r"Answer: .*9", answer, re.DOTALL)

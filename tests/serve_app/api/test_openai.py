@@ -15,6 +15,7 @@ from deployments.sources import Source
 from deployments.specs import ChatSpec
 from tests.support.models import GPT2, SMOL, hub_tokenizer, plain_greedy, plain_logits
 
+ALIAS = "text-embedding-3-small"
 HI = [{"role": "user", "content": "Hi"}]
 PROMPT = "The capital of France is"
 # The GGUF file holds 8-bit weights.
@@ -38,7 +39,7 @@ def token_id(text):
 
 def test_models_are_listed_and_found_by_name_or_source(fleet):
     names = [card.id for card in fleet.openai.models.list()]
-    assert names == ["chat", "reranker", "action", "sumobot", "gpt"]
+    assert names == ["chat", "reranker", "action", "sumobot", "gpt", "embedder", ALIAS]
     assert fleet.openai.models.retrieve("chat").max_model_len == 2048
     assert fleet.openai.models.retrieve(GPT2).id == "gpt"
     assert (
@@ -254,6 +255,42 @@ def test_reasoning_is_split_from_the_answer(ask):
     assert ("".join(thoughts), text_of(chunks)) == ("Hm.", "Yes.")
 
 
+def test_what_ended_a_reply_is_named_and_can_be_kept(complete):
+    def choice(**extra):
+        return complete("a, b, c, d, e, f,", extra_body=extra).choices[0]
+
+    kept = choice(stop=" h", include_stop_str_in_output=True)
+    assert (kept.text, kept.stop_reason) == (" g, h", " h")
+    by_token = choice(stop_token_ids=[token_id(",")])
+    assert (by_token.finish_reason, by_token.stop_reason) == ("stop", token_id(","))
+    assert choice().stop_reason is None
+
+
+def test_min_tokens_and_special_tokens(complete):
+    ends = {"logit_bias": {token_id("<|im_end|>"): 100}}
+    assert complete(**ends, extra_body={"min_tokens": 2}).usage.completion_tokens == 3
+    starts = {"logit_bias": {token_id("<|im_start|>"): 100}, "max_tokens": 1}
+    shown = complete(**starts, extra_body={"skip_special_tokens": False})
+    assert (complete(**starts).choices[0].text, shown.choices[0].text) == ("", "<|im_start|>")
+
+
+def test_truncate_prompt_tokens_keeps_the_end(complete):
+    cut = complete("Green tea. a, b, c, d, e, f,", extra_body={"truncate_prompt_tokens": 12})
+    assert (cut.usage.prompt_tokens, cut.choices[0].text) == (12, " g, h,")
+
+
+def test_the_routes_that_other_servers_have(fleet):
+    bodies = {"/chat/completions": {"messages": HI}, "/completions": {"prompt": "a"}}
+    for path, body in bodies.items():
+        options = {"max_tokens": 1, "reasoning_effort": "none", "add_special_tokens": False}
+        assert fleet.http.post(path, json=body | options).json()["usage"]["completion_tokens"] == 1
+    assert fleet.http.get("/version").json() == {"version": fleet.http.get("/").json()["version"]}
+    info, tokenizer = fleet.http.get("/tokenizer_info").json(), hub_tokenizer(SMOL)
+    assert (info["eos_token"], info["chat_template"]) == ("<|im_end|>", tokenizer.chat_template)
+    alias = fleet.openai.models.retrieve(ALIAS)
+    assert (alias.id, alias.parent) == (ALIAS, "embedder")
+
+
 def test_tokenize_and_detokenize(fleet, model):
     def post(path, **body):
         return fleet.http.post(path, json={"model": model, **body}).json()
@@ -290,7 +327,10 @@ UNSATISFIABLE = {"name": "x", "schema": {"type": "integer", "minimum": 2, "maxim
         ({"model": "gpt"}, "model", "/v1/completions"),
         ({"temperature": 3}, "temperature", "2"),
         ({"modalities": ["text", "audio"]}, "modalities", "not supported"),
-        ({"reasoning_effort": "high"}, "reasoning_effort", "chat_template_kwargs"),
+        ({"reasoning_effort": "huge"}, "reasoning_effort", "'high'"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "-1"),
+        ({"min_tokens": 9, "max_tokens": 8}, "min_tokens", "limit of 8"),
+        ({"logit_bias": dict.fromkeys(range(1025), 1)}, "logit_bias", "1024"),
         ({"functions": [{"name": "add"}]}, "functions", "use tools"),
         ({"best_of": 2}, "best_of", "equal to n"),
         ({"top_logprobs": 2}, "top_logprobs", "logprobs"),

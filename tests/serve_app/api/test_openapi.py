@@ -4,7 +4,9 @@ import pytest
 
 # What lets a request run for long is cut down where it is valid, and left alone where it is not.
 SMALL = {"max_tokens": 2, "max_completion_tokens": 2, "max_length": 2, "n": 2}
+SMALL["max_output_tokens"] = 2
 MODEL_FOR = {"Chat": "chat", "Native GPT": "gpt", "Action": "action", "Fleet": "gpt"}
+GENERATING = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
 EXAMPLES_PER_ROUTE = 25
 
 
@@ -22,7 +24,7 @@ def test_the_documents_examples_work(fleet, document):
             for example in schema.get("examples", ()):
                 assert fleet.http.post(path, json=example | SMALL).status_code == 200, path
                 tried.append(path)
-    assert {"/chat", "/generate", "/query", "/rerank", "/v1/chat/completions"} <= set(tried)
+    assert {"/chat", "/generate", "/query", "/rerank", *GENERATING, "/v1/embeddings"} <= set(tried)
     assert "openapi.json" in fleet.http.get("/docs").text
 
 
@@ -69,7 +71,8 @@ def test_schemathesis_finds_no_500(fleet, document):
                     case.body.pop("deadline_ms", None)
                     case.body.pop("model", None)
             if reach_a_model and "name" in (case.path_parameters or {}):
-                case.path_parameters["name"] = MODEL_FOR.get(operation.tags[0], "reranker")
+                scorer = "embedder" if "embed" in operation.path else "reranker"
+                case.path_parameters["name"] = MODEL_FOR.get(operation.tags[0], scorer)
             response = case.call(base_url=fleet.url, timeout=300, allow_redirects=False)
             assert response.status_code < 500 or response.status_code == 504, case.body
             # Streams and /query report a failure under the status 200.
@@ -80,5 +83,5 @@ def test_schemathesis_finds_no_500(fleet, document):
 
     for result in schemathesis.openapi.from_dict(document).get_all_operations():
         fuzz(result.ok())
-    for path in ("/v1/chat/completions", "/v1/completions"):
+    for path in (*GENERATING, "/v1/completions", "/v1/embeddings"):
         assert {(path, 200), (path, 400)} <= outcomes

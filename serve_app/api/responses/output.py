@@ -1,0 +1,158 @@
+"""Writes a reply's blocks as the items and events of a Responses answer."""
+
+import json
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from itertools import count
+from typing import Any
+
+from deployments.protocol import Delta
+from serve_app.api.responses.request import FlatTool, ResponsesBody
+from serve_app.http.blocks import Block, Event
+from serve_app.http.errors import Problem, openai_envelope
+
+# For each type of item: its id's prefix, the events that carry its text, and that text's key.
+_ITEMS = {
+    "reasoning": ("rs", "response.reasoning_text", "text"),
+    "message": ("msg", "response.output_text", "text"),
+    "function_call": ("fc", "response.function_call_arguments", "arguments"),
+    "custom_tool_call": ("ctc", "response.custom_tool_call_input", "input"),
+}
+
+
+class ResponseOutput:
+    def __init__(self, model: str, body: ResponsesBody, tools: Mapping[str, FlatTool]) -> None:
+        self._tools = tools
+        self._id = secrets.token_hex(12)
+        self._sequence = count()
+        sent = body.model_dump(include={"tool_choice", "text"}, by_alias=True, exclude_unset=True)
+        self._head = {
+            "id": f"resp_{self._id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+            "store": False,
+            "tools": [tool.model_dump(exclude_unset=True) for tool in body.client_tools()],
+            "tool_choice": sent.get("tool_choice") or "auto",
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
+            "text": sent.get("text") or {"format": {"type": "text"}},
+            **body.model_dump(include={"instructions", "max_output_tokens", "metadata"}),
+            **body.model_dump(include={"reasoning", "temperature", "top_p"}),
+        }
+
+    def whole(self, blocks: list[Block], last: Delta) -> dict[str, Any]:
+        response = self._head | {
+            "status": "completed",
+            "output": [self._item(block) for block in blocks],
+            "usage": _usage(blocks, last),
+        }
+        if last.finish_reason == "length":
+            response["status"] = "incomplete"
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        return response
+
+    def start(self, first: Delta) -> Iterator[Event]:
+        for kind in ("response.created", "response.in_progress"):
+            yield self._event(kind, response=self._head | {"status": "in_progress"})
+
+    def open(self, block: Block) -> Iterator[Event]:
+        item = self._item(block, is_open=True)
+        yield self._event("response.output_item.added", output_index=block.index, item=item)
+        if block.kind != "call":
+            yield self._part_event("response.content_part.added", block, part=_part(block, ""))
+
+    def extend(self, block: Block, piece: str) -> Iterator[Event]:
+        if (kind := self._type_of(block)) != "custom_tool_call":  # whose text is inside JSON
+            yield self._part_event(f"{_ITEMS[kind][1]}.delta", block, delta=piece)
+
+    def close(self, block: Block) -> Iterator[Event]:
+        item = self._item(block)
+        _, events, key = _ITEMS[item["type"]]
+        text = item.get(key, block.text)
+        if item["type"] == "custom_tool_call":
+            yield self._part_event(f"{events}.delta", block, delta=text)
+        name = {"name": item["name"]} if block.kind == "call" else {}
+        yield self._part_event(f"{events}.done", block, **{key: text}, **name)
+        if block.kind != "call":
+            yield self._part_event("response.content_part.done", block, part=_part(block, text))
+        yield self._event("response.output_item.done", output_index=block.index, item=item)
+
+    def end(self, blocks: list[Block], last: Delta) -> Iterator[Event]:
+        response = self.whole(blocks, last)
+        yield self._event(f"response.{response['status']}", response=response)
+
+    def fail(self, problem: Problem) -> Iterator[Event]:
+        """The SDK raises on the first event's `error`, and Codex reads the second."""
+        cause = openai_envelope(problem)["error"]
+        fields = {key: cause[key] for key in ("code", "message", "param")}
+        yield self._event("error", **fields, error=cause)
+        error = {"code": cause["code"] or "server_error", "message": problem.message}
+        failed = self._head | {"status": "failed", "error": error}
+        yield self._event("response.failed", response=failed)
+
+    def _type_of(self, block: Block) -> str:
+        if block.kind != "call":
+            return "message" if block.kind == "text" else "reasoning"
+        flat = self._tools.get(block.name)
+        return "custom_tool_call" if flat and flat.tool.type == "custom" else "function_call"
+
+    def _id_of(self, block: Block) -> str:
+        return f"{_ITEMS[self._type_of(block)][0]}_{self._id}{block.index}"
+
+    def _item(self, block: Block, is_open: bool = False) -> dict[str, Any]:
+        kind = self._type_of(block)
+        status = "in_progress" if is_open else "incomplete" if block.is_broken else "completed"
+        item: dict[str, Any] = {"id": self._id_of(block), "type": kind, "status": status}
+        if block.kind != "call":
+            item["content"] = [] if is_open else [_part(block, block.text)]
+            return item | ({"role": "assistant"} if kind == "message" else {"summary": []})
+        flat = self._tools.get(block.name)
+        item |= {"call_id": block.call_id, "name": flat.tool.name if flat else block.name}
+        if flat and flat.namespace:
+            item["namespace"] = flat.namespace.name
+        if kind == "function_call":
+            return item | {"arguments": block.text}
+        return item | {"input": "" if is_open or block.is_broken else _custom_input(block.text)}
+
+    def _part_event(self, kind: str, block: Block, **fields: Any) -> Event:
+        if block.kind != "call":
+            fields["content_index"] = 0
+        if kind.startswith("response.output_text"):
+            fields["logprobs"] = []
+        return self._event(kind, item_id=self._id_of(block), output_index=block.index, **fields)
+
+    def _event(self, kind: str, **fields: Any) -> Event:
+        return {"type": kind, "sequence_number": next(self._sequence), **fields}
+
+
+def _part(block: Block, text: str) -> dict[str, Any]:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": text}
+    return {"type": "output_text", "text": text, "annotations": []}
+
+
+def _custom_input(arguments: str) -> str:
+    """The one argument that a custom tool was given, or if the model wrote others, all of them."""
+    match json.loads(arguments):
+        case {"input": str(text), **others} if not others:
+            return text
+        case _:
+            return arguments
+
+
+def _usage(blocks: list[Block], last: Delta) -> dict[str, Any]:
+    """Blocks do not end on tokens, so the reasoning gets its share by length."""
+    reasoning_chars = sum(len(block.text) for block in blocks if block.kind == "reasoning")
+    share = reasoning_chars / max(1, sum(len(block.text) for block in blocks))
+    return {
+        "input_tokens": last.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": last.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": last.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": round(share * last.completion_tokens)},
+        "total_tokens": last.prompt_tokens + last.completion_tokens,
+    }

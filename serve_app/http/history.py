@@ -1,0 +1,48 @@
+"""Builds chat messages from a dialect that sends a turn as separate blocks or items."""
+
+from typing import Any, Literal
+
+from serve_app.http.messages import FunctionCall, Message, PastCall
+
+
+class History:
+    """Neighbouring text, reasoning and calls of the assistant join into one turn."""
+
+    def __init__(self) -> None:
+        self._messages: list[Message] = []
+        # Of each assistant turn, by its place in `_messages`: its texts and its thoughts.
+        self._pieces: dict[int, tuple[list[str], list[str]]] = {}
+
+    def add_text(
+        self, role: Literal["system", "developer", "user", "assistant"], text: str
+    ) -> None:
+        if role == "assistant":
+            self._assistant_pieces()[0].append(text)
+        else:
+            self._messages.append(Message(role=role, content=text))
+
+    def add_reasoning(self, text: str) -> None:
+        if text:
+            self._assistant_pieces()[1].append(text)
+
+    def add_call(self, call_id: str, name: str, arguments: str | dict[str, Any]) -> None:
+        self._assistant_pieces()
+        turn = self._messages[-1]
+        turn.tool_calls = turn.tool_calls or []
+        function = FunctionCall(name=name, arguments=arguments)
+        turn.tool_calls.append(PastCall(id=call_id, function=function))
+
+    def add_result(self, call_id: str, text: str) -> None:
+        self._messages.append(Message(role="tool", content=text, tool_call_id=call_id))
+
+    def finish(self) -> list[Message]:
+        for at, (texts, thoughts) in self._pieces.items():
+            self._messages[at].content = "\n".join(texts)
+            self._messages[at].reasoning_content = "\n".join(thoughts) or None
+        return self._messages
+
+    def _assistant_pieces(self) -> tuple[list[str], list[str]]:
+        if len(self._messages) - 1 not in self._pieces:
+            self._pieces[len(self._messages)] = [], []
+            self._messages.append(Message(role="assistant"))
+        return self._pieces[len(self._messages) - 1]
