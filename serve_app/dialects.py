@@ -9,12 +9,14 @@ from serve_app.api import (
     embeddings,
     gpt,
     messages,
+    metrics,
     openai,
     rerank,
     responses,
     status,
     tei,
     tokens,
+    usage,
     vllm_score,
 )
 
@@ -23,6 +25,8 @@ AT_ROOT = (
     status.routes,
     console.routes,
     docs.routes,
+    metrics.routes,  # before the native GPT's, which has the same path
+    usage.routes,
     *(
         module.routes
         for module in (openai, responses, messages, embeddings, tokens, cohere, vllm_score)

@@ -8,7 +8,7 @@ from deployments.errors import InvalidRequest
 from deployments.kinds import KINDS
 from serve_app.api.openai.requests import ChatCompletionBody, CompletionBody
 from serve_app.api.openai.responses import ChatChoice, TextChoice, respond
-from serve_app.http.dialect import dialect, fleet_of, model_for
+from serve_app.http.dialect import dialect, fleet_of, may_use, model_for
 from serve_app.http.errors import Json, openai_error
 from serve_app.http.limits import MAX_REPLIES
 from serve_app.http.openapi import OPENAI_ERRORS
@@ -25,6 +25,7 @@ async def list_models(request: Request) -> Json:
     cards = [
         _model_card(fleet, model, name)
         for model in fleet.models.values()
+        if may_use(request, model.name)
         for name in (model.name, *model.spec.aliases)
     ]
     return Json({"object": "list", "data": cards})

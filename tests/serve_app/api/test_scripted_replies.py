@@ -11,10 +11,10 @@ import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
-from tests.support.stand_in_fleet import CountingReplica, model_on, serving
 
 from deployments.errors import EngineFailure
 from deployments.protocol import Delta, Opening, merge
+from tests.support.stand_in_fleet import CountingReplica, model_on, serving
 
 HI = [{"role": "user", "content": "Hi"}]
 PORT = {"type": "object", "properties": {"port": {"type": "string"}}}
