@@ -36,6 +36,11 @@ def fleet():
         "action": {"kind": "action", "source": SMOL},
         "sumobot": {"kind": "action", "source": "builtin:sumobot"},
         "gpt": {"kind": "gpt", "source": GPT2},
+        "embedder": {
+            "kind": "embedding",
+            "source": "sentence-transformers/all-MiniLM-L6-v2",
+            "aliases": ["text-embedding-3-small"],
+        },
     }
     with running_fleet(models) as running:
         yield running

@@ -24,6 +24,7 @@ def test_measures_every_model_in_its_own_unit(fleet):
         "action": "actions",
         "sumobot": "actions",
         "gpt": "tokens",
+        "embedder": "texts",
     }
     for each in figures.values():
         assert each["requests"] == 2
