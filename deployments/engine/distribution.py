@@ -46,6 +46,19 @@ def most_likely(logits: Tensor) -> tuple[Tensor, Tensor]:
     return peaks, tokens
 
 
+def largest(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk`: the `count` largest values of each row, in descending order, and their indexes."""
+    stride, odd = divmod(rows.shape[1], _BLOCK)
+    if odd or not 0 < count < stride // 2:
+        values, indexes = rows.topk(min(count, rows.shape[1]), dim=-1)
+        return values, indexes
+    # Here a block is every `stride`th value. The best lie in the blocks with the largest maxima.
+    blocks = rows.unflatten(1, (_BLOCK, stride))
+    chosen = blocks.amax(dim=1).topk(count, dim=-1, sorted=False).indices
+    values, at = blocks.gather(2, chosen[:, None].expand(-1, _BLOCK, -1)).flatten(1).topk(count)
+    return values, at // count * stride + chosen.gather(1, at % count)
+
+
 def sample_rows(logits: Tensor, peaks: Tensor, settings: Tensor, filters: Filters) -> Tensor:
     """A token for each row of [rows, vocab], which is overwritten."""
     temperature, top_k, top_p, min_p, draws = settings
@@ -73,7 +86,7 @@ def _cutoffs(weights: Tensor, top_k: Tensor, top_p: Tensor, filters: Filters) ->
     if filters.open_nucleus:  # a GPU cannot be asked whether a guess was enough
         width = max(width, _NUCLEUS_GUESS) if weights.is_cpu else vocab
     totals = weights.sum(dim=-1, keepdim=True)
-    best = _largest(weights, width)
+    best, _ = largest(weights, width)
     mass = best.cumsum(dim=-1)
     needed = torch.where(top_p < 1, top_p * torch.where(top_k > 0, mass.gather(1, kth), totals), 0)
     cutoffs = best.gather(1, torch.searchsorted(mass, needed).clamp(max=best.shape[1] - 1))
@@ -90,15 +103,6 @@ def _wide_nucleus_cutoff(weights: NDArray[np.float32], needed: float) -> float:
     best = np.sort(weights[weights >= floor])[::-1]
     mass = best.cumsum(dtype=np.float64).astype(np.float32)  # as torch sums
     return float(best[min(int(mass.searchsorted(needed)), len(best) - 1)])
-
-
-def _largest(weights: Tensor, count: int) -> Tensor:
-    """The `count` largest weights of each row, in descending order."""
-    blocks = weights.unflatten(1, (_BLOCK, -1))  # a block is a column
-    if count < blocks.shape[2] // 2:  # they lie within the `count` blocks of the largest maxima
-        chosen = blocks.amax(dim=1).topk(count, dim=-1, sorted=False).indices
-        weights = blocks.gather(2, chosen[:, None].expand(-1, _BLOCK, -1)).flatten(1)
-    return weights.topk(min(count, weights.shape[1]), dim=-1).values
 
 
 def _invert_cdf(blocks: Tensor, draws: Tensor) -> Tensor:

@@ -15,11 +15,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from deployments.engine.distribution import Filters, most_likely, sample_rows
+from deployments.engine.distribution import Filters, largest, most_likely, sample_rows
 from deployments.engine.penalties import Adjustment
 from deployments.protocol import Sampling
 
 GREEDY_BELOW = 1e-5  # a temperature
+_GREEDY = Sampling(temperature=0)
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _MASK_TABLE = np.where(_BITS, 0, -np.inf).astype(np.float32)  # what a byte adds to its 8 logits
 _ALIGNMENT_BYTES = 8
@@ -30,7 +31,7 @@ Arrays = dict[str, NDArray[Any]]
 @dataclass(slots=True)
 class Row:
     index: int  # in the logits
-    sampling: Sampling = Sampling(temperature=0)  # noqa: RUF009 (it is frozen)
+    sampling: Sampling = _GREEDY
     draw: float = 0.0
     adjustment: Adjustment | None = None
     mask: bytes | None = None  # a bit for each token, set if it is allowed
@@ -98,9 +99,8 @@ def pick_on_device(logits: Tensor, rows: Sequence[Row], reported: list[int], wid
     if not reported:
         return tokens.where(peaks.isfinite(), -1)
     tokens = tokens.where(given["known"] < 0, given["known"])
-    best = logprobs.topk(width, dim=-1)
     own = logprobs.gather(1, tokens[given["reported"], None])
-    report = torch.cat([own, best.values, best.indices], dim=1)  # float32 holds any token id
+    report = torch.cat([own, *largest(logprobs, width)], dim=1)  # float32 holds any token id
     return torch.cat([tokens.where(peaks.isfinite(), -1), report.flatten()])
 
 

@@ -5,8 +5,8 @@ import math
 from deployments.budgets import MIB
 from deployments.hardware import installed_version
 from deployments.sizing.backend_descriptor import CHECKPOINT_TYPES, BackendDescriptor
-from deployments.sizing.compatibility import reranker_family
 from deployments.sizing.model_shape import ModelShape
+from deployments.sizing.transformers_catalog import has_head
 from deployments.specs import Device, ModelSpec, Share
 
 
@@ -17,7 +17,9 @@ class Vllm(BackendDescriptor):
     first_choice_for = frozenset({"reranker"})
     extra = "vllm"
     is_optional = True
-    environment = {"VLLM_NO_USAGE_STATS": "1"}
+    takes_over_on_gpu = True
+    # FlashInfer's sampler is compiled at start, with an nvcc and a ninja that may be missing.
+    environment = {"VLLM_NO_USAGE_STATS": "1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
     gpu_owner = "process"
     runtime_bytes = {"cpu": 2500 * MIB, "cuda": 1500 * MIB}
 
@@ -29,10 +31,14 @@ class Vllm(BackendDescriptor):
         return frozenset({"cuda"} if version else ())
 
     def spans_gpus(self, spec: ModelSpec, shape: ModelShape, gpus: int) -> bool:
-        return shape.heads % gpus == 0
+        """Tensor parallelism splits the heads evenly, and splits or replicates the KV heads."""
+        kv_heads = max(shape.kv_heads, 1)
+        return shape.heads % gpus == 0 and (kv_heads % gpus == 0 or gpus % kv_heads == 0)
 
     def keeps_kv(self, spec: ModelSpec, shape: ModelShape) -> bool:
-        return super().keeps_kv(spec, shape) or reranker_family(spec, shape) == "qwen3"
+        """vLLM runs every decoder over its KV cache, even to score or to embed."""
+        is_encoder = has_head(shape.model_type, "MASKED_LM") or "bert" in shape.architecture.lower()
+        return super().keeps_kv(spec, shape) or not is_encoder
 
     def kv_bytes_per_token(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
         """Tensor parallelism gives every GPU at least one KV head: a copy, if there are too few."""

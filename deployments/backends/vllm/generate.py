@@ -1,26 +1,24 @@
 """An Engine on vLLM. vLLM schedules and samples; tokens become text here, as on every backend."""
 
 import asyncio
+import io
 import logging
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
-from llguidance import LLTokenizer
-
 from deployments.backends.vllm import launch
-from deployments.backends.vllm.translate import VllmReply, sampling_arguments
-from deployments.engine.grammar import Grammar
+from deployments.backends.vllm.translate import FairPriorities, read_output, sampling_arguments
+from deployments.engine.grammar_compiler import GrammarCompiler
 from deployments.engine.interfaces import STEP_TOKENS, Job, LoadedModel, Tokenizer
-from deployments.engine.loop import STALL_S
 from deployments.errors import DeadlineExceeded, EngineFailure, FleetError, InvalidRequest
 from deployments.protocol import Activity, Delta
 from deployments.sources import Source
 from deployments.specs import Share, TextSpec
+from deployments.step_health import STALL_S
 from deployments.tokenization.hf import HfTokenizer
 
 logger = logging.getLogger(__name__)
@@ -30,19 +28,27 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
     folder = Source.of(spec).fetch()
     tokenizer = HfTokenizer.load(folder, spec.trust_remote_code)
     tokenizer.piece(0)  # builds a table, which would later block the event loop
-    generating = {
-        "runner": "generate",
-        "enable_prefix_caching": None if spec.prefix_reuse else False,  # None: wherever it works
-        "max_num_seqs": share.max_concurrency,
-        "max_num_batched_tokens": STEP_TOKENS[share.device] + share.max_concurrency,
-        "structured_outputs_config": {"backend": "guidance"},  # Job.grammar is in its syntax
-        "generation_config": "vllm",  # a job has all its settings; take none from the checkpoint
-    }
-    arguments = launch.engine_arguments(spec, share, folder, generating)
+    arguments = launch.engine_arguments(spec, share, folder, generating_arguments(spec, share))
     steps = StepLog(share.kv_tokens)
     llm = launch.start(arguments, share, [lambda config, engine_index: steps])
     vocab_size = llm.model_config.get_vocab_size()
     return LoadedModel(VllmEngine(llm, tokenizer, vocab_size, steps), tokenizer, vocab_size)
+
+
+def generating_arguments(spec: TextSpec, share: Share) -> dict[str, Any]:
+    arguments = {
+        "runner": "generate",
+        "enable_prefix_caching": None if spec.prefix_reuse else False,  # None: wherever it works
+        "max_num_seqs": share.max_concurrency,
+        "max_num_batched_tokens": STEP_TOKENS[share.device] + share.max_concurrency,
+        "scheduling_policy": "priority",  # see FairPriorities
+        "structured_outputs_config": {"backend": "guidance"},  # Job.grammar is in its syntax
+        "generation_config": "vllm",  # a job has all its settings; take none from the checkpoint
+        "enable_sleep_mode": share.device == "cuda" and spec.sleep_after_s is not None,
+    }
+    if share.device == "cpu":
+        arguments["worker_extension_cls"] = "deployments.backends.vllm.cpu_seeds.CpuWorkerExtension"
+    return arguments
 
 
 class StepLog:
@@ -75,6 +81,9 @@ class VllmEngine:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._steps = steps
+        self._grammars = GrammarCompiler(tokenizer, vocab_size)
+        self._priorities = FairPriorities()
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._aborted = 0
 
     async def generate(self, job: Job) -> AsyncGenerator[Delta, None]:
@@ -82,24 +91,23 @@ class VllmEngine:
             raise EngineFailure("the reply was interrupted, and vLLM cannot resume mid-grammar")
         if job.deadline is not None and job.deadline <= time.time():
             raise DeadlineExceeded("the deadline passed before the reply began")
-        if job.grammar or job.resume_ids:  # compiling or replaying would block the event loop
-            reply = await asyncio.to_thread(self._build_reply, job)
-        else:
-            reply = self._build_reply(job)
-        request_id = uuid.uuid4().hex
+        self._loop = asyncio.get_running_loop()
+        reply = await self._grammars.start_reply(job)  # vLLM gets no grammar that fails its trial
+        request_id, priority = uuid.uuid4().hex, self._priorities.assign(job.client)
         delta = Delta(prompt_tokens=len(job.prompt_ids), completion_tokens=len(job.resume_ids))
         try:
             with _explaining_errors():
-                outputs = await self._submit(job, request_id)
+                outputs = await self._submit(job, request_id, priority)
             yield delta
             while not delta.finish_reason:
                 with _explaining_errors():
                     async with asyncio.timeout(job.deadline and job.deadline - time.time()):
                         output = await outputs.get()
+                self._priorities.record_start(priority)
                 if output.prompt_logprobs:  # a long prompt's take a while
-                    delta = await asyncio.to_thread(reply.read, output)
+                    delta = await asyncio.to_thread(read_output, reply, output)
                 else:
-                    delta = reply.read(output)
+                    delta = read_output(reply, output)
                 if delta.finish_reason and not output.finished:
                     await self._abort(request_id)  # vLLM knows nothing of stop strings
                 yield delta
@@ -122,18 +130,26 @@ class VllmEngine:
         if silent_s > STALL_S and self._llm.get_num_unfinished_requests():
             raise EngineFailure(f"vLLM has been in one step for over {STALL_S} s")
 
+    def sleep(self) -> None:
+        """Moves the weights to the host's memory too."""
+        if not self._llm.model_config.enable_sleep_mode:  # it would free nothing, in silence
+            raise io.UnsupportedOperation("this vLLM was started without its sleep mode")
+        self._run_on_loop(lambda: self._llm.sleep(level=1, mode="wait"))
+
+    def wake(self) -> None:
+        self._run_on_loop(self._llm.wake_up)
+
     def close(self) -> None:
         self._llm.shutdown()
+        self._grammars.close()
 
-    @cached_property
-    def _vocabulary(self) -> LLTokenizer:
-        return self._tokenizer.grammar_vocabulary(self._vocab_size, sorted(self._tokenizer.eos_ids))
+    def _run_on_loop(self, call: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        """vLLM's client belongs to the event loop on which it was first used."""
+        if not self._loop:
+            raise EngineFailure("vLLM cannot sleep or wake before its first request")
+        asyncio.run_coroutine_threadsafe(call(), self._loop).result(STALL_S)
 
-    def _build_reply(self, job: Job) -> VllmReply:
-        grammar = Grammar(self._vocabulary, job.grammar) if job.grammar else None
-        return VllmReply(job, self._tokenizer, grammar)
-
-    async def _submit(self, job: Job, request_id: str) -> Any:
+    async def _submit(self, job: Job, request_id: str, priority: int) -> Any:
         """Unlike vLLM's `generate`, this returns once the job is accepted. `get()` its outputs."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
@@ -143,13 +159,15 @@ class VllmEngine:
             output_kind=RequestOutputKind.DELTA,
         )
         prompt: dict[str, Any] = {"prompt_token_ids": [*job.prompt_ids, *job.resume_ids]}
+        if job.client:
+            prompt["cache_salt"] = job.client
         if not job.grammar:
             # Marked as ready, it is checked on this loop. Otherwise that happens on vLLM's thread,
             # which suits a grammar, and where this job would queue behind one.
             prompt["type"] = "token"
         if not self._llm.get_num_unfinished_requests():
             self._steps.progress_s = time.monotonic()  # idle time is not a stall
-        return await self._llm.add_request(request_id, prompt, params)
+        return await self._llm.add_request(request_id, prompt, params, priority=priority)
 
     async def _abort(self, request_id: str) -> None:
         with suppress(Exception):  # a dead engine has nothing to abort

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from deployments.budgets import USABLE_MEMORY
+from deployments import hardware
+from deployments.budgets import CUDA_CONTEXT_BYTES, USABLE_MEMORY
 from deployments.errors import LoadError
-from deployments.hardware import cpu_count
 from deployments.specs import BaseSpec, Share
 
 OWNER_PID_VARIABLE = "FLEETSERVE_VLLM_OWNER_PID"
@@ -19,6 +19,12 @@ OWNER_PID_VARIABLE = "FLEETSERVE_VLLM_OWNER_PID"
 _BLOCK_SLACK_TOKENS = 2 * 128
 # An encoder has no KV cache, but given no size, vLLM would claim most of the machine's memory.
 _NO_CACHE_BYTES = 2**20
+_CACHE_FOLDERS = {  # of compiled kernels
+    "VLLM_CACHE_ROOT": "vllm",
+    "TRITON_CACHE_DIR": "triton",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "CUDA_CACHE_PATH": "cuda",
+}
 
 
 def engine_arguments(
@@ -38,13 +44,12 @@ def engine_arguments(
         # engine allocates at the same moment for its own use.
         "kv_cache_memory_bytes": _cache_bytes(share) // gpus,
         "trust_remote_code": spec.trust_remote_code,
+        "language_model_only": True,  # or it loads and profiles a vision tower that gets no input
         "disable_log_stats": True,
         "worker_extension_cls": "deployments.backends.vllm.parent_watchdog.ParentWatchdog",
     }
     if share.device == "cuda":
-        # Even with the cache sized, vLLM refuses to start unless this much of the GPU is free.
-        fraction = share.num_gpus / gpus or 1
-        arguments["gpu_memory_utilization"] = round(USABLE_MEMORY * fraction, 6)
+        arguments["gpu_memory_utilization"] = round(_needed_fraction(share, gpus), 6)
     if gpus > 1:
         arguments["distributed_executor_backend"] = "mp"  # the replica holds the GPUs already
     arguments |= task_arguments
@@ -66,9 +71,13 @@ def environment(share: Share) -> dict[str, str]:
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a replica has threads, so a fork is unsafe
         OWNER_PID_VARIABLE: str(os.getpid()),
     }
+    # A local fleet's home is private and short-lived, and its XDG_CACHE_HOME is the user's.
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    for name, folder in _CACHE_FOLDERS.items():
+        variables[name] = os.environ.get(name, str(caches / folder))
     if share.device == "cpu":
         variables |= {
-            "OMP_NUM_THREADS": str(share.threads or cpu_count()),
+            "OMP_NUM_THREADS": str(share.threads or hardware.cpu_count()),
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or all replicas take the same cores
             # The model runs in the engine's process, and not in a further one that it polls.
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -100,6 +109,14 @@ def start(
         return AsyncLLM.from_engine_args(parsed, stat_loggers=list(stat_loggers))
     except Exception as error:
         raise LoadError(f"vLLM did not start; the replica's log has more: {error}") from error
+
+
+def _needed_fraction(share: Share, gpus: int) -> float:
+    """With the cache sized, this is only how much of each GPU vLLM requires to be free at start."""
+    granted = USABLE_MEMORY * (share.num_gpus / gpus or 1)
+    gpu_bytes = max((gpu.memory_bytes for gpu in hardware.gpus()), default=0)
+    needed_bytes = share.memory_bytes / gpus - CUDA_CONTEXT_BYTES  # which it holds by then
+    return min(granted, needed_bytes / gpu_bytes) if gpu_bytes and needed_bytes > 0 else granted
 
 
 def _cache_bytes(share: Share) -> int:

@@ -101,7 +101,7 @@ def mixed_rows(vocab):
     ]
 
 
-@pytest.mark.parametrize("vocab", [101, 20_001])
+@pytest.mark.parametrize("vocab", [101, 20_001, 20_480])
 def test_a_row_gets_in_a_batch_what_it_gets_alone_and_logprobs_are_the_models_own(vocab):
     logits = 3 * torch.randn(7, vocab, generator=torch.Generator().manual_seed(0))
     rows = mixed_rows(vocab)

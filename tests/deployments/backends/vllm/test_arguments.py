@@ -7,13 +7,18 @@ from pathlib import Path
 
 import pytest
 
+from deployments import hardware
 from deployments.backends.vllm import launch
+from deployments.backends.vllm.generate import generating_arguments
 from deployments.backends.vllm.score import pooling_arguments
 from deployments.errors import LoadError
 from deployments.scoring.checkpoint import Checkpoint
 from deployments.scoring.schedule import BATCH_LIMITS
+from deployments.shares import wanted_share
+from deployments.sizing.backend_descriptor import descriptor_of
+from deployments.sizing.model_shape import read_shape
 from deployments.specs import ChatSpec, RerankerSpec, Share
-from tests.support import tiny_rerankers
+from tests.support import planning, tiny_rerankers
 from tests.support.models import cpu_share
 
 GIB = 2**30
@@ -100,3 +105,50 @@ def test_each_family_of_reranker_gets_its_own_arguments(tmp_path):
     assert qwen3["hf_overrides"]["classifier_from_token"] == ["no", "yes"]
     with pytest.raises(LoadError, match="backend: transformers"):
         pooling(tiny_rerankers.save_kalm)
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_vllm_asks_for_what_it_needs_and_not_for_its_whole_share(monkeypatch, gpus):
+    monkeypatch.setattr(hardware, "gpus", lambda: [hardware.Gpu(80 * GIB)] * gpus)
+    share = replace(GPU, num_gpus=gpus, memory_bytes=gpus * (20 * GIB + 600 * 2**20))
+    assert arguments(share)["gpu_memory_utilization"] == 0.25
+
+
+def test_vllm_compiles_no_sampler_and_loads_no_vision_tower():
+    assert descriptor_of("vllm").environment["VLLM_USE_FLASHINFER_SAMPLER"] == "0"
+    assert arguments(GPU)["language_model_only"]
+
+
+def test_compiled_kernels_outlast_a_private_home(monkeypatch):
+    variables = {"HOME": "/private", "XDG_CACHE_HOME": "/lasting", "CUDA_CACHE_PATH": "/chosen"}
+    monkeypatch.setattr(os, "environ", variables)
+    found = launch.environment(GPU)
+    assert (found["TRITON_CACHE_DIR"], found["CUDA_CACHE_PATH"]) == ("/lasting/triton", "/chosen")
+    assert not any(value.startswith("/private") for value in found.values())
+
+
+def test_sleep_mode_is_on_only_for_a_model_that_sleeps_on_a_gpu():
+    def sleeps(share, **settings):
+        return generating_arguments(ChatSpec(source="a/b", **settings), share)["enable_sleep_mode"]
+
+    assert sleeps(GPU, sleep_after_s=0)
+    assert not sleeps(GPU) and not sleeps(cpu_share("vllm"), sleep_after_s=0)
+
+
+@pytest.mark.parametrize(("kv_heads", "counts"), [(10, [1, 2, 5]), (2, [1, 2, 4, 8])])
+def test_gpus_and_kv_heads_must_divide_one_another(tmp_path, kv_heads, counts):
+    config = planning.llama(5120, 4, 40, kv_heads, 1024)
+    spec = planning.spec(planning.write_model(tmp_path / "model", config))
+    vllm, shape = descriptor_of("vllm"), read_shape(spec)
+    assert [gpus for gpus in range(1, 9) if vllm.spans_gpus(spec, shape, gpus)] == counts
+
+
+@pytest.mark.parametrize(("name", "has_kv"), [("135m", True), ("bert", False)])
+def test_a_decoder_that_reranks_gets_a_kv_cache(tmp_path, name, has_kv):
+    config = planning.CONFIGS[name]
+    config = config | {
+        "architectures": [f"{config['model_type'].title()}ForSequenceClassification"]
+    }
+    spec = planning.spec(planning.write_model(tmp_path / name, config), "reranker")
+    share = wanted_share(spec, read_shape(spec), "vllm", "cuda")
+    assert (share.kv_tokens >= share.max_context) == has_kv

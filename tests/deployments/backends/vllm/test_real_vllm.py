@@ -191,6 +191,29 @@ def test_sampling_follows_the_seed_and_the_bias(fleet):
     assert text(logit_bias={hub_tokenizer(SMOL).encode(" tea")[0]: 100}) == " tea" * 12
 
 
+def test_a_seeded_request_survives_a_split_prefill_and_draws_the_same_from_the_cache(fleet):
+    options = {"prompt": "coffee, " * 300, "max_tokens": 8, "temperature": 2, "seed": 5}
+    split, cached = (complete(fleet, **options) for _ in range(2))
+    assert cached.usage.prompt_tokens_details.cached_tokens == 512
+    assert split.choices[0].text == cached.choices[0].text
+
+
+def test_min_tokens_and_stop_token_ids(fleet):
+    [tea] = hub_tokenizer(SMOL).encode(" tea")
+    extra = {"min_tokens": 3, "stop_token_ids": [tea]}
+    answer = complete(fleet, max_tokens=9, logit_bias={tea: 100}, extra_body=extra)
+    assert (answer.usage.completion_tokens, answer.choices[0].finish_reason) == (4, "stop")
+    assert "tea" not in answer.choices[0].text
+
+
+def test_a_schema_that_crashes_the_grammar_compiler_never_reaches_vllm(fleet):
+    engine = engine_of(fleet, "chat")
+    huge = {"type": "array", "items": {"type": "integer"}, "maxItems": 2**31 - 1}
+    with pytest.raises(openai.BadRequestError, match="too large"):
+        chat(fleet, "Hi", extra_body={"guided_json": huge})
+    assert is_alive(engine)
+
+
 class City(BaseModel):
     name: str = Field(max_length=20)
     is_capital: bool

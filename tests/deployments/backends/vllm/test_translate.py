@@ -1,13 +1,15 @@
 """Jobs to vLLM's sampling arguments, and outputs of vLLM's shape to deltas."""
 
 from dataclasses import asdict
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
-from deployments.backends.vllm.translate import VllmReply, sampling_arguments
+from deployments.backends.vllm.translate import FairPriorities, read_output, sampling_arguments
 from deployments.engine.grammar import Grammar
 from deployments.engine.interfaces import Job
+from deployments.engine.reply import Reply
 from deployments.errors import EngineFailure, InvalidRequest
 from deployments.protocol import Sampling, merge
 from deployments.tokenization.hf import HfTokenizer
@@ -32,7 +34,7 @@ def output(ids, logprobs=None, finish_reason=None, **fields):
 def reply_to(tokenizer, max_tokens=99, grammar=None, **fields):
     job = Job([504, 3575], max_tokens, grammar=grammar, **fields)
     matcher = grammar and Grammar(tokenizer.grammar_vocabulary(VOCAB, [EOS]), grammar)
-    return VllmReply(job, tokenizer, matcher)
+    return SimpleNamespace(read=partial(read_output, Reply(job, tokenizer, matcher)))
 
 
 def test_every_sampling_field_reaches_vllm(tokenizer):
@@ -109,3 +111,31 @@ def test_the_end_token_is_counted_but_has_no_logprob(tokenizer):
 def test_a_reply_that_vllm_gives_up_on_is_a_failure(tokenizer):
     with pytest.raises(EngineFailure, match="error"):
         reply_to(tokenizer).read(output([7], finish_reason="error"))
+
+
+def test_min_tokens_and_stop_ids_reach_vllm_and_the_delta(tokenizer):
+    fields = {"min_tokens": 5, "stop_ids": frozenset({30}), "resume_ids": [504, 504]}
+    found = sampling_arguments(Job([1], 9, **fields), tokenizer, VOCAB)
+    assert (found["min_tokens"], found["max_tokens"], found["stop_token_ids"]) == (3, 7, [30])
+    delta = reply_to(tokenizer, **fields).read(output([504] * 3 + [30], finish_reason="stop"))
+    assert (delta.text, delta.finish_reason, delta.stop_reason) == ("The" * 3, "stop", 30)
+
+
+def test_lists_that_would_end_vllms_worker_are_refused(tokenizer):
+    def arguments(biases, **fields):
+        sampling = Sampling(logit_bias=dict.fromkeys(range(biases), 1.0))
+        return sampling_arguments(Job([1], 9, sampling, **fields), tokenizer, VOCAB)
+
+    assert len(arguments(1024, stop_ids=frozenset(range(200)))["logit_bias"]) == 1024
+    with pytest.raises(InvalidRequest, match="at most 1024"):
+        arguments(1025)
+    with pytest.raises(InvalidRequest, match="min_tokens"):
+        arguments(0, stop_ids=frozenset(range(200)), min_tokens=1)
+
+
+def test_a_light_client_goes_before_the_backlog_of_a_flood_and_saves_up_no_credit():
+    priorities = FairPriorities()
+    flood = [priorities.assign("flood") for _ in range(100)]
+    assert flood == sorted(set(flood))
+    priorities.record_start(flood[50])
+    assert [priorities.assign("light") for _ in range(2)] == flood[51:53]
