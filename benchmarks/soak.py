@@ -91,9 +91,12 @@ class Soak:
         self.bursting = False
         self.ends_s = 0.0
 
-    def deploy(self, max_queue: int) -> None:
-        models = {name: model | {"max_queue": max_queue} for name, model in MODELS.items()}
-        application = {"name": "fleet", "import_path": IMPORT_PATH, "args": {"models": models}}
+    def deploy(self, edited: bool) -> None:
+        """The edit replaces the ingress and the gpt model, and changes the others in place."""
+        models = {name: model | {"max_queue": 512 - edited} for name, model in MODELS.items()}
+        models["gpt"]["max_concurrency"] = 8 - edited
+        args = {"models": models, "cors_origins": ["http://a.test"] if edited else []}
+        application = {"name": "fleet", "import_path": IMPORT_PATH, "args": args}
         self.ray.deploy(with_defaults({"applications": [application]}, self.port))
 
     def replicas(self, name: str) -> list[dict[str, Any]]:
@@ -161,7 +164,7 @@ class Soak:
         if event in ("burst", "lull"):
             self.bursting = event == "burst"
         elif event == "redeploy":
-            self.deploy(max_queue=500)
+            self.deploy(edited=True)
         elif event == "lose node":
             ingress, chat = (self.node_of(name) for name in ("ingress", "chat"))
             victim = next(w for w in [chat, *self.workers] if w not in (ingress, None))
@@ -190,7 +193,7 @@ class Soak:
 
     async def run(self) -> dict[str, Any]:
         self.workers = [self.ray.add_node(2, 1) for _ in range(2)]
-        self.deploy(max_queue=512)
+        self.deploy(edited=False)
         await self.settled()
         for key in ((model, topic) for model in MODELS for topic in TOPICS):
             self.expected[key] = await self.ask(*key)

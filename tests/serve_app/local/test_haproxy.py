@@ -49,7 +49,7 @@ def test_it_serves_under_a_prefix_and_across_a_redeploy_and_a_crash(tmp_path):
         assert metrics.status_code == 401
 
         (old,) = fleet.pids("ingress")
-        document["applications"][0]["args"]["models"]["action"]["max_queue"] = 99
+        document["applications"][0]["args"]["cors_origins"] = ["http://a.test"]  # a new ingress
         httpx.put(
             f"{fleet.dashboard_url}/api/serve/applications/",
             json=with_defaults(document, fleet.port),
