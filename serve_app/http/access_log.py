@@ -6,11 +6,12 @@ import time
 from collections.abc import Awaitable
 from urllib.parse import quote
 
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.routing.clients import CALLER, Caller
 
-logger = logging.getLogger("ray.serve")  # its records carry the request id
+logger = logging.getLogger("ray.serve")
 
 _FLUSH_AFTER_S = 1.0
 _MAX_PATH_CHARS = 200
@@ -22,11 +23,13 @@ class AccessLog:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._flush_is_due = False
+        logger.addFilter(_add_request_id)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        caller, started_s = Caller(), time.monotonic()
+        caller = Caller(request_id=Headers(scope=scope).get("x-request-id", ""))
+        started_s = time.monotonic()
         status = 499  # unless a response starts before the client hangs up
 
         def send_and_note(message: Message) -> Awaitable[None]:
@@ -38,8 +41,8 @@ class AccessLog:
         try:
             await self._app(scope, receive, send_and_note)
         finally:
-            CALLER.reset(token)
             self._write(scope, status, caller, time.monotonic() - started_s)
+            CALLER.reset(token)
 
     def _write(self, scope: Scope, status: int, caller: Caller, seconds: float) -> None:
         logger.info(
@@ -63,3 +66,10 @@ class AccessLog:
         self._flush_is_due = False
         for handler in logger.handlers:
             handler.flush()
+
+
+def _add_request_id(record: logging.LogRecord) -> bool:
+    """For every line that a request logs. Serve stops adding it when its own access log is off."""
+    if (caller := CALLER.get(None)) and caller.request_id:
+        record.request_id = caller.request_id
+    return True

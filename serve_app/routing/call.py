@@ -36,6 +36,7 @@ class Call:
         self.id = secrets.token_hex(8)
         self.client = client
         self.prefix = prefix  # calls with the same one prefer the same replica
+        self.version: str | None = None  # of the replica that a resumed stream started on
         self.pack_to = 0  # if set, a replica gets this many calls before the next gets any
         self.replica: str | None = None  # set by the replica router
         self.was_on_trial = False  # when it failed

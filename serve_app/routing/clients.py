@@ -118,6 +118,7 @@ class Caller:
     """One HTTP request's client, and what the access log says of the request."""
 
     client: Client = field(default_factory=Client)
+    request_id: str = ""
     is_known: bool = False  # it sent a valid key, or the fleet has none
     model: str = ""
     prompt_tokens: int = 0

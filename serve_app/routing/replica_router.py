@@ -44,6 +44,9 @@ class ReplicaRouter(RequestRouter):
             pending_request.routing_context.should_backoff = True
             call = _call_of(pending_request)
         usable = [each for each in candidate_replicas if _name(each) not in self._frozen]
+        if call and call.version:
+            same = [r for r in usable if r.replica_metadata.get("version") == call.version]
+            usable = same or usable
         if len(usable) > 1:
             own = Counter(each.replica for each in self._running())
             # Serve's count includes other ingresses' requests, but lags behind a burst.

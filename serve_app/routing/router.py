@@ -164,6 +164,7 @@ class Model:
                 streamed = request.stream or attempt > 1  # a trial ends at the first token
                 endpoint = await self._steps.endpoint() if streamed else None
                 call = Call(self.name, request.client, prefix)
+                call.version = opening.version if opening else None
                 address = endpoint and StreamAddress(endpoint, call.id)
                 rest = replace(request, stream=streamed, resume_ids=tuple(sent_ids))
                 with self._attempt(call, request, attempt, request.deadline):

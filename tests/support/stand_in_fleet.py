@@ -40,7 +40,7 @@ class CountingReplica:
     def __init__(self, name, slots=4, version="1", hold_at=None, dies_at=None):
         self.replica_id = ReplicaID(name, DEPLOYMENT)
         self.max_ongoing_requests = slots
-        self.routing_stats = {}
+        self.routing_stats, self.replica_metadata = {}, {"version": version}
         self.version, self.hold_at, self.dies_at = version, hold_at, dies_at
         self.frozen = self.dead = False
         self.requests, self.tasks = [], set()

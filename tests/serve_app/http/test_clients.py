@@ -191,6 +191,12 @@ async def test_usage_metrics_and_the_log_count_by_client_and_hold_no_key_or_prom
         assert "sk-" not in text and "private" not in text
 
 
+async def test_a_log_line_carries_the_requests_id_and_no_line_break(http, log):
+    await http.get("/a%0Ab?key=sk-a", headers={"X-Request-Id": "mine"})
+    (record,) = {record for record in log.records if record.message.startswith("GET")}
+    assert record.request_id == "mine" and record.message.startswith("GET /a%0Ab 404 ")
+
+
 async def test_metrics_need_a_key_and_stay_json_for_any_other_accept(http):
     assert (await get(http, "/metrics", "wrong", accept="text/plain")).status_code == 401
     routes = [route for route in http.api.routes if route.path == "/metrics"]

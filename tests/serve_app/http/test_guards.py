@@ -316,8 +316,7 @@ def schema_of(size_bytes):
 
 
 def bias_of(entries):
-    """The tiny vocabulary has fewer tokens, so these are spellings of a few."""
-    return {"0" * (n // 200) + str(n % 200): 1 for n in range(entries)}
+    return dict.fromkeys(range(entries), 1)
 
 
 def tools_of(size_bytes):

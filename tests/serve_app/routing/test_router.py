@@ -171,6 +171,15 @@ async def test_a_stream_never_resumes_on_other_weights_but_a_whole_reply_starts_
     assert (stream.parts, await whole) == (["0", "1", "2"], TEN)
 
 
+async def test_a_stream_moves_to_its_own_version_while_there_is_one():
+    model = model_on(old := CountingReplica("a", hold_at=3))
+    stream = start(model)
+    await until(lambda: stream.parts)
+    newer = [CountingReplica(name, version="2") for name in "cdefgh"]
+    old.die(), offer(model, *newer, CountingReplica("b"))
+    assert await stream == TEN
+
+
 async def test_a_frozen_replica_is_killed_and_one_in_a_long_step_is_not(monkeypatch):
     killed = []
     monkeypatch.setattr(replica_router, "PING_PERIOD_S", 0.005)
