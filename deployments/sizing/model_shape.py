@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from deployments.errors import LoadError
+from deployments.scoring.pipeline import read_pipeline
 from deployments.sizing.model_config import (
     TOWER,
     Config,
@@ -21,7 +22,7 @@ from deployments.sizing.model_config import (
 )
 from deployments.sizing.tensor_headers import Header, TensorInfo, read_header
 from deployments.sizing.transformers_catalog import config_defaults
-from deployments.source_files import MODULES_FILE
+from deployments.source_files import MODULES_FILE, module_folders
 from deployments.sources import Source
 from deployments.specs import BaseSpec, Dtype
 
@@ -33,7 +34,10 @@ _NOT_WEIGHTS = re.compile(r"\.(attn\.bias|masked_bias|position_ids|inv_freq)$")
 _EMBEDDING = re.compile(r"embed|wte|wpe|token_embd")
 _TOKEN_EMBEDDING = re.compile(r"embed|wte|shared")
 _TOWER_TENSOR = re.compile(rf"(model\.)?{TOWER.pattern}\.")
-_SENTENCE_CONFIG = "sentence_bert_config.json"
+_SENTENCE_LIMITS = (
+    ("sentence_bert_config.json", "max_seq_length"),
+    ("tokenizer_config.json", "model_max_length"),  # since sentence-transformers 6
+)
 _GGUF_KEYS = {
     "num_hidden_layers": "block_count",
     "hidden_size": "embedding_length",
@@ -91,8 +95,21 @@ def read_shape(spec: BaseSpec) -> ModelShape:
     source = Source.of(spec)
     sizes = source.list_files()
     if base := source.base(sizes):
-        return replace(_read_model(base, base.list_files()), is_adapter=True)
-    return _read_model(source, sizes)
+        source, sizes = base, base.list_files()
+    shape = replace(_read_model(source, sizes), is_adapter=base is not None)
+    if source.needs_modules and "Pooling" in shape.modules:
+        _check_pipeline(source, sizes)
+    return shape
+
+
+def _check_pipeline(source: Source, names: Collection[str]) -> None:
+    """Raises LoadError for sentence-transformers modules that an embedder cannot run."""
+    configs = [
+        f"{path}/config.json" for path in module_folders(source.read_json(MODULES_FILE, list))
+    ]
+    for name in {*configs, "config_sentence_transformers.json"}.intersection(names):
+        source.fetch_file(name)
+    read_pipeline(source.fetch_file(MODULES_FILE).parent, is_decoder=False)
 
 
 def _read_model(source: Source, sizes: Mapping[str, int]) -> ModelShape:
@@ -212,8 +229,8 @@ def _gguf_config(header: Header, tensors: Collection[str]) -> Config:
 
 def _with_modules(shape: ModelShape, source: Source, names: Collection[str]) -> ModelShape:
     modules = [each for each in source.read_json(MODULES_FILE, list) if isinstance(each, dict)]
-    settings = source.read_json(_SENTENCE_CONFIG) if _SENTENCE_CONFIG in names else {}
-    limit = settings.get("max_seq_length")
+    stated = (source.read_json(name).get(key) for name, key in _SENTENCE_LIMITS if name in names)
+    limit = next(filter(None, stated), None)
     return replace(
         shape,
         modules=tuple(str(each.get("type")).rpartition(".")[2] for each in modules),

@@ -17,6 +17,7 @@ SHAPES = {
     "70b": CONFIGS["70b"],
     "gemma": CONFIGS["1b"] | {"model_type": "gemma3_text"},
     "alibi": CONFIGS["1b"] | {"model_type": "bloom"},
+    "own-state": CONFIGS["1b"] | {"model_type": "recurrent_gemma", "block_types": ["recurrent"]},
     "longrope": CONFIGS["1b"] | {"model_type": "phi3"} | LONGROPE,
     "fp8": CONFIGS["8b"] | {"quantization_config": {"quant_method": "fp8"}},
     "mxfp4": CONFIGS["8b"] | {"quantization_config": {"quant_method": "mxfp4"}},
@@ -92,6 +93,7 @@ def test_more_kv_on_a_gpu_costs_no_more_working_memory():
         ("8b", {"kernels": "plain"}, True, "plain"),
         ("8b", {"gpu_fraction": 2}, True, "plain"),
         ("alibi", {}, False, "plain"),
+        ("own-state", {}, False, "plain"),
     ],
 )
 def test_the_plan_says_what_batches_and_on_which_kernels(name, settings, batches, kernels):

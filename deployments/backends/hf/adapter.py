@@ -22,6 +22,12 @@ def merge_adapter(model: Any, adapter: Path) -> Any:
     return wrapped.merge_and_unload()
 
 
+def is_for_multimodal_class(adapter: Path) -> bool:
+    """An adapter for a multimodal checkpoint may have been trained on its causal LM class."""
+    names = load_peft_weights(str(adapter), device="cpu")
+    return not any(name.startswith("base_model.model.model.layers.") for name in names)
+
+
 def _fit_embeddings(model: Any, weights: Mapping[str, Tensor]) -> None:
     """An adapter that adds tokens brings a longer embedding."""
     embedding = model.get_input_embeddings()

@@ -6,18 +6,24 @@ The plan and the loader both ask here. At load, a trial has the last word.
 from deployments.sizing.model_config import RECURRENT_LAYER, Config, layer_kinds
 from deployments.sizing.transformers_catalog import modeling_source
 
+_STATE_INTERFACE = ".has_previous_state("
 _SUPPORTED_LAYERS = frozenset(
     {"full_attention", "sliding_attention", "chunked_attention", "attention", "hybrid"}
     | {"mlp", "moe", "*", "-", "E"}  # Nemotron-H's
 )
+# Their source suggests that they batch. The trial refuses them, but in 16 bits it might not.
+_OWN_ATTENTION = frozenset({"diffllama", "doge", "hrm_text", "moshi", "nemotron"})
 
 
 def config_obstacle(config: Config, max_context: int) -> str | None:
     """What rules batching out, of the things that a short trial would not show."""
-    code = modeling_source(config.get("model_type") or "")
-    if code and not _has_replaceable_mixers(code):  # remote code is asked once it is loaded
+    model_type = config.get("model_type") or ""
+    code = modeling_source(model_type)  # empty for remote code, which is asked once it is loaded
+    if model_type in _OWN_ATTENTION or (code and not _has_replaceable_mixers(code)):
         return "its attention cannot be replaced"
-    kinds = {kind for kind in layer_kinds(config) if not RECURRENT_LAYER.search(kind)}
+    kinds = {*layer_kinds(config), *(config.get("block_types") or ())}
+    if _STATE_INTERFACE in code:
+        kinds = {kind for kind in kinds if not RECURRENT_LAYER.search(kind)}
     if others := kinds - _SUPPORTED_LAYERS:
         return f"it has {', '.join(sorted(others))} layers"
     if config.get("alibi"):
@@ -35,4 +41,4 @@ def _has_replaceable_mixers(code: str) -> bool:
     if "_supports_attention_backend = True" in code:
         return True
     has_other_attention = "Attention(nn.Module)" in code and "ALL_ATTENTION_FUNCTIONS" not in code
-    return ".has_previous_state(" in code and not has_other_attention
+    return _STATE_INTERFACE in code and not has_other_attention

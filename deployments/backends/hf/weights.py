@@ -57,7 +57,14 @@ def _read_model(
     quantization = getattr(config, "quantization_config", None) or {}
     if expands := quantization.get("quant_method") in EXPANDED_TYPES:
         quantization["dequantize"] = True
+    adapter = folder / ADAPTER_FOLDER
     text_only = auto_class is AutoModelForCausalLM and text_only_class(config)
+    if adapter.is_dir():
+        # Late, because peft is slow to import.
+        from deployments.backends.hf.adapter import is_for_multimodal_class, merge_adapter
+
+        if text_only and not is_for_multimodal_class(adapter):
+            text_only = None
     model, report = (text_only or auto_class).from_pretrained(
         folder,
         config=config,
@@ -73,10 +80,8 @@ def _read_model(
     if expands:  # to bfloat16, whatever was asked for
         for parameter in model.parameters():
             parameter.data = parameter.data.to(dtype)
-    if (folder / ADAPTER_FOLDER).is_dir():
-        from deployments.backends.hf.adapter import merge_adapter  # late: peft is slow to import
-
-        model = merge_adapter(model, folder / ADAPTER_FOLDER)
+    if adapter.is_dir():
+        model = merge_adapter(model, adapter)
     return as_causal_lm(model) if text_only else model
 
 

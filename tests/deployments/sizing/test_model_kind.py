@@ -14,7 +14,11 @@ from tests.support.planning import CONFIGS, spec, write_model
 
 QWEN3 = CONFIGS["qwen3"] | {"architectures": ["Qwen3ForCausalLM"]}
 POOLED = {
-    "modules.json": [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}],
+    "modules.json": [
+        {"path": "", "type": "sentence_transformers.models.Transformer"},
+        {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
+    ],
+    "1_Pooling/config.json": {"pooling_mode_mean_tokens": True},
     "sentence_bert_config.json": {"max_seq_length": 256},
 }
 MODELS = {
@@ -33,6 +37,7 @@ def write(tmp_path, name):
     config, files, _ = MODELS[name]
     folder = write_model(tmp_path / name, config)
     for file, content in files.items():
+        (folder / file).parent.mkdir(exist_ok=True)
         (folder / file).write_text(json.dumps(content))
     return folder
 
@@ -89,6 +94,17 @@ def test_an_embedder_reads_as_much_as_its_maker_says(tmp_path, name):
     share = standalone_share(spec(folder, "embedding", backend="transformers"), "cpu")
     assert (share.max_context, share.kv_tokens) == (256, 0)
     assert standalone_share(spec(folder, "embedding", max_context=400), "cpu").max_context == 400
+    (folder / "sentence_bert_config.json").write_text("{}")
+    (folder / "tokenizer_config.json").write_text('{"model_max_length": 128}')
+    assert standalone_share(spec(folder, "embedding"), "cpu").max_context == 128
+
+
+def test_an_embedder_with_a_module_that_cannot_run_is_refused(tmp_path):
+    folder = write(tmp_path, "encoder")
+    modules = [*POOLED["modules.json"], {"path": "2_Own", "type": "own.Whitening"}]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    with pytest.raises(LoadError, match=r"own\.Whitening"):
+        standalone_share(spec(folder, "embedding"), "cpu")
 
 
 def test_the_catalog_agrees_with_transformers():

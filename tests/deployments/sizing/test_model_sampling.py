@@ -3,7 +3,9 @@ import json
 import gguf
 import pytest
 
+from deployments import LLM
 from deployments.sizing.model_sampling import model_sampling
+from tests.support.gguf_files import save_model
 from tests.support.planning import CONFIGS, spec, write_model
 
 
@@ -19,6 +21,15 @@ def test_the_models_defaults_lie_between_the_kinds_and_the_configs(tmp_path):
     sampling = chat.default_sampling(model_sampling(chat))
     assert (sampling.top_k, sampling.temperature, sampling.top_p) == (1, 0.9, 0.95)
     assert model_sampling(spec(folder, "action")) == {}
+
+
+@pytest.mark.parametrize(("sampling", "different_replies"), [({}, 1), ({"top_k": 0}, 3)])
+def test_top_k_1_makes_every_seed_give_one_reply(tmp_path, sampling, different_replies):
+    save_model(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"do_sample": true, "top_k": 1}')
+    with LLM(tmp_path, device="cpu", sampling=sampling) as llm:
+        replies = {llm.generate("Hi", max_tokens=6, temperature=1, seed=n).text for n in range(3)}
+    assert len(replies) == different_replies
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from deployments import LLM
@@ -10,6 +11,7 @@ from deployments.backends.hf.weights import load_pretrained
 from deployments.engine.interfaces import Chunk
 from deployments.shares import standalone_share
 from deployments.sizing.model_shape import read_shape
+from deployments.sources import Source
 from tests.deployments.backends.hf.architectures import ARCHITECTURES, GEMMA4
 from tests.support.models import TINY, fetch, hub_tokenizer, plain_greedy, plain_logits
 from tests.support.planning import spec
@@ -32,16 +34,20 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("model_type", MODELS)
-def test_text_equals_the_whole_models_and_no_tower_is_loaded(tmp_path, model_type):
+def save_whole(folder, model_type):
     text_config, vision_config = MODELS[model_type]
     torch.manual_seed(0)
     config = AutoConfig.for_model(
         model_type, text_config=TINY | text_config, vision_config=dict(vision_config)
     )
     whole = AutoModelForImageTextToText.from_config(config).eval()
-    whole.save_pretrained(tmp_path)
-    chat = spec(tmp_path)
+    whole.save_pretrained(folder)
+    return whole
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_text_equals_the_whole_models_and_no_tower_is_loaded(tmp_path, model_type):
+    whole, chat = save_whole(tmp_path, model_type), spec(tmp_path)
     share = standalone_share(chat, "cpu")
     model = load_pretrained(AutoModelForCausalLM, tmp_path, chat, share)
     assert model.parameter_count < whole.num_parameters()
@@ -54,6 +60,19 @@ def test_text_equals_the_whole_models_and_no_tower_is_loaded(tmp_path, model_typ
     runner.forward([Chunk(0, 0, text[:20], 0), Chunk(1, 0, text[5:], 0)])
     logits = runner.forward([Chunk(0, 20, text[20:], 10)])
     torch.testing.assert_close(logits, plain_logits(whole, text)[20:], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("trained_as", [AutoModelForCausalLM, AutoModelForImageTextToText])
+def test_an_adapter_for_either_class_of_a_multimodal_model(tmp_path, trained_as):
+    save_whole(tmp_path / "base", "qwen3_5")
+    lora = LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    tuned = get_peft_model(trained_as.from_pretrained(tmp_path / "base"), lora).eval()
+    tuned.save_pretrained(tmp_path / "adapter")
+    chat, text = spec(tmp_path / "adapter"), random_tokens(0, 9)
+    share = standalone_share(chat, "cpu")
+    model = load_pretrained(AutoModelForCausalLM, Source.of(chat).fetch(), chat, share)
+    expected = plain_logits(tuned, text)
+    torch.testing.assert_close(plain_logits(model, text), expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.slow

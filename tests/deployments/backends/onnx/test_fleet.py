@@ -8,6 +8,7 @@ import pytest
 from torch import tensor
 from torch.nn.functional import cross_entropy
 
+from tests.support import tiny_embedders
 from tests.support.fleet import running_fleet
 from tests.support.models import (
     MINILM,
@@ -31,6 +32,7 @@ def onnx_fleet(exports):
         "chat": chat,
         "int8": chat | {"quantization": "int8"},  # both want the same export, at the same time
         "reranker": {"kind": "reranker", "source": MINILM, "backend": "onnx"},
+        "embedder": {"kind": "embedding", "source": tiny_embedders.ALL_MINILM, "backend": "onnx"},
     }
     with running_fleet(models) as fleet:
         yield fleet
@@ -76,3 +78,9 @@ def test_the_reranker_gives_the_reference_margins(onnx_fleet):
     results = onnx_fleet.http.post("/rerank", json=request).json()["results"]
     margins = [result["margin"] for result in results]
     assert margins == pytest.approx(list(BERLIN_MARGINS.values()), abs=1e-3)
+
+
+def test_vectors_equal_sentence_transformers(onnx_fleet):
+    answer = onnx_fleet.openai.embeddings.create(model="embedder", input=tiny_embedders.TEXTS)
+    expected = tiny_embedders.reference(tiny_embedders.ALL_MINILM).encode(tiny_embedders.TEXTS)
+    tiny_embedders.assert_close([item.embedding for item in answer.data], expected)
