@@ -197,6 +197,7 @@ def expected_info(spec: ModelSpec, anatomy: ModelShape, share: Share) -> ModelIn
     info = ModelInfo(batches=obstacle is None, batches_reason=obstacle)
     if not isinstance(descriptor, TorchBackend):
         return info  # another runtime, with kernels of its own
+    reason: str | None
     if share.kernels == "plain":
         reason = "the config sets `kernels: plain`"
     elif share.device == "cpu":

@@ -99,16 +99,8 @@ class _Survey:
         self.widths: list[int] = []
         self.windows: set[int] = set()
 
-    def attend(
-        self,
-        _: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: Any,
-        window: int | None,
-        **extras: Any,
-    ) -> Tensor:
+    def attend(self, *arguments: Any, **extras: Any) -> Tensor:
+        _, query, key, value, _, window = arguments
         if any(extra is not None for extra in extras.values()):
             raise NotImplementedError("its attention has a cap, sinks or chunks")
         self.widths += [key[0].numel(), value[0].numel()]
