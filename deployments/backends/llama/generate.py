@@ -76,6 +76,7 @@ class LlamaRunner:
             llama_cpp.llama_model_is_recurrent(model.handle)
             or llama_cpp.llama_model_is_hybrid(model.handle)
         )
+        self.snapshots = not self.rewinds  # llama.cpp copies a recurrent state when it is written
         self._window = llama_cpp.llama_model_n_swa(model.handle)
         self.shares_cells = self.rewinds and not self._window  # `_restore_window` unshares them
         spare_slots = max(llama_cpp.llama_max_parallel_sequences() - share.max_concurrency, 0)
