@@ -17,7 +17,7 @@ import psutil
 
 from serve_app.bench.client import BenchError
 
-_START_TIMEOUT_S = 600  # vLLM's first start compiles the model
+_START_TIMEOUT_S = 900  # vLLM's first start compiles the model
 _STOP_TIMEOUT_S = 20
 _REPLICA_TITLE = re.compile(r"ray::ServeReplica:\w+:([\w-]+)")
 

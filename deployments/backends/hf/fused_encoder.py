@@ -1,6 +1,5 @@
 """Describes a packed BERT-style encoder to the fused layers, which take sequences unpadded."""
 
-from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -96,12 +95,6 @@ class FusedEncoder:
         for module in self._head:
             x = module(x)
         return x
-
-    def __call__(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """The logits, for the padded inputs of the model's own forward pass."""
-        mask, types = inputs["attention_mask"].bool(), inputs.get("token_type_ids")
-        type_ids = None if types is None else types[mask].numpy()
-        return self.logits(inputs["input_ids"][mask].numpy(), mask.sum(dim=1).numpy(), type_ids)
 
     def _positions(self, ids: Ints, starts: Ints) -> Ints:
         """`starts` has the row at which each token's sequence starts."""

@@ -157,7 +157,9 @@ def test_the_fused_encoder_equals_transformers_at_every_length(family):
     expected = model(**inputs).logits
     encoder, report = accelerate_encoder(model, cpu_share())
     assert report == ("cpu", None)
-    torch.testing.assert_close(encoder(inputs), expected, atol=1e-5, rtol=0)
+    ids, type_ids = (inputs[name][mask].numpy() for name in ("input_ids", "token_type_ids"))
+    found = encoder.logits(ids, mask.sum(dim=1).numpy(), type_ids)
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 
 
 def test_without_a_compiler_torch_runs_it_and_the_log_says_why(monkeypatch, caplog):
