@@ -37,10 +37,8 @@ def main() -> None:
     application = fleet_application(document)
     application["args"]["models"] = json.loads(sys.argv[2])
     env_vars = application["runtime_env"]["env_vars"]
-    # Only if the config asks for it. LocalRay then keeps HAProxy's ports private.
-    with_haproxy = env_vars.get("RAY_SERVE_ENABLE_HA_PROXY") == "1"
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), LocalRay(with_haproxy=with_haproxy, env_vars=env_vars) as ray:
+    with suppress(KeyboardInterrupt), LocalRay(env_vars=env_vars) as ray:
         ray.deploy(document)
         while not _has_settled(
             ray.applications().get(application["name"]), f"http://{HOST}:{port}"

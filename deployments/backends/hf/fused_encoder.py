@@ -62,8 +62,13 @@ def can_fuse(model: Any) -> bool:
 
 
 def _in_float32(head: nn.Module) -> nn.Module:
-    """Scores in bfloat16 would often tie. Packed layers have no parameters, and take any dtype."""
-    return deepcopy(head).float() if any(True for _ in head.parameters()) else head
+    """Scores in bfloat16 would often tie. Packed and quantised layers have no parameters."""
+    if all(each.dtype is torch.float32 for each in head.parameters()):
+        return head
+    head = deepcopy(head)  # the model's own forward pass must still run
+    for parameter in head.parameters():
+        parameter.data = parameter.data.float()
+    return head
 
 
 class FusedEncoder:

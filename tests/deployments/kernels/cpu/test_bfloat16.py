@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification
+from torch.nn.functional import cross_entropy
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from deployments.backends.hf.fused_decoder import FusedDecoder
 from deployments.backends.hf.fused_encoder import accelerate_encoder
@@ -20,10 +21,20 @@ from deployments.kernels.cpu import build
 from deployments.kernels.cpu.abi import Format
 from deployments.torch_runtime import packed_linear
 from deployments.torch_runtime.packed_linear import Packer, has_dot_products, pack_linears
+from deployments.torch_runtime.quantization import quantize
 from deployments.torch_runtime.runner import PagedRunner
 from tests.deployments.backends.native.test_generate import save_gpt2
 from tests.deployments.kernels.cpu.test_kernels import disturbed, needs_kernels
-from tests.support.models import TINY, cpu_share, plain_logits, tiny_model
+from tests.support.models import (
+    SMOL,
+    TINY,
+    cpu_share,
+    fetch,
+    hub_tokenizer,
+    plain_logits,
+    plain_model,
+    tiny_model,
+)
 from tests.support.runner_suite import random_tokens
 
 pytestmark = needs_kernels
@@ -150,3 +161,28 @@ def test_the_encoder(kernels):
     assert error(together[30:], expected) < 0.02
     assert torch.equal(together[30:], encoder.states(ids[30:], np.array([70])))
     assert encoder.logits(ids, np.array([30, 70])).dtype is torch.float32
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+@torch.no_grad()
+def test_a_quantised_classifier_keeps_its_head(family, dtype):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **TINY)
+    model = AutoModelForSequenceClassification.from_config(config, dtype=dtype).eval()
+    quantize(model, "int8")
+    model.is_quantized, ids = True, np.arange(3, 23)
+    expected = model(torch.from_numpy(ids[None])).logits.float()
+    encoder, _ = accelerate_encoder(model, SHARE)
+    torch.testing.assert_close(encoder.logits(ids, np.array([20])), expected, atol=0.05, rtol=0)
+
+
+def test_smollm2_loses_under_a_hundredth_in_perplexity():
+    text = " ".join((Path(__file__).parents[4] / "LICENSE").read_text().split())
+    ids = hub_tokenizer(SMOL).encode(text[:1000])[:128]
+    model = AutoModelForCausalLM.from_pretrained(fetch(SMOL), dtype=torch.bfloat16)
+    pack_linears(model)
+    runner = PagedRunner(FusedDecoder(model), model.config.vocab_size, 128, "cpu")
+    both = runner.forward([Chunk(0, 0, ids, 128)]), plain_logits(plain_model(SMOL), ids)
+    ours, exact = (cross_entropy(each[:-1], torch.tensor(ids[1:])).exp() for each in both)
+    assert abs(ours / exact - 1) < 0.01
