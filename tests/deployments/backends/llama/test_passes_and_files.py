@@ -2,15 +2,18 @@
 
 import gc
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
 
-from deployments import LLM
 from deployments.backends.llama import generate, model
-from deployments.engine.interfaces import Chunk
-from deployments.specs import ChatSpec
+from deployments.engine.interfaces import Chunk, Job
+from deployments.loading import load_model
+from deployments.protocol import Sampling, merge
+from deployments.shares import standalone_share
+from deployments.specs import ChatSpec, GptSpec
 from tests.deployments.kernels.cpu.test_kernels import needs_kernels
 from tests.support.gguf_files import (
     converted,
@@ -57,17 +60,16 @@ def test_a_snapshot_of_a_recurrent_state_outlives_its_source(tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["llama_cpp", pytest.param("native", marks=needs_kernels)])
-def test_a_split_model_replies_as_the_whole_one(tmp_path, backend):
+async def test_a_split_model_replies_as_the_whole_one(tmp_path, backend):
     save_model(tmp_path)
     whole = converted(tmp_path, "q8_0")
     first = split_in_parts(whole, tmp_path / "parts")
     assert first.name == "model-00001-of-00003.gguf"
-    replies = []
+    replies, job = [], Job(random_tokens(0, 10), 8, Sampling(temperature=0))
     for path in (whole, first):
-        with LLM(str(path), kind="gpt", backend=backend) as llm:
-            replies.append(
-                llm.generate("ab", max_tokens=8, temperature=0).token_ids
-            )
+        spec = GptSpec(source=str(path), backend=backend)
+        with closing(load_model(spec, [standalone_share(spec)]).model.engine) as engine:
+            replies.append(merge([delta async for delta in engine.generate(job)]).token_ids)
     assert len(replies[0]) == 8 and replies[0] == replies[1]
 
 
