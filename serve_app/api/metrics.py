@@ -32,7 +32,7 @@ _GAUGES = {
 }
 
 
-class _IfPrometheus(routes.route_class):  # type: ignore[name-defined,misc]
+class _IfPrometheus(routes.route_class):  # type: ignore[name-defined]
     """Any other caller is left to the JSON route of the same path."""
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:

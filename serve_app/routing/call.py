@@ -122,7 +122,7 @@ class Call:
         except DeploymentUnavailableError:
             self.fail(Unavailable(f"model '{self._model}' could not be loaded"))
         except Exception as error:
-            cause = error.cause if isinstance(error, RayTaskError) else error
+            cause: Any = error.cause if isinstance(error, RayTaskError) else error
             self.fail(ReplicaLost() if isinstance(cause, _LOSSES) else cause)
 
     def _put(self, item: Any, is_last: bool) -> None:
