@@ -12,13 +12,14 @@ import resource
 import signal
 import sys
 import threading
+from pathlib import Path
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 LIMITS = LLParserLimits(verbose_errors=False)  # the verbose form quotes the reply
 CPU_S = 2
-MEMORY_BYTES = 256 * 2**20  # of address space, with the interpreter's
+MEMORY_BYTES = 256 * 2**20  # of address space, beyond the interpreter's
 STACK_BYTES = 2**20  # a fraction of what any thread that uses the grammar later has
 _WALL_S = 60  # on a very busy machine, the CPU limit alone could take minutes to reach
 _LONGEST_CAUSE_CHARS = 300
@@ -71,7 +72,9 @@ def _limit_resources() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_S, CPU_S))
     if sys.platform == "linux":  # macOS does not apply it
-        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+        pages = int(Path("/proc/self/statm").read_text().split()[0])
+        most_bytes = pages * resource.getpagesize() + MEMORY_BYTES
+        resource.setrlimit(resource.RLIMIT_AS, (most_bytes, most_bytes))
     threading.stack_size(STACK_BYTES)
     signal.alarm(_WALL_S)
 

@@ -21,6 +21,7 @@ _FEW_TOKENS = 16  # a saving of no more is worth neither a wait nor a snapshot
 # can continue from lies a little before the end of this turn's prompt.
 _SNAPSHOT_MARGIN = 16
 _OLDEST_SHARE = 4  # the oldest prefill gets at least one part in this many of the budget
+_LOGITS_SHARE = 4  # prompt logprobs get this part of a step: they hold a few copies of their rows
 
 
 @dataclass(frozen=True)
@@ -193,8 +194,9 @@ class Scheduler:
             if self.snapshots:
                 leader.snapshot_at.add(at)
             return
-        if self.snapshots and match.whole:
-            self.cache.release(match.slot)  # others may continue from it too
+        # A snapshot at which prompts branch will serve again. That of a turn serves the next only.
+        if self.snapshots and match.whole and match.common == match.length:
+            self.cache.release(match.slot)
         if (match.whole and not self.snapshots) or not self._evict(slots=1, donor=match.slot):
             sequence.slot = match.slot
             self.cache.resume(match.slot, match.length)
@@ -235,10 +237,14 @@ class Scheduler:
         sizes = {sequence: int(sequence in self._rewound) for sequence in prefilling}
         turns = [(prefilling[0], max(1, budget // _OLDEST_SHARE))]
         turns += [(each, budget) for each in sorted(prefilling, key=remaining.__getitem__)]
+        logit_rows = max(1, self.step_tokens // _LOGITS_SHARE)
         for sequence, most in turns:
             stops = (at - sequence.computed for at in sequence.snapshot_at)
             wanted = min((each for each in stops if each > 0), default=sequence.pending)
             granted = min(wanted - sizes[sequence], most, budget)
+            if sequence.logits_from < len(sequence.tokens) - 1:
+                granted = min(granted, logit_rows)
+                logit_rows -= granted
             sizes[sequence] += granted
             budget -= granted
         return sizes

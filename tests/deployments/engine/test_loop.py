@@ -320,3 +320,15 @@ async def test_prompt_logprobs_span_prefill_chunks(start):
     expected = [(t, row[t].item(), row.argmax()) for t, row in zip(prompt[1:], rows, strict=True)]
     found = [(e.token_id, e.logprob, e.top[0].token_id) for e in reply.prompt_logprobs[1:]]
     assert (found, reply.token_ids, reply.finish_reason) == (expected, (), "length")
+
+
+async def test_24_streams_share_a_system_prompt_that_the_budget_holds_only_once(start):
+    engine, runner = start(kv_tokens=3000, slots=32, shares_cells=True)
+    system = bytes(random.Random(0).choices(range(32, 127), k=2000))
+    prompts = [system + bytes([65 + i]) + b" asks" for i in range(24)]
+    jobs = [Job(prompt, 16, GREEDY, speculation=False) for prompt in prompts]
+    replies = await asyncio.gather(*(whole(engine, job) for job in jobs))
+    assert [reply.text for reply in replies] == [alone(hashed, p, 16) for p in prompts]
+    assert [reply.cached_tokens for reply in replies] == [0] + [2000] * 23
+    assert max(map(len, runner.steps)) == 24
+    assert runner.computed_tokens == 2000 + 24 * (6 + 15)

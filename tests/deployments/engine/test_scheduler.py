@@ -1,6 +1,7 @@
 import random
 
 import pytest
+import torch
 
 from deployments.engine.scheduler import Fork, Scheduler, Sequence
 from tests.support.fakes import LedgerRunner, hashed
@@ -33,7 +34,8 @@ RUNNERS = {
 
 
 def setup(kind, slots, kv_tokens, step_tokens):
-    runner = LedgerRunner(hashed, kv_tokens, **RUNNERS[kind])
+    row = torch.zeros(LedgerRunner.vocab_size)
+    runner = LedgerRunner(lambda tokens: row, kv_tokens, **RUNNERS[kind])
     return Scheduler.for_runner(runner, slots, kv_tokens, step_tokens), runner
 
 
@@ -240,3 +242,19 @@ def test_a_recurrent_model_keeps_the_state_at_which_prompts_branch():
     for sequence in sequences:
         prefill(scheduler, runner, sequence)
     assert [sequence.reused for sequence in sequences] == [0, 0, 100]
+
+
+def test_conversations_that_take_turns_on_a_recurrent_model_keep_their_snapshots():
+    scheduler, runner = setup("snapshots", 4, 10_000, 64)
+    for length in (100, 200, 300, 400):
+        turns = [new_sequence([*text(seed, length), 250, 251]) for seed in range(3)]
+        for sequence in turns:
+            prefill(scheduler, runner, sequence)
+        assert [sequence.reused for sequence in turns] == [max(0, length - 100 + 2 - 16)] * 3
+
+
+def test_prompt_logprobs_take_a_bounded_number_of_rows_in_a_step():
+    scheduler, runner = setup("shares", 4, 1000, 64)
+    prefill(scheduler, runner, *(Sequence(text(seed, 100), logits_from=0) for seed in range(3)))
+    rows = [sum(chunk.num_logits for chunk in step) for step in runner.steps]
+    assert max(rows) <= 64 // 4 + 1 and sum(rows) == 300

@@ -9,6 +9,7 @@ import psutil
 import pytest
 from pydantic import BaseModel, Field
 
+from tests.support import tiny_embedders
 from tests.support import tiny_rerankers as tiny
 from tests.support.fleet import running_fleet, wait_for
 from tests.support.models import (
@@ -38,13 +39,15 @@ def qwen3(tmp_path_factory):
 def fleet(qwen3):
     if not (PYTHON.parents[1] / "stamp").exists():
         pytest.fail("These tests need real vLLM. Run tests/support/install_vllm.sh", pytrace=False)
-    for source in (SMOL, MINILM):
+    for source in (SMOL, MINILM, tiny_embedders.ALL_MINILM):
         fetch(source)
     common = {"replicas": {"max": 1}, "engine_args": {"enforce_eager": True}}
     models = {
         "chat": {"kind": "chat", "source": SMOL, "backend": "vllm", "max_context": 2048} | common,
         "minilm": {"kind": "reranker", "source": MINILM} | common,  # `auto` finds vLLM
         "qwen3": {"kind": "reranker", "source": str(qwen3), "backend": "vllm"} | common,
+        "embedder": {"kind": "embedding", "source": tiny_embedders.ALL_MINILM, "backend": "vllm"}
+        | common,
     }
     with running_fleet(models, python=str(PYTHON)) as running:
         yield running
@@ -115,6 +118,12 @@ def test_qwen3_equals_the_direct_computation(fleet, qwen3, instruction):
     for _ in range(2):  # the second time, from the prefix cache
         found = margins(fleet, "qwen3", tiny.PAIRS, instruction=instruction)
         assert found == pytest.approx(expected, abs=1e-3)
+
+
+def test_vectors_equal_sentence_transformers(fleet):
+    answer = fleet.openai.embeddings.create(model="embedder", input=tiny_embedders.TEXTS)
+    expected = tiny_embedders.reference(tiny_embedders.ALL_MINILM).encode(tiny_embedders.TEXTS)
+    tiny_embedders.assert_close([item.embedding for item in answer.data], expected)
 
 
 def test_greedy_chat_equals_transformers_in_a_batch_whole_and_streamed(fleet, model):
