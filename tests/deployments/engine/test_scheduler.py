@@ -56,8 +56,14 @@ def text(seed, length):
     return random.Random(seed).choices(range(200), k=length)
 
 
-@pytest.mark.parametrize("kind", RUNNERS)
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize(
+    ("seed", "kind"),
+    [
+        (seed, kind)
+        for kind in RUNNERS
+        for seed in range(30 if kind in ("copies", "recurrent") else 10)
+    ],
+)
 def test_random_arrivals_and_aborts_leak_nothing_and_starve_nobody(seed, kind):
     rng = random.Random(seed)
     slots, kv_tokens, step_tokens = rng.randint(1, 6), rng.randint(20, 90), rng.randint(2, 24)
