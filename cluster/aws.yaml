@@ -40,7 +40,7 @@ available_node_types:
     resources: {CPU: 0} # no replica runs on the head
     node_config:
       InstanceType: m6i.xlarge
-      # Ray's default image has a driver too old for CUDA 13. docs/cluster.md shows how to get the id.
+      # Ray's default has a driver too old for CUDA 13. docs/cluster.md names one that suits.
       ImageId: &machine_image ami-REPLACE
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 256}}

@@ -24,9 +24,11 @@ from ray.serve.schema import ServeDeploySchema
 from deployments.sizing.model_shape import from_config
 from serve_app.autoscaling.demand import Timing
 from serve_app.config import FAST_PATH, fleet_application, parse_args
+from serve_app.local import haproxy
 from serve_app.planning.model_needs import size_model
 from serve_app.planning.nodes import declared_cluster
 from serve_app.planning.planner import plan_sized
+from serve_app.telemetry.request_metrics import COUNTERS
 from tests.support.planning import CONFIGS, llama
 
 ROOT = Path(__file__).parents[2]
@@ -41,8 +43,8 @@ def test_the_serve_config_is_valid():
     ServeDeploySchema.model_validate(SERVE_CONFIG)
     application = fleet_application(SERVE_CONFIG)
     Timing(**application["autoscaling_policy"]["policy_kwargs"])
-    assert application["runtime_env"]["env_vars"] == FAST_PATH
-    assert SERVE_CONFIG["controller_options"]["runtime_env"]["env_vars"] == FAST_PATH
+    assert application["runtime_env"]["env_vars"] == FAST_PATH | haproxy.SETTINGS
+    assert SERVE_CONFIG["controller_options"]["runtime_env"] == application["runtime_env"]
     assert yaml.safe_load(SERVICE["spec"]["serveConfigV2"]) == SERVE_CONFIG
 
 
@@ -160,3 +162,6 @@ def test_the_dashboard_has_only_fields_of_grafanas_model_and_valid_queries():
     for panel in dashboard["panels"]:
         for target in panel["targets"]:
             promql_parser.parse(target["expr"].replace("$__rate_interval", "1m"))
+    by_client = set(re.findall(r"\bfleetserve_(\w+)_total", json.dumps(dashboard)))
+    assert by_client
+    assert by_client <= set(COUNTERS)
