@@ -106,7 +106,10 @@ def torch_cuda_version() -> tuple[int, int] | None:
 
 
 def triton_obstacle() -> str | None:
-    """Why Triton cannot compile kernels here, and the remedy. It builds a C extension to do so."""
+    """Why the Triton kernels cannot run on the visible GPUs, and the remedy."""
+    # On older GPUs, Triton uses no tensor cores and spills most of a tile out of registers.
+    if old := [gpu for gpu in gpus() if (gpu.compute_capability or (8, 0)) < (8, 0)]:
+        return f"Triton needs compute capability 8.0, which the {old[0].name} lacks"
     if not util.find_spec("triton"):
         return "Triton is not installed. It comes with torch's CUDA build for Linux"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):

@@ -25,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 _TRIAL_TOKENS = 80  # in each sequence: more than one block of keys
 _TRIAL_DECODES = (3, 1, 1, 1, 1)  # the chunks that follow the prompt: a draft, then single tokens
-_TURNED_OFF = "`kernels: plain` is set"
 
 
 def serving_runner(
@@ -45,7 +44,7 @@ def serving_runner(
         return plain, cpu_report or KernelReport("plain", None)
     disable_cudnn_attention()
     if share.kernels == "plain":
-        return plain, KernelReport("plain", _TURNED_OFF)
+        return plain, KernelReport("plain", "the config says `kernels: plain`")
     if share.num_gpus > 1:
         return plain, KernelReport("plain", "the model is spread over several GPUs")
     return try_fast_path(forward, vocab_size, share, name, model)

@@ -43,7 +43,7 @@ class QuantizedLinear(nn.Module):
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self.dtype = weight.dtype
-        codes, scales = self._compress(weight.float())
+        codes, scales = self._compress(weight)
         self.register_buffer("codes", codes)
         self.register_buffer("scales", scales)
         self.register_buffer("bias", bias)
@@ -59,12 +59,12 @@ class QuantizedLinear(nn.Module):
         return out if self.bias is None else out.add_(self.bias)
 
     def _multiply(self, x: Tensor) -> Tensor:
-        height = max(1, _SLAB_WEIGHTS[x.device.type] // self.in_features)
-        parts = [
-            linear(x, self._expand(slice(top, top + height), x.dtype))
-            for top in range(0, self.out_features, height)
-        ]
+        parts = [linear(x, self._expand(rows, x.dtype)) for rows in self._slabs(x.device)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def _slabs(self, device: torch.device) -> list[slice]:
+        height = max(1, _SLAB_WEIGHTS[device.type] // self.in_features)
+        return [slice(top, top + height) for top in range(0, self.out_features, height)]
 
     def _compress(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
@@ -82,9 +82,15 @@ class Int8Linear(QuantizedLinear):
     uses_triton = False
 
     def _compress(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        scales = _storable(weight.abs().amax(dim=1) / 127)  # [out]
-        codes = (weight / scales[:, None]).round_().clamp_(-127, 127)
-        return codes.to(torch.int8).contiguous(), scales if weight.is_cpu else scales.float()
+        codes = weight.new_empty(weight.shape, dtype=torch.int8)
+        scales = weight.new_empty(
+            len(weight), dtype=_KERNEL_DTYPE if weight.is_cpu else torch.float32
+        )
+        for rows in self._slabs(weight.device):  # an output head in float32 would take gigabytes
+            slab = weight[rows].float()
+            scales[rows] = _storable(slab.abs().amax(dim=1) / 127)
+            codes[rows] = (slab / scales[rows, None]).round_().clamp_(-127, 127)
+        return codes, scales
 
     def _expand(self, rows: slice, dtype: torch.dtype) -> Tensor:
         return self.codes[rows].to(dtype).mul_(self.scales[rows, None].to(dtype))
@@ -176,7 +182,7 @@ def _in_pairs(codes: Tensor) -> Tensor:
 
 def _round_to_4_bits(weight: Tensor) -> tuple[Tensor, Tensor]:
     """uint8 [out, in] codes, and [out, blocks, 2] scales and offsets."""
-    blocks = weight.unflatten(1, (-1, BLOCK))
+    blocks = weight.float().unflatten(1, (-1, BLOCK))
     low, high = blocks.aminmax(dim=-1, keepdim=True)
     scale = _storable((high - low) / 15)
     offset = (low + 8 * scale).to(_KERNEL_DTYPE)

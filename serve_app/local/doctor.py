@@ -73,9 +73,7 @@ def quick_checks() -> Iterator[Finding]:
         yield Finding("C compiler", f"there is no gcc for Linux. {remedy}", "warning")
     if gpus and hardware.torch_cuda_version():
         if obstacle := hardware.triton_obstacle():
-            yield Finding(
-                "Triton", f"{obstacle}. Until then, the GPU's fast path is off", "warning"
-            )
+            yield Finding("Triton", f"the GPU's fast path is off: {obstacle}", "warning")
         else:
             yield Finding("Triton", "it has a C compiler and Python's headers")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

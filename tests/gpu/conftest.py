@@ -10,4 +10,6 @@ from tests.gpu.device import DEVICE
 
 def pytest_runtest_setup(item):
     if DEVICE is None or (DEVICE == "cpu" and not getattr(item.module, "INTERPRETABLE", False)):
-        pytest.skip("needs an NVIDIA GPU and a CUDA build of torch; see `fleetserve doctor`")
+        pytest.skip(
+            "needs a CUDA build of torch and a GPU of sm_80 or newer: see `fleetserve doctor`"
+        )

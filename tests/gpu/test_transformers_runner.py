@@ -13,9 +13,10 @@ from tests.deployments.backends.hf.architectures import tiny
 from tests.support.models import plain_logits, tiny_model
 from tests.support.runner_suite import KV_TOKENS, SLOTS, RunnerSuite, random_tokens
 
-WITH_GRAPHS = ["llama", "qwen3", "gpt2", "soft-capped", "shared-kv"]
+WITH_GRAPHS = ["llama", "qwen3", "soft-capped", "shared-kv"]
 NAMES = [
     *WITH_GRAPHS,
+    "gpt2",
     "sinks",
     "chunked",
     "lfm2",

@@ -39,7 +39,7 @@ def int8_linear_kernel(
         right = tl.load(
             codes + column[None, :] * inputs + at[:, None], is_column & (at < inputs)[:, None], 0
         )
-        result = tl.dot(left, right.to(left.dtype), result, input_precision="ieee")
+        result = tl.dot(left, right.to(left.dtype), result, input_precision="tf32x3")
     result *= tl.load(scales + column[None, :], is_column, 0.0)
     finished = result.to(out.dtype.element_ty)
     tl.store(out + row[:, None] * outputs + column[None, :], finished, is_row & is_column)

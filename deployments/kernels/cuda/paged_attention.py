@@ -6,6 +6,7 @@ span's (token, query head) pairs for one KV head. With few spans, the keys are a
 programs (split-KV), and a second kernel merges their results.
 
 Lengths are read on the device, never on the host, so a CUDA graph can replay a call.
+Float32 products use three TF32 ones (`tf32x3`), which keeps their precision on tensor cores.
 """
 
 from typing import Any
@@ -90,7 +91,7 @@ def attention_kernel(
         cell = tl.load(table + at, is_key, 0).to(tl.int64) * KV_HEADS + kv_head
         k_mask = (dim < SIZE)[:, None] & is_key[None, :]
         k = tl.load(keys + cell[None, :] * SIZE + dim[:, None], k_mask, 0.0)
-        scores = tl.dot(q, k, input_precision="ieee") * scale
+        scores = tl.dot(q, k, input_precision="tf32x3") * scale
         if SOFTCAP > 0:  # tanh, which only libdevice has
             scores = SOFTCAP * (1.0 - 2.0 / (tl.exp(scores * (2.0 / SOFTCAP)) + 1.0))
         is_seen = (at[None, :] <= position[:, None]) & (at[None, :] >= oldest[:, None])
@@ -100,7 +101,7 @@ def attention_kernel(
         decay = tl.exp(peak - new_peak)
         v_mask = is_key[:, None] & (value_dim < VALUE_SIZE)[None, :]
         v = tl.load(values + cell[:, None] * VALUE_SIZE + value_dim[None, :], v_mask, 0.0)
-        result = tl.dot(weights.to(v.dtype), v, result * decay[:, None], input_precision="ieee")
+        result = tl.dot(weights.to(v.dtype), v, result * decay[:, None], input_precision="tf32x3")
         total = total * decay + tl.sum(weights, 1)
         peak = new_peak
 
@@ -141,7 +142,7 @@ def merge_kernel(
 def tile_constants(
     heads: int, kv_heads: int, size: int, value_size: int, item_bytes: int, span_tokens: int
 ) -> dict[str, Any]:
-    """Tiles shrink as heads widen, so that they fit in 64 KiB of shared memory."""
+    """Tiles shrink as heads widen, so that they fit in the 99 KiB of shared memory of sm_86."""
     block_size, block_value_size = (max(16, triton.next_power_of_2(n)) for n in (size, value_size))
     block_keys = min(64, max(16, (16 << 10) // (max(block_size, block_value_size) * item_bytes)))
     block_rows = 16 if span_tokens == SHORT_SPAN_TOKENS else block_keys

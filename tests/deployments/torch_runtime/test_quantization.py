@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
-from deployments.backends.hf import weights as hf_model
+from deployments.backends.hf import descriptor
 from deployments.backends.hf.generate import build_runner
 from deployments.backends.hf.weights import load_pretrained
 from deployments.engine.interfaces import Chunk
@@ -166,7 +166,7 @@ def test_layers_that_the_kernels_cannot_take():
     ],
 )
 def test_refusals_name_the_cause(tmp_path, monkeypatch, stored, wanted, message):
-    monkeypatch.setattr(hf_model, "find_spec", lambda name: None)
+    monkeypatch.setattr(descriptor, "find_spec", lambda name: None)
     tiny_model("llama").save_pretrained(tmp_path)
     if stored:
         config = json.loads((tmp_path / "config.json").read_text())

@@ -43,6 +43,11 @@ def test_each_gpu_is_judged(with_gpu, gpu, status, text):
     assert (f"GPU 0: {found.text}" in doctor.quick_warnings()) == (status != "ok")
 
 
+def test_a_t4_gets_no_triton_kernels(with_gpu):
+    with_gpu(T4)
+    assert "needs compute capability 8.0" in finding("Triton").text
+
+
 def test_a_hidden_gpu_is_told_from_a_broken_driver(with_gpu):
     with_gpu(H100, visible="")
     assert "CUDA_VISIBLE_DEVICES" in finding("GPU").text

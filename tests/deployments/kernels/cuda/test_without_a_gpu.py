@@ -4,18 +4,25 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-triton = pytest.importorskip("triton")
-from triton.backends.compiler import GPUTarget  # noqa: E402
-from triton.compiler import ASTSource  # noqa: E402
+pytest.importorskip("triton")
+import triton
+from triton.backends.compiler import GPUTarget
 
-from deployments.kernels.cuda import int8_linear, paged_attention  # noqa: E402
+from deployments.kernels.cuda.int8_linear import int8_linear
+from deployments.kernels.cuda.paged_attention import (
+    LONG_SPAN_TOKENS,
+    SHORT_SPAN_TOKENS,
+    paged_attention,
+)
 
 pytestmark = pytest.mark.slow
 GENERATIONS = [80, 89, 90]
-SHARED_MEMORY_BYTES = 64 << 10
+SHARED_MEMORY_BYTES = 99 << 10  # the least of any GPU since sm_80
 
 
 def test_the_gpu_tests_pass_in_tritons_interpreter():
@@ -32,43 +39,53 @@ def test_the_gpu_tests_pass_in_tritons_interpreter():
     assert " passed" in result.stdout
 
 
-def compile_for(generation, kernel, types, constants, **options):
-    """Arguments that `types` leaves out are integers. Pointers are aligned, as torch's are."""
-    signature = {
-        n: "constexpr" if n in constants else types.get(n, "i32") for n in kernel.arg_names
-    }
-    aligned = {
-        (index,): [["tt.divisibility", 16]]
-        for index, kind in enumerate(signature.values())
-        if kind.startswith("*")
-    }
-    source = ASTSource(kernel, signature, constants, aligned)
-    compiled = triton.compile(source, GPUTarget("cuda", generation, 32), options)
-    assert compiled.asm["cubin"]
-    assert compiled.metadata.shared <= SHARED_MEMORY_BYTES
+@pytest.fixture
+def compiled(monkeypatch, generation):
+    """Each launch is specialised and compiled by Triton, and stops short of the GPU."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: generation,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", generation, 32),
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    kernels, run = [], triton.JITFunction.run
+
+    def compile_only(self, *args, **options):
+        kernels.append(run(self, *args, **options | {"warmup": True}))
+        assert kernels[-1].asm["cubin"]
+        assert kernels[-1].metadata.shared <= SHARED_MEMORY_BYTES
+
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    return kernels
 
 
 @pytest.mark.parametrize(
     ("generation", "dtype", "size", "span_tokens", "has_extras"),
     [
-        *((each, "bf16", 128, paged_attention.SHORT_SPAN_TOKENS, False) for each in GENERATIONS),
-        (80, "fp16", 128, paged_attention.LONG_SPAN_TOKENS, False),
-        (89, "bf16", 256, paged_attention.LONG_SPAN_TOKENS, True),
-        (90, "bf16", 64, paged_attention.LONG_SPAN_TOKENS, True),
+        *((each, torch.bfloat16, 128, SHORT_SPAN_TOKENS, False) for each in GENERATIONS),
+        (80, torch.float16, 128, LONG_SPAN_TOKENS, False),
+        (89, torch.float32, 64, LONG_SPAN_TOKENS, False),
+        (89, torch.bfloat16, 256, LONG_SPAN_TOKENS, True),
+        (90, torch.bfloat16, 64, LONG_SPAN_TOKENS, True),
     ],
 )
-def test_attention_compiles(generation, dtype, size, span_tokens, has_extras):
-    types = dict.fromkeys(["query", "keys", "values", "out", "sinks"], f"*{dtype}")
-    types |= {"partials": "*fp32", "spans": "*i64", "tables": "*i32", "scale": "fp32"}
-    constants = paged_attention.tile_constants(32, 8, size, size, 2, span_tokens)
-    constants |= {"SOFTCAP": 50.0 * has_extras, "HAS_SINKS": has_extras}
-    compile_for(generation, paged_attention.attention_kernel, types, constants, num_stages=2)
+def test_attention_compiles_once_for_any_lengths(compiled, dtype, size, span_tokens, has_extras):
+    keys, tables = torch.empty(9, 8, size, dtype=dtype), torch.empty(2, 9, dtype=torch.int32)
+    options = {"softcap": 50.0, "sinks": torch.empty(32, dtype=dtype)} if has_extras else {}
+    for rows, programs, window in (1, 1000, None), (16, 1, 1):
+        query, spans = (
+            torch.empty(rows, 32, size, dtype=dtype),
+            torch.empty(rows, 4, dtype=torch.long),
+        )
+        plan = spans, tables, span_tokens, programs
+        paged_attention(query, keys, keys, *plan, window=window, **options)
+    split, merge, whole = compiled
+    assert split is whole
+    assert merge.name == "merge_kernel"
 
 
-@pytest.mark.parametrize("generation", GENERATIONS)
-def test_the_merge_and_int8_compile(generation):
-    constants = {"VALUE_SIZE": 128, "BLOCK_SPLITS": 16, "BLOCK_VALUE_SIZE": 128}
-    types = {"partials": "*fp32", "out": "*bf16", "x": "*bf16", "codes": "*i8", "scales": "*fp32"}
-    compile_for(generation, paged_attention.merge_kernel, types, constants)
-    constants = {"BLOCK_ROWS": 16, **int8_linear.BLOCKS}
-    compile_for(generation, int8_linear.int8_linear_kernel, types, constants)
+@pytest.mark.parametrize(("generation", "rows"), [(80, 1), (89, 64), (90, 16)])
+def test_int8_compiles_for_tensor_cores(compiled, rows):
+    codes = torch.empty(64, 256, dtype=torch.int8)
+    int8_linear(torch.empty(rows, 256, dtype=torch.bfloat16), codes, torch.empty(64))
+    assert "mma" in compiled[0].asm["ptx"]
