@@ -3,7 +3,7 @@
 import json
 import threading
 from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from llguidance import LLTokenizer
 
 from deployments.engine.interfaces import MARKERS
 from deployments.errors import InvalidRequest, LoadError
+from deployments.tokenization.saved import saved_or_loaded
 
 
 class HfTokenizer:
@@ -37,21 +38,8 @@ class HfTokenizer:
 
     @classmethod
     def load(cls, folder: Path, trust_remote_code: bool = False) -> "HfTokenizer":
-        from transformers import AutoTokenizer  # seconds, which a model without one need not pay
-
-        try:
-            # With `mistral_common` installed, a `tekken.json` selects a class with another API.
-            tokenizer = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=trust_remote_code, mistral_format=False
-            )
-        except Exception as error:
-            raise LoadError(f"cannot load the tokenizer in {folder}: {error}") from error
-        # Given a config and no vocabulary, transformers makes up a tokenizer with no words.
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-            raise LoadError(f"{folder} has no tokenizer.json or other vocabulary file")
-        # A multimodal checkpoint may keep its template only where its processor reads it.
-        if not tokenizer.chat_template and (file := folder / "chat_template.json").is_file():
-            tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
+        load = partial(_load_with_transformers, folder, trust_remote_code)
+        tokenizer = load() if trust_remote_code else saved_or_loaded(folder, load)
         return cls(tokenizer, _configured_eos_ids(folder))
 
     def encode(self, text: str, *, add_bos: bool = False, controls: bool = True) -> list[int]:
@@ -88,6 +76,25 @@ class HfTokenizer:
             return LLTokenizer(self._fast.to_str(), slices=[]) if self._fast else None
         except ValueError:
             return None
+
+
+def _load_with_transformers(folder: Path, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        # With `mistral_common` installed, a `tekken.json` selects a class with another API.
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=trust_remote_code, mistral_format=False
+        )
+    except Exception as error:
+        raise LoadError(f"cannot load the tokenizer in {folder}: {error}") from error
+    # Given a config and no vocabulary, transformers makes up a tokenizer with no words.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise LoadError(f"{folder} has no tokenizer.json or other vocabulary file")
+    # A multimodal checkpoint may keep its template only where its processor reads it.
+    if not tokenizer.chat_template and (file := folder / "chat_template.json").is_file():
+        tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
+    return tokenizer
 
 
 def _configured_eos_ids(folder: Path) -> list[int]:
