@@ -16,18 +16,18 @@ _MARK = str(secrets.randbits(128))
 
 
 class ControlTokenEscape:
-    def __init__(self, tokenizer: Tokenizer, turn_tokens: Collection[str] = ()) -> None:
-        """`turn_tokens` are escaped too, although the tokenizer does not call them special."""
+    def __init__(self, tokenizer: Tokenizer, also: Collection[str] = ()) -> None:
+        """`also` are tokens to escape even if the tokenizer does not call them special."""
         self._tokenizer = tokenizer
         controls = tokenizer.control_tokens.keys()
-        turns = set(turn_tokens) - controls
+        others = set(also) - controls
         self._split = re.compile(f"({_any_of(controls)})").split
         self._starts = {
-            False: re.compile(f"(?={_any_of(controls | turns)}).", re.DOTALL),
-            True: re.compile(f"(?={_any_of(controls - MARKERS | turns)}).", re.DOTALL),
+            False: re.compile(f"(?={_any_of(controls | others)}).", re.DOTALL),
+            True: re.compile(f"(?={_any_of(controls - MARKERS | others)}).", re.DOTALL),
         }
         # A tokenizer always finds such a token, unless its halves are encoded apart.
-        self._halve = re.compile(f"{_MARK}(?={_any_of(text[1:] for text in turns)})").split
+        self._halve = re.compile(f"{_MARK}(?={_any_of(text[1:] for text in others)})").split
 
     def mark(self, value: Any, keep_markers: bool = False) -> Any:
         """A copy of a JSON value with the control tokens in all its strings marked."""

@@ -29,7 +29,12 @@ def render_whole(messages: Messages, render: Render, reply_format: ReplyFormat) 
     outline, fields = _outline(messages)
     opener = reply_format.opener
     prefaces = _tag_prefaces if reply_format.calls_follow_text else _split_prefaces
-    merges = [_merge_system, _wrap_arguments, _orphan_results_as_text, _merge_neighbours]
+    merges: list[Repair] = [
+        _merge_system,
+        _wrap_arguments,
+        _orphan_results_as_text,
+        _merge_neighbours,
+    ]
     needed = [prefaces] if reply_format.misplaces_text(messages) else []
 
     def repaired(messages: Messages, repairs: Sequence[Repair]) -> str:
@@ -53,8 +58,8 @@ def render_whole(messages: Messages, render: Render, reply_format: ReplyFormat) 
                 break
         else:
             raise first_fault
-        for repair in reversed(repairs[:-1]):  # the most intrusive first
-            if not fault(fewer := [each for each in repairs if each is not repair]):
+        for tried in reversed(repairs[:-1]):  # the most intrusive first
+            if not fault(fewer := [each for each in repairs if each is not tried]):
                 repairs = fewer
     return repaired(messages, repairs)
 

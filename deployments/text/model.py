@@ -5,11 +5,10 @@ import math
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from deployments.engine.detokenizer import Detokenizer
 from deployments.engine.interfaces import Job, LoadedModel
+from deployments.engine.reply import Reply
 from deployments.errors import InvalidRequest, PromptTooLong
 from deployments.protocol import (
     PARSED_BY_REPLICA,
@@ -176,8 +175,10 @@ class TextModel:
 
     def _resumed_text(self, job: Job) -> str:
         """What the client has been sent of the reply."""
-        decode = partial(self.tokenizer.decode, shown=job.shown_ids)
-        return "".join(map(Detokenizer(decode, job.prompt_ids, job.stop).push, job.resume_ids))
+        reply = Reply(replace(job, resume_ids=()), self.tokenizer, None)
+        for token in job.resume_ids:
+            reply.push(token)
+        return reply.take_delta(0, 0, 0).text
 
     def _render(self, prompt: Prompt, constrained: bool = False) -> Rendered:
         if isinstance(prompt, Conversation):
@@ -219,11 +220,12 @@ class TextModel:
             raise InvalidRequest("the prompt is empty", _field_of(prompt))
         # A cut action list would be a wrong one, so there the whole answer must fit.
         reply = (request.max_tokens or 0) if isinstance(prompt, GameState) else 1
-        if length + reply > self.max_context:
-            why = f"it must leave room for the reply in a context of {self.max_context} tokens"
-            raise _too_long(prompt, length, self.max_context - reply, why)
-        if cap is not None and length > cap:
+        room = self.max_context - reply
+        if cap is not None and cap < min(length, room):
             raise _too_long(prompt, length, cap, f"max_input_tokens allows {cap} tokens")
+        if length > room:
+            why = f"it must leave room for the reply in a context of {self.max_context} tokens"
+            raise _too_long(prompt, length, room, why)
 
     def _check_ids(self, ids: Sequence[int], field: str) -> None:
         for token in ids:

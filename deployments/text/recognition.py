@@ -15,7 +15,10 @@ from deployments.text.formats.stream import run_to_end
 from deployments.text.renderer import Renderer
 
 # Also the example in Fleetserve's own tool prompt.
-SAMPLE_FUNCTION = {"name": "function_name", "arguments": {"argument_name": "value", "count": 2}}
+SAMPLE_FUNCTION: Function = {
+    "name": "function_name",
+    "arguments": {"argument_name": "value", "count": 2},
+}
 SAMPLE_TOOL = {
     "type": "function",
     "function": {

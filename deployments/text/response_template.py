@@ -15,7 +15,7 @@ from deployments.text.formats.base import Message, ReplyFormat
 from deployments.text.recognition import SAMPLE_FUNCTION, SAMPLE_TOOL, calls_in, read_whole
 
 _REASONING_FIELDS = frozenset({"thinking", "reasoning", "reasoning_content"})
-_AFTER_TAG = re.compile(r"(?<=[>\]])")
+_AT_TAGS = re.compile(r"(?<=[>\]])|(?=[<\[])")
 _PARSE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
@@ -60,7 +60,7 @@ class TemplateParser:
             self._parser = ResponseParser(template.compiled, "", tools=offered)
         self._has_tools = bool(tools)
         self._failed = False
-        self._call_text: list[str] = []
+        self._unanswered: list[str] = []  # the text since the last event
 
     def with_events(self, delta: Delta) -> Delta:
         return replace(delta, events=tuple(self.feed(delta.text, delta.finish_reason is not None)))
@@ -69,16 +69,20 @@ class TemplateParser:
         if self._failed:
             return [ReplyEvent("content", text)]
         events: list[ReplyEvent] = []
-        # transformers gives no events from a piece in which it fails, so each ends with a tag.
-        pieces = [*_AFTER_TAG.split(text), *[None] * final]
+        # transformers gives no events from a piece in which it fails, so pieces end at tags.
+        pieces = [*_AT_TAGS.split(text), *[None] * final]
         for at, piece in enumerate(pieces):
             try:
                 regions = self._parser.finalize()[1] if piece is None else self._parser.feed(piece)
-                events += self._translate(regions)
+                found = list(self._translate(regions))
             except _PARSE_ERRORS:
                 self._failed = True
-                unread = "".join(filter(None, [*self._call_text, *pieces[at:]]))
+                unread = "".join(filter(None, [*self._unanswered, *pieces[at:]]))
                 return [*events, ReplyEvent("content", unread)]
+            events += found
+            self._unanswered.append(piece or "")
+            if found:
+                self._unanswered.clear()
         return events
 
     def _translate(self, regions: Iterable[Mapping[str, Any]]) -> Iterator[ReplyEvent]:
@@ -90,10 +94,7 @@ class TemplateParser:
             elif region["field"] != "tool_calls" or not self._has_tools:
                 yield ReplyEvent("content", text)
             elif kind == "region_close":
-                yield from list(_call_events(region["value"]))
-                self._call_text = []
-            else:
-                self._call_text.append(text)
+                yield from _call_events(region["value"])
 
 
 def _call_events(value: Any) -> Iterator[ReplyEvent]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import UndefinedError
 
-from deployments.engine.interfaces import Tokenizer
+from deployments.engine.interfaces import MARKERS, Tokenizer
 from deployments.errors import InvalidRequest
 from deployments.protocol import PARSED_BY_REPLICA, Conversation
 from deployments.text import recognition, tools
@@ -58,7 +58,9 @@ class ChatTemplate:
         self._plain = plain.fitted_to_reasoning(turns, opener)
         self._with_tools = with_tools.fitted_to_reasoning(turns, opener)
         self._thinking = Thinking(plain, self.format)
-        self.escape = ControlTokenEscape(tokenizer, self.format.turn_tokens)
+        # llama.cpp does not call Harmony's or Gemma's markers special, though their makers do.
+        markers = {*self.format.reply_markers, *self.format.call_markers} - MARKERS
+        self.escape = ControlTokenEscape(tokenizer, markers.union(self.format.turn_tokens))
 
     def render(self, conversation: Conversation, constrained: bool = False) -> Rendered:
         """`constrained` tells that a grammar will hold the reply to a format of ours."""

@@ -15,6 +15,7 @@ Member = Callable[[str, Any], str]
 """The expression for one member, from that of its key and from its value's schema."""
 
 _COMBINERS = {"$ref", "allOf", "anyOf", "oneOf"}
+_CONSTANTS: dict[str, tuple[bool | None, ...]] = {"boolean": (True, False), "null": (None,)}
 _UNSUPPORTED = (
     {"not", "if", "contains", "uniqueItems", "unevaluatedItems", "unevaluatedProperties"}
     | {"patternProperties", "propertyNames", "minProperties", "maxProperties"}
@@ -88,7 +89,7 @@ class ArgumentRules:
         """A part of the tool's schema as JSON. Python's constants are let through as well."""
         if '"$ref"' in json.dumps(schema):
             schema = {**_rebased(schema), "$defs": {"root": _rebased(self.root)}}
-        constants = {"boolean": [True, False], "null": [None]}.get(schema.get("type", ""), [])
+        constants = _CONSTANTS.get(schema.get("type", ""), ())
         spelled = [literal(str(each)) for each in constants if each in schema.get("enum", [each])]
         return self.lark.one_of([self.lark.json(schema), *spelled])
 

@@ -53,10 +53,13 @@ class Harmony(ReplyFormat):
         seen = set()
         while True:
             parts: list[str] = []
-            if not (yield from stream.until((_MESSAGE,), parts.append)):
+            has_body = yield from stream.until((_MESSAGE,), parts.append)
+            header = "".join(parts)
+            if not has_body:
+                if _START not in header and _CHANNEL not in header:  # text after the last message
+                    reply.content(re.sub("|".join(map(re.escape, _ENDINGS)), "", header))
                 return
             yield from stream.accept(_MESSAGE)
-            header = "".join(parts)
             recipient = _RECIPIENT.search(header)
             if reply.tools and recipient and (recipient[1] or recipient[2] in reply.tools):
                 yield from reply.attempt(self._read_call(reply, recipient[2]))

@@ -55,6 +55,7 @@ class Generic(Hermes):
     """Hermes calls, asked for by Fleetserve's own tool prompt."""
 
     name = "generic"
+    calls_follow_text = False  # if a template renders calls, their opener is not known
 
 
 class JsonList(JsonCalls):

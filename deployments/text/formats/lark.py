@@ -51,7 +51,7 @@ class Lark:
 
     def text(self, text: str) -> str:
         """Fixed text, in which the markers that are tokens are those tokens."""
-        items = []
+        items: list[str] = []
         for index, part in enumerate(self._tokens.split(text)):
             items += (
                 [f"<[{self._ids[part]}]>"] if index % 2 else map(literal, _LEXEME.findall(part))

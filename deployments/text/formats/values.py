@@ -6,7 +6,7 @@ keys and constants. Another takes the unquoted text between tags, and types it b
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from deployments.text.formats.reply import Reply
 from deployments.text.formats.schema import json_type
@@ -88,7 +88,7 @@ def read_key(stream: TextStream, sign: str = ":") -> Parse[str]:
     return key
 
 
-def read_arguments(stream: TextStream, reply: Reply, signs: str = "{:}") -> Parse[None]:
+def read_arguments(stream: TextStream, reply: Reply, signs: Sequence[str] = "{:}") -> Parse[None]:
     """The open call's arguments. `signs` are the opener, what follows a key, and the closer."""
     opener, sign, closer = signs
 

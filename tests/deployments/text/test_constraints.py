@@ -1,5 +1,6 @@
 """Each grammar is compiled by llguidance and walked token by token, as the engine does."""
 
+import copy
 import json
 import random
 import re
@@ -35,6 +36,18 @@ def vocabulary(tokenizer):
 
 
 @cache
+def compiled(tokenizer, lark):
+    return Grammar(vocabulary(tokenizer), lark)
+
+
+def start(tokenizer, lark):
+    """A copy, since compiling takes longer than a walk."""
+    grammar = copy.copy(compiled(tokenizer, lark))
+    grammar._matcher = grammar._matcher.deep_copy()
+    return grammar
+
+
+@cache
 def pieces_by_first_byte(tokenizer):
     pieces = [(token, tokenizer.piece(token)) for token in range(VOCAB_SIZE)]
     return [[each for each in pieces if each[1][:1] == bytes([byte])] for byte in range(256)]
@@ -42,7 +55,7 @@ def pieces_by_first_byte(tokenizer):
 
 def admits(tokenizer, lark, text):
     """Whether a model could write `text` and end there. Forced text may be tokenised otherwise."""
-    grammar, tokens = Grammar(vocabulary(tokenizer), lark), tokenizer.encode(text)
+    grammar, tokens = start(tokenizer, lark), tokenizer.encode(text)
     rest = text.encode()
     while rest:
         if grammar.complete:
@@ -58,7 +71,7 @@ def admits(tokenizer, lark, text):
 
 
 def random_reply(tokenizer, lark, rng):
-    grammar, tokens = Grammar(vocabulary(tokenizer), lark), []
+    grammar, tokens = start(tokenizer, lark), []
     while not grammar.complete:
         token = rng.choice((~grammar.banned()).nonzero()[0].tolist())
         if token in tokenizer.eos_ids:
@@ -168,6 +181,7 @@ def calls_grammar(tokenizer, name, tools=TOOLS, required=True, parallel=True, **
 
 
 @each_format
+@each_way_to_write_markers
 def test_required_calls(tokenizer, name):
     one, two = SAMPLES[name].one_call, SAMPLES[name].two_calls
     lark = calls_grammar(tokenizer, name)

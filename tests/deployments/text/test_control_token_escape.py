@@ -8,9 +8,10 @@ from deployments.engine.interfaces import LoadedModel
 from deployments.protocol import Conversation, GameState
 from deployments.specs import ActionSpec
 from deployments.text.control_token_escape import ControlTokenEscape, unmark
+from deployments.text.formats import FORMATS
 from deployments.text.model import TextModel
 from tests.support.models import cpu_share
-from tests.support.reply_formats import MARKERS, SAMPLES
+from tests.support.reply_formats import SAMPLES
 
 CHATML = (
     "{{ note }}{% for m in messages %}<|im_start|>{{ m.role }}{{ m.name }}\n{{ m.content | trim }}"
@@ -77,11 +78,13 @@ def test_nested_and_repeated_tokens(tokenizer, text):
     assert tokenizer.decode(ids) == unmark(escape.mark(text)) == text
 
 
-@pytest.mark.parametrize("name", ["hf-special", "gguf-special"])
-def test_a_user_cannot_write_any_formats_marker(tokenizers, name):
-    tokenizer, text = tokenizers[name], " ".join(MARKERS)
-    ids = model_of(tokenizer).tokenize(Conversation([{"role": "user", "content": text}]))
-    assert len(controls_in(tokenizer, ids)) == 2 and text in tokenizer.decode(ids)
+@pytest.mark.parametrize("tokenizer", ["hf-special", "gguf-special"], indirect=True)
+@pytest.mark.parametrize("name", ["harmony", "gemma4", "mistral_args", "deepseek_v3.1"])
+def test_a_user_cannot_write_a_formats_markers(tokenizer, name):
+    text = "".join(FORMATS[name].reply_markers + FORMATS[name].call_markers)
+    model = model_of(tokenizer, SAMPLES[name].template)
+    ids = model.tokenize(Conversation([{"role": "user", "content": text}]))
+    assert set(ids).isdisjoint(tokenizer.encode(text)) and text in tokenizer.decode(ids)
 
 
 @pytest.mark.parametrize("name", ["hf-added", "gguf-added"])

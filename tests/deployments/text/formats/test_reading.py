@@ -148,6 +148,8 @@ def test_json_and_python_values(value):
             "Wait.",
             CALLS[1:],
         ),
+        ("harmony", "<|channel|>final<|message|>Yes.<|end|> And no.", "Yes. And no.", []),
+        ("harmony", "<|channel|>final<|message|>Yes.<|end|><|start|>assis", "Yes.", []),
         ("functionary", "all\nWait.>>>get_time\n{}", "Wait.", CALLS[1:]),
         ("functionary", "all\n>>> print(1)\n>>>x\n{}", ">>> print(1)\n>>>x\n{}", []),
         ("llama3", '{"port": "Dover"}', '{"port": "Dover"}', []),
