@@ -112,7 +112,7 @@ class Replica(ABC, Generic[Spec, Model, Info]):
         return {"version": self.version}
 
     async def record_routing_stats(self) -> dict[str, bool]:
-        return {"asleep": self._cycle.phase != "awake"}
+        return {"asleep": self._cycle.phase != "awake", "crowded": not self._cycle.has_room}
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         since_s = time.monotonic() - _LATENCY_WINDOW_S

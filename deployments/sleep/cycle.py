@@ -39,6 +39,11 @@ class SleepCycle:
     def waiting(self) -> int:
         return len(self._queue)
 
+    @property
+    def has_room(self) -> bool:
+        """If not, a wake would have to wait for a busy replica's turn to end."""
+        return self._ledger is None or self._ledger.has_room
+
     async def start(self, load: Action) -> None:
         """Run the first load, once there is room for it."""
         await self._wait_for_room()

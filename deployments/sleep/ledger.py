@@ -72,6 +72,16 @@ class Ledger:
         holding = (h for h in self.holders.values() if h.state in ("awake", "yielding"))
         return not _short(holder.needed, _sum(self.free(), _releasable(holding)))
 
+    def has_room_for(self, sleeper: Holder, now_s: float) -> bool:
+        """Whether it could wake now, at the expense of idle replicas alone."""
+        room = self.free()
+        for holder in self.holders.values():
+            if holder.state == "waiting":
+                room.subtract(holder.needed)
+            elif holder.state == "awake" and _is_idle(holder, now_s):
+                room.update(holder.releasable)
+        return not _short(sleeper.needed, room)
+
     def settle(self, now_s: float) -> None:
         """Grant memory to those that wait, and ask others to sleep for the rest."""
         waiting = [holder for holder in self.holders.values() if holder.state == "waiting"]
@@ -134,14 +144,18 @@ def _is_overdue(waiter: Holder, now_s: float) -> bool:
     return now_s - waiter.since_s >= OVERDUE_S
 
 
+def _is_idle(holder: Holder, now_s: float) -> bool:
+    """A pause between two requests that is shorter than a wake is no reason to pay for one."""
+    return holder.idle_since_s is not None and now_s - holder.idle_since_s >= holder.wake_s
+
+
 def _readiness(holder: Holder, waiter: Holder, now_s: float) -> tuple[float, ...] | None:
     """How readily `holder` sleeps for `waiter`, lowest first. None if it does not."""
     if holder.is_waking:
         return None
     awake_s = now_s - holder.since_s
-    # A pause between two requests that is shorter than a wake is no reason to pay for one.
-    if holder.idle_since_s is not None and now_s - holder.idle_since_s >= holder.wake_s:
-        return 0, holder.priority, holder.idle_since_s
+    if _is_idle(holder, now_s):
+        return 0, holder.priority, holder.idle_since_s or 0
     if holder.priority < waiter.priority and awake_s >= _STAY_WAKES * holder.wake_s:
         return 1, holder.priority, holder.since_s
     had_turn = awake_s >= max(_LEAST_TURN_S, _TURN_WAKES * holder.wake_s)

@@ -40,6 +40,7 @@ class LedgerFile:
     """One replica's way to the ledger. Its calls block briefly."""
 
     def __init__(self, path: Path, claim: Claim, worker: str) -> None:
+        self.has_room = True  # whether it could wake at once, as of its latest post
         self._path = path
         self._lock = FileLock(path.with_suffix(".lock"))
         self._claim = claim
@@ -68,6 +69,7 @@ class LedgerFile:
             if now_s >= contents.grants_from_s:
                 ledger.settle(now_s)
             self._is_admitted = holder.is_admitted
+            self.has_room = phase in ("waking", "awake") or ledger.has_room_for(holder, now_s)
             is_hopeless = holder.state == "waiting" and not ledger.can_ever_fit(holder)
             if is_hopeless:
                 holder.state = "asleep"

@@ -9,6 +9,7 @@ import hashlib
 import logging
 import random
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import ray
@@ -54,7 +55,8 @@ class ReplicaRouter(RequestRouter):
             loads = {_name(r): max(own[_name(r)], seen.get(r.replica_id) or 0) for r in usable}
             asleep = {_name(r) for r in usable if r.routing_stats.get("asleep")}
             if call and call.pack_to:
-                order = pack_replicas(loads, asleep, call.pack_to)
+                crowded = {_name(r) for r in usable if r.routing_stats.get("crowded")}
+                order = pack_replicas(loads, asleep, call.pack_to, crowded)
             else:
                 order = rank_replicas(loads, asleep, call.prefix if call else b"")
             usable.sort(key=lambda replica: order.index(_name(replica)))
@@ -146,9 +148,11 @@ def rank_replicas(loads: dict[str, int], asleep: set[str], prefix: bytes) -> lis
     return sorted(loads, key=rank)
 
 
-def pack_replicas(loads: dict[str, int], asleep: set[str], slots: int) -> list[str]:
+def pack_replicas(
+    loads: dict[str, int], asleep: set[str], slots: int, crowded: Collection[str] = ()
+) -> list[str]:
     """Those with a free slot, awake ones first, in a fixed order. Then the least loaded."""
-    return sorted(loads, key=lambda n: (max(0, loads[n] + 1 - slots), n in asleep, n))
+    return sorted(loads, key=lambda n: (max(0, loads[n] + 1 - slots), n in asleep, n in crowded, n))
 
 
 def _name(replica: RunningReplica) -> str:

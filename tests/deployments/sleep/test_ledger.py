@@ -69,6 +69,12 @@ def test_one_that_can_never_fit_is_known_and_holds_nobody_up():
     assert states == {"pinned": "awake", "large": "waiting", "small": "awake"}
 
 
+@pytest.mark.parametrize(("idle_since_s", "has_room"), [(0, True), (None, False)])
+def test_a_sleeper_has_room_unless_busy_replicas_hold_it(idle_since_s, has_room):
+    other, sleeper = holder(6, idle_since_s=idle_since_s), holder(6, "asleep")
+    assert Ledger({"ram": 10}, {"a": other, "b": sleeper}).has_room_for(sleeper, 5) == has_room
+
+
 @dataclass
 class Simulated:
     """A replica whose wake, last request and sleep each take a while."""
