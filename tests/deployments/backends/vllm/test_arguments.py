@@ -149,6 +149,8 @@ def test_a_decoder_that_reranks_gets_a_kv_cache(tmp_path, name, has_kv):
     config = config | {
         "architectures": [f"{config['model_type'].title()}ForSequenceClassification"]
     }
-    spec = planning.spec(planning.write_model(tmp_path / name, config), "reranker")
+    spec = planning.spec(
+        planning.write_model(tmp_path / name, config), "reranker", family="cross_encoder"
+    )
     share = wanted_share(spec, read_shape(spec), "vllm", "cuda")
     assert (share.kv_tokens >= share.max_context) == has_kv
