@@ -84,8 +84,8 @@ class TritonRunner(PagedRunner):
     def capture(self, max_rows: int) -> None:
         """Give steps of up to this many rows a graph. If it raises, the runner has no graphs."""
         self.drop_graphs()
-        recorder, graphs = GraphRecorder(self._device), {}
-        nothing = np.empty(0, np.int64)
+        recorder, nothing = GraphRecorder(self._device), np.empty(0, np.int64)
+        graphs: dict[int, tuple[Tensor, Step]] = {}
         for size in reversed(bucket_sizes(max_rows)):  # smaller graphs reuse the largest's memory
             packed = self._pack_padded([], nothing, StepIndexes(*[nothing] * 4), size)
             inputs = torch.from_numpy(packed).to(self._device)

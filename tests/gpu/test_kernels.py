@@ -32,7 +32,8 @@ def check(make_runner, options, dtype=torch.float32, **settings):
     check_attention(make_runner, LENGTHS, options, dtype, TOLERANCES[dtype], **settings)
 
 
-@pytest.mark.parametrize("programs", [1, 2400 if ON_GPU else 6], ids=["whole", "split"])
+# In the interpreter, 6 programs split the keys of decodes and leave those of prefills whole.
+@pytest.mark.parametrize("programs", [1, 2400] if ON_GPU else [6])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_attention_equals_sdpa(monkeypatch, name, programs):
     monkeypatch.setattr(triton_attention, "_wanted_programs", lambda device: programs)

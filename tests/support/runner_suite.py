@@ -21,8 +21,7 @@ class RunnerSuite:
 
     @pytest.fixture(autouse=True)
     def _empty_slots(self, runner):
-        for slot in range(SLOTS + getattr(runner, "cache_slots", 0)):
-            runner.free(slot)
+        free_all(runner)
 
     def assert_close(self, logits, expected):
         assert logits.dtype == torch.float32
@@ -109,8 +108,12 @@ class RunnerSuite:
         for seed in range(2):
             texts = [random_tokens(30 + seed + i, KV_TOKENS // 2) for i in (0, 5)]
             self.drive(runner, reference, texts, [KV_TOKENS // 2 - 1] * 2, step_tokens=128)
-            runner.free(0)
-            runner.free(1)
+            free_all(runner)
+
+
+def free_all(runner):
+    for slot in range(SLOTS + getattr(runner, "cache_slots", 0)):
+        runner.free(slot)
 
 
 def random_tokens(seed, count):

@@ -14,7 +14,7 @@ Span = tuple[int, int, int, int]
 """The first row, the count of tokens, the row of the cell tables, and the first position."""
 
 _PROGRAMS_PER_MULTIPROCESSOR = 4
-_INTERPRETER_PROGRAMS = 4
+_INTERPRETER_PROGRAMS = 2
 
 
 def plan_spans(placed: Iterable[tuple[BatchSequence, int]], span_tokens: int) -> list[Span]:
