@@ -31,6 +31,8 @@ class EmbeddingCheckpoint:
         folder, config, tokenizer, max_length = read_model_files(spec, share)
         is_decoder = architecture_of(config).endswith("ForCausalLM")
         pipeline = read_pipeline(folder, is_decoder and getattr(config, "is_causal", True))
+        if spec.max_context is None:
+            max_length = min(max_length, pipeline.max_seq_length or tokenizer.model_max_length)
         text_config = config.get_text_config()
         layout = TextFormat(tokenizer, pipeline, max_length, text_config.vocab_size)
         head = Head(pipeline, text_config.hidden_size)

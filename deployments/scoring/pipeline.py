@@ -44,6 +44,7 @@ class Pipeline:
     layers: tuple[Module, ...] = ()  # after the pooling, without a last Normalize
     normalize: bool = False
     lower_case: bool = False
+    max_seq_length: int | None = None  # newer files leave it to the tokenizer
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None
     truncate_dim: int | None = None
@@ -86,6 +87,7 @@ def _read_modules(folder: Path) -> Pipeline:
         layers=tuple(layers[:-1] if normalize else layers),
         normalize=normalize,
         lower_case=bool(transformer.config.get("do_lower_case")),
+        max_seq_length=transformer.config.get("max_seq_length"),
         prompts=prompts,
         default_prompt_name=default,
         truncate_dim=model.get("truncate_dim"),

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from deployments.errors import InvalidRequest
+from serve_app.http.limits import MAX_MESSAGES
 from serve_app.http.messages import FunctionCall, Message, PastCall
 
 
@@ -10,6 +12,7 @@ class History:
 
     def __init__(self) -> None:
         self._messages: list[Message] = []
+        self._call_count = 0
         # Of each assistant turn, by its place in `_messages`: its texts and its thoughts.
         self._pieces: dict[int, tuple[list[str], list[str]]] = {}
 
@@ -19,7 +22,7 @@ class History:
         if role == "assistant":
             self._assistant_pieces()[0].append(text)
         else:
-            self._messages.append(Message(role=role, content=text))
+            self._append(Message(role=role, content=text))
 
     def add_reasoning(self, text: str) -> None:
         if text:
@@ -27,13 +30,15 @@ class History:
 
     def add_call(self, call_id: str, name: str, arguments: str | dict[str, Any]) -> None:
         self._assistant_pieces()
+        self._call_count += 1
+        _check_count(self._call_count, "tool calls")
         turn = self._messages[-1]
         turn.tool_calls = turn.tool_calls or []
         function = FunctionCall(name=name, arguments=arguments)
         turn.tool_calls.append(PastCall(id=call_id, function=function))
 
     def add_result(self, call_id: str, text: str) -> None:
-        self._messages.append(Message(role="tool", content=text, tool_call_id=call_id))
+        self._append(Message(role="tool", content=text, tool_call_id=call_id))
 
     def finish(self) -> list[Message]:
         for at, (texts, thoughts) in self._pieces.items():
@@ -41,8 +46,17 @@ class History:
             self._messages[at].reasoning_content = "\n".join(thoughts) or None
         return self._messages
 
+    def _append(self, message: Message) -> None:
+        self._messages.append(message)
+        _check_count(len(self._messages), "messages and tool results")
+
     def _assistant_pieces(self) -> tuple[list[str], list[str]]:
         if len(self._messages) - 1 not in self._pieces:
             self._pieces[len(self._messages)] = [], []
-            self._messages.append(Message(role="assistant"))
+            self._append(Message(role="assistant"))
         return self._pieces[len(self._messages) - 1]
+
+
+def _check_count(count: int, what: str) -> None:
+    if count > MAX_MESSAGES:
+        raise InvalidRequest(f"holds more than the limit of {MAX_MESSAGES} {what}", "messages")

@@ -6,6 +6,8 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from deployments.protocol import Delta
 from serve_app.http.blocks import Block, Event
 from serve_app.http.errors import Problem
@@ -95,7 +97,7 @@ def _content(block: Block) -> dict[str, Any]:
         return {"type": "thinking", "thinking": block.text, "signature": _signature(block)}
     if block.kind == "text":
         return {"type": "text", "text": block.text}
-    arguments = json.loads(block.text or "{}")
+    arguments = to_jsonable_python(json.loads(block.text or "{}"), inf_nan_mode="null")
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
 

@@ -26,7 +26,9 @@ class ResponseOutput:
         self._tools = tools
         self._id = secrets.token_hex(12)
         self._sequence = count()
-        sent = body.model_dump(include={"tool_choice", "text"}, by_alias=True, exclude_unset=True)
+        # In JSON mode, a number that overflowed to infinity becomes null.
+        as_sent: dict[str, Any] = {"mode": "json", "by_alias": True, "exclude_unset": True}
+        sent = body.model_dump(include={"tool_choice", "text"}, **as_sent)
         self._head = {
             "id": f"resp_{self._id}",
             "object": "response",
@@ -37,7 +39,7 @@ class ResponseOutput:
             "output": [],
             "usage": None,
             "store": False,
-            "tools": [tool.model_dump(exclude_unset=True) for tool in body.client_tools()],
+            "tools": [tool.model_dump(**as_sent) for tool in body.client_tools()],
             "tool_choice": sent.get("tool_choice") or "auto",
             "parallel_tool_calls": body.parallel_tool_calls is not False,
             "text": sent.get("text") or {"format": {"type": "text"}},

@@ -92,7 +92,7 @@ class CustomFormat(BaseModel):
     definition: str | None = None
 
 
-class Tool(BaseModel):
+class PlainTool(BaseModel):
     """A type other than `function`, `custom` and `namespace` is a hosted tool, and is left out."""
 
     model_config = ConfigDict(extra="allow")
@@ -105,21 +105,21 @@ class Tool(BaseModel):
     format: CustomFormat | None = None
 
     @model_validator(mode="after")
-    def _check_name(self) -> "Tool":
+    def _check_name(self) -> "PlainTool":
         if self.type in _CLIENT_TOOLS and self.name is None:
             raise ValueError(f"a {self.type} tool needs 'name'")
         return self
 
 
-class TopLevelTool(Tool):
-    tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS)
+class ResponsesTool(PlainTool):
+    tools: list[PlainTool] | None = Field(None, max_length=MAX_TOOLS)
     """Those of a namespace."""
 
 
 @dataclass(frozen=True)
 class FlatTool:
-    tool: Tool
-    namespace: Tool | None = None
+    tool: PlainTool
+    namespace: PlainTool | None = None
 
     @property
     def name(self) -> str:
@@ -185,7 +185,7 @@ class ResponsesBody(SamplingBody):
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     stream: bool | None = False
-    tools: Annotated[list[TopLevelTool], Field(max_length=MAX_TOOLS), ToolsSized] | None = None
+    tools: Annotated[list[ResponsesTool], Field(max_length=MAX_TOOLS), ToolsSized] | None = None
     tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     text: TextSettings | None = None
@@ -207,7 +207,7 @@ class ResponsesBody(SamplingBody):
             raise InvalidRequest("two tools have the same name", "tools")
         return by_name
 
-    def client_tools(self) -> list[TopLevelTool]:
+    def client_tools(self) -> list[ResponsesTool]:
         return [tool for tool in self.tools or () if tool.type in _CLIENT_TOOLS]
 
     def conversation(self, tools: dict[str, FlatTool]) -> Conversation:

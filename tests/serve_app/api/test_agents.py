@@ -51,7 +51,7 @@ def test_a_streamed_response_is_parsed_into_its_type(fleet):
 async def test_an_agent_calls_its_tool_and_answers(fleet, streamed):
     cities = []
 
-    @agents.function_tool
+    @agents.function_tool(is_enabled=lambda *_: not cities)  # so small a model would call it again
     def temperature(city: Literal["Rome"]) -> str:
         """Look up today's temperature in a city."""
         cities.append(city)
@@ -142,5 +142,6 @@ def test_a_long_prompt_is_refused_in_the_words_that_make_agents_compact(fleet, c
     with pytest.raises(openai.BadRequestError) as raised:
         fleet.openai.responses.create(model="chat", input=long)
     assert (raised.value.code, raised.value.param) == ("context_length_exceeded", "input")
-    with pytest.raises(anthropic.NotFoundError, match=r"not_found_error.*the models are"):
+    with pytest.raises(anthropic.NotFoundError, match="the models are") as raised:
         claude.messages.count_tokens(model="nope", messages=ASK)
+    assert raised.value.body["error"]["type"] == "not_found_error"

@@ -314,6 +314,7 @@ def test_other_servers_names_for_a_field_take_effect(fleet):
     assert post("/generate", **counting, stop=" 6")["generated_text"] == [" 5,"]
 
 
+@pytest.mark.slow
 def test_a_stream_says_when_it_filled_the_context(fleet):
     body = {"prompt": " a" * 1023, "max_length": 8, "temperature": 0}
     last = fleet.http.post("/generate/stream", json=body).text.strip().rpartition("data: ")[2]

@@ -373,7 +373,7 @@ def test_the_sdk_raises_the_class_that_fits(fleet):
         client.chat.completions.create(model="gpt-4o", messages=HI)
     assert caught.value.code == "model_not_found"
     with pytest.raises(openai.NotFoundError):
-        client.embeddings.create(model="chat", input="a")
+        client.images.generate(model="chat", prompt="a")
     with pytest.raises(openai.InternalServerError, match="deadline") as caught:
         client.chat.completions.create(model="chat", messages=HI, extra_body={"deadline_ms": 0.01})
     assert (caught.value.status_code, caught.value.type) == (504, "server_error")

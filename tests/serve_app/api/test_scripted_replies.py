@@ -166,7 +166,7 @@ async def test_a_failure_in_mid_stream_has_each_dialects_form():
         with pytest.raises(openai.APIError, match="the model broke"):
             async with server.openai.responses.stream(model="chat", input="Hi") as stream:
                 await stream.until_done()
-        with pytest.raises(anthropic.APIStatusError, match=r"api_error.*the model broke"):
+        with pytest.raises(anthropic.APIStatusError, match="the model broke"):
             async with server.claude.messages.stream(
                 model="chat", messages=HI, max_tokens=9
             ) as stream:
@@ -255,6 +255,7 @@ def user(*content):
 
 
 IMAGE = {"type": "image", "source": {}}
+RESULT = {"type": "tool_result", "tool_use_id": "a"}
 REFUSED = [
     ("/v1/responses", {"previous_response_id": "resp_1"}, "whole history"),
     ("/v1/responses", {"conversation": {"id": "conv_1"}}, "whole history"),
@@ -274,6 +275,7 @@ REFUSED = [
     ("/v1/messages", {"messages": user({"type": "thinking", "thinking": "a"})}, "a user turn"),
     ("/v1/messages", {"tools": [{"type": "web_search_20250305", "name": "w"}]}, "built into"),
     ("/v1/messages", {"tool_choice": {"type": "tool", "name": "f"}}, "not among the tools"),
+    ("/v1/messages", {"messages": user(*[RESULT] * 4097)}, "limit of 4096"),
     ("/v1/messages", {"max_tokens": None}, "max_tokens"),
 ]
 

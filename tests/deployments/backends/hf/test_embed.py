@@ -36,8 +36,8 @@ LONG = "Green tea is steamed. " * 200 + "Paris is the capital of France."
 def load():
     embedders = []
 
-    def load(source, max_context=128, kernels="auto", **settings):
-        share = replace(cpu_share(max_context=max_context), kernels=kernels)
+    def load(source, kernels="auto", **settings):
+        share = replace(cpu_share(max_context=512), kernels=kernels)
         embedders.append(embed.load(EmbeddingSpec(source=str(source), **settings), share))
         return embedders[-1]
 
@@ -62,7 +62,7 @@ def edited(folder, copy, name, change):
 
 @pytest.mark.parametrize(("source", "limit"), [(ALL_MINILM, 256), (E5, 512)])
 async def test_real_models_equal_sentence_transformers_for_concurrent_callers(load, source, limit):
-    embedder, texts = load(source, limit), [*TEXTS, "", LONG]
+    embedder, texts = load(source), [*TEXTS, "", LONG]
     calls = (vectors(embedder, texts[start:], truncate="right") for start in (0, 7))
     whole, part = await asyncio.gather(*calls)
     expected = reference(source).encode(texts, batch_size=1)
@@ -88,7 +88,9 @@ async def test_each_pooling_fused_and_padded_with_a_prompt_left_out(load, tmp_pa
 )
 async def test_other_architectures(load, tmp_path, model_type, pooling):
     save_embedder(tmp_path, model_type, pooling, lower_case=True)
-    assert_close(await vectors(load(tmp_path)), reference(tmp_path).encode(TEXTS))
+    embedder = load(tmp_path)
+    assert_close(await vectors(embedder), reference(tmp_path).encode(TEXTS))
+    assert embedder.info.max_input_length == 128  # which only the tokenizer's config says
 
 
 async def test_a_folder_without_modules_gets_the_librarys_defaults(load, tmp_path, prompted):
@@ -147,6 +149,10 @@ async def test_a_long_text_is_refused_or_cut_at_the_end_asked_for(load, prompted
     assert_close(found, expected.encode([tail]))
     with pytest.raises(InvalidRequest, match="no room"):
         await vectors(embedder, truncate="right", max_tokens=3)
+
+
+def test_max_context_replaces_the_limit_of_the_files(load):
+    assert load(ALL_MINILM, max_context=512).info.max_input_length == 512
 
 
 async def test_token_ids_are_read_as_they_are(load, prompted):
