@@ -2,7 +2,7 @@
 
 GPUs of one size form a pool. Shares are rounded up to the least wasteful set of sizes that
 `placement` can prove safe. If there is none, large and small models get separate nodes. If that
-fails too, KV budgets shrink and the search repeats.
+fails too, KV budgets shrink and the search repeats. A kept model has its share and its nodes fixed.
 """
 
 import math
@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from deployments.shares import LEAST_CONTEXT, USABLE_MEMORY, PlanError
-from serve_app.planning.model_needs import KV_CAPS, SizedModel, gib
+from serve_app.planning.model_needs import KV_CAPS, KeptModel, SizedModel, gib
 from serve_app.planning.nodes import NODE_ID_LABEL, Node
 from serve_app.planning.placement import MOST_PER_GPU, UNIT, may_strand_on_gpus, units
 
-_FINEST_SHARE = UNIT // 100
+FINEST_SHARE = UNIT // 100
 _ACCELERATOR_LABEL = "ray.io/accelerator-type"
 
 
@@ -34,30 +34,45 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class _Claim:
+class GpuNeed:
+    """What one model needs of one pool."""
+
     name: str
-    need: int  # in UNITs
-    is_fixed: bool  # by the user's gpu_fraction
+    size: int  # in UNITs
+    is_fixed: bool  # by the user's gpu_fraction, or because the model is kept
     replicas: int  # the minimum
+    is_kept: bool = False
+    held: tuple[int, int] = (0, 0)  # the size and the minimum that it has in this pool now
+
+
+class GpuShortage(PlanError):
+    """The GPUs cannot hold the fleet."""
 
 
 def pack(models: Sequence[SizedModel], nodes: Sequence[Node]) -> list[Pool]:
     """Pools that hold every model's minimum, and one replica more of any that may be at zero."""
-    by_size: dict[int, list[Node]] = {}
+    selectors = [m.running.label_selector for m in models if isinstance(m, KeptModel)]
+    groups: dict[tuple[int, ...], list[Node]] = {}
     for node in nodes:
         if node.gpus:  # GPUs of one type can differ by a few MiB
-            by_size.setdefault(round(node.gpu_memory_bytes / (1 << 30)), []).append(node)
-    pools = [Pool(tuple(by_size[size])) for size in sorted(by_size)]
+            key = round(node.gpu_memory_bytes / (1 << 30)), *map(node.matches, selectors)
+            groups.setdefault(key, []).append(node)
+    pools = [Pool(tuple(groups[key])) for key in sorted(groups)]
     for model in models:
-        if not any(_claim(model, pool, 0) for pool in pools):
-            raise PlanError(f"{model.name}: {_why_no_replica_fits(model, pools)}")
+        if isinstance(model, KeptModel):
+            reached = [p for p in pools if p.nodes[0].matches(model.running.label_selector)]
+            if len(reached) != 1 or not gpu_need(model, reached[0], 0):
+                raise GpuShortage(f"{model.name}: its nodes have changed")
+    for model in models:
+        if not any(gpu_need(model, pool, 0) for pool in pools):
+            raise GpuShortage(f"{model.name}: {_why_no_replica_fits(model, pools)}")
     for kv_cap in KV_CAPS:
         for spread in (True, False)[: len(pools) or 1]:
             assigned = zip(pools, _assign(models, pools, kv_cap, spread), strict=True)
-            packed = [_share(pool, claims) or _split(pool, claims) for pool, claims in assigned]
+            packed = [_share(pool, needs) or _split(pool, needs) for pool, needs in assigned]
             if all(packed):
                 return [pool for parts in packed for pool in parts]
-    raise PlanError(_why_fleet_does_not_fit(models, pools))
+    raise GpuShortage(_why_fleet_does_not_fit(models, pools))
 
 
 def label_selector(pool: Pool, nodes: Sequence[Node]) -> dict[str, str]:
@@ -82,48 +97,56 @@ def label_selector(pool: Pool, nodes: Sequence[Node]) -> dict[str, str]:
     return same_type | {NODE_ID_LABEL: f"!in({avoided})"}
 
 
-def _claim(model: SizedModel, pool: Pool, kv_cap: int) -> _Claim | None:
+def gpu_need(model: SizedModel, pool: Pool, kv_cap: int) -> GpuNeed | None:
     gpus = model.gpus_needed(pool.gpu_memory_bytes, kv_cap)
     if gpus is None or gpus > max(node.gpus for node in pool.nodes):
         return None
-    is_fixed = bool(model.spec.gpu_fraction)
-    need = max(1, units(gpus)) if is_fixed else math.ceil(gpus * UNIT)
-    return _Claim(model.name, need, is_fixed, model.spec.replicas.min)
+    is_kept, running = isinstance(model, KeptModel), model.running
+    held = (0, 0)
+    if running and running.num_gpus and all(n.matches(running.label_selector) for n in pool.nodes):
+        held = units(running.num_gpus), running.min_replicas
+    elif is_kept:
+        return None
+    is_fixed = is_kept or bool(model.spec.gpu_fraction)
+    size = max(1, units(gpus)) if is_fixed else math.ceil(gpus * UNIT)
+    return GpuNeed(model.name, size, is_fixed, model.spec.replicas.min, is_kept, held)
 
 
-def _load(claims: Sequence[_Claim]) -> int:
+def _load(needs: Sequence[GpuNeed]) -> int:
     """The minimums, and the largest replica that may have to start from zero."""
-    waking = max((claim.need for claim in claims if not claim.replicas), default=0)
-    return waking + sum(claim.need * claim.replicas for claim in claims)
+    waking = max((need.size for need in needs if not need.replicas), default=0)
+    return waking + sum(need.size * need.replicas for need in needs)
 
 
 def _assign(
     models: Sequence[SizedModel], pools: Sequence[Pool], kv_cap: int, spread: bool
-) -> list[list[_Claim]]:
+) -> list[list[GpuNeed]]:
     """Largest model first, to the pool with most room, or else to the smallest GPUs with room."""
-    assigned: list[list[_Claim]] = [[] for _ in pools]
-    for model in sorted(models, key=lambda model: -model.memory_bytes(kv_cap)):
+    assigned: list[list[GpuNeed]] = [[] for _ in pools]
+    for model in sorted(
+        models, key=lambda m: (not isinstance(m, KeptModel), -m.memory_bytes(kv_cap))
+    ):
         options = []
         for index, pool in enumerate(pools):
-            if claim := _claim(model, pool, kv_cap):
-                claims = [*assigned[index], claim]
-                is_full = len(pools) > 1 and not _share(pool, claims)
-                use = sum(c.need * max(c.replicas, 1) for c in claims) / pool.gpus if spread else 0
-                options.append((is_full, max(claim.need, UNIT), use, index, claim))
-        *_, index, claim = min(options)
-        assigned[index].append(claim)
+            if need := gpu_need(model, pool, kv_cap):
+                needs = [*assigned[index], need]
+                is_full = len(pools) > 1 and not _share(pool, needs)
+                use = sum(n.size * max(n.replicas, 1) for n in needs) / pool.gpus if spread else 0
+                options.append((is_full, max(need.size, UNIT), use, index, need))
+        *_, index, need = min(options)
+        assigned[index].append(need)
     return assigned
 
 
-def _share(pool: Pool, claims: Sequence[_Claim]) -> list[Pool]:
+def _share(pool: Pool, needs: Sequence[GpuNeed]) -> list[Pool]:
     """The pool with its shares, or nothing if no rounding is safe."""
-    if _load(claims) > pool.gpus * UNIT:
+    if _load(needs) > pool.gpus * UNIT:
         return []
-    tight = {_round_up(claims, range(step, UNIT + 1, step)) for step in (_FINEST_SHARE, 10)}
-    nested = {_round_up(claims, sizes) for sizes in _NESTED_SIZES}
+    tight = {_round_up(needs, range(step, UNIT + 1, step)) for step in (FINEST_SHARE, 10)}
+    nested = {_round_up(needs, sizes) for sizes in NESTED_SIZES}
 
     def cost(shares: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
-        return sum(s * max(c.replicas, 1) for s, c in zip(shares, claims, strict=True)), shares
+        return sum(s * max(n.replicas, 1) for s, n in zip(shares, needs, strict=True)), shares
 
     # One GPU cannot fragment. On several, sizes that nest leave room for more replicas later.
     candidates = [
@@ -131,19 +154,20 @@ def _share(pool: Pool, claims: Sequence[_Claim]) -> list[Pool]:
         *sorted(tight, reverse=True),
     ]
     for shares in candidates:
-        if _is_safe(pool, claims, shares):
-            return [Pool(pool.nodes, {c.name: s for c, s in zip(claims, shares, strict=True)})]
+        if is_safe(pool, needs, shares):
+            return [Pool(pool.nodes, {n.name: s for n, s in zip(needs, shares, strict=True)})]
     return []
 
 
-def _split(pool: Pool, claims: Sequence[_Claim]) -> list[Pool]:
+def _split(pool: Pool, needs: Sequence[GpuNeed]) -> list[Pool]:
     """Two pools, so that small replicas cannot spread over the GPUs that large ones need."""
     nodes = sorted(pool.nodes, key=lambda node: -node.gpus)
-    if _load(claims) > pool.gpus * UNIT or not all(NODE_ID_LABEL in n.labels for n in nodes):
+    can_split = all(NODE_ID_LABEL in n.labels for n in nodes) and not any(n.is_kept for n in needs)
+    if _load(needs) > pool.gpus * UNIT or not can_split:
         return []
     for threshold in (UNIT, UNIT // 2, UNIT // 4, UNIT // 8):
-        large = [claim for claim in claims if claim.need > threshold]
-        small = [claim for claim in claims if claim.need <= threshold]
+        large = [need for need in needs if need.size > threshold]
+        small = [need for need in needs if need.size <= threshold]
         if not large or not small:
             continue
         fair = len(nodes) * _load(large) / (_load(large) + _load(small))
@@ -154,24 +178,39 @@ def _split(pool: Pool, claims: Sequence[_Claim]) -> list[Pool]:
     return []
 
 
-def _round_up(claims: Sequence[_Claim], sizes: Sequence[int]) -> tuple[int, ...]:
+def _round_up(needs: Sequence[GpuNeed], sizes: Sequence[int]) -> tuple[int, ...]:
     return tuple(
-        c.need if c.is_fixed or c.need >= UNIT else next(size for size in sizes if size >= c.need)
-        for c in claims
+        n.size if n.is_fixed or n.size >= UNIT else next(size for size in sizes if size >= n.size)
+        for n in needs
     )
 
 
-def _is_safe(pool: Pool, claims: Sequence[_Claim], shares: Sequence[int]) -> bool:
+def is_safe(pool: Pool, needs: Sequence[GpuNeed], shares: Sequence[int]) -> bool:
     gpus_per_node = [node.gpus for node in pool.nodes]
     always: Counter[int] = Counter()
-    for claim, share in zip(claims, shares, strict=True):
-        always[share] += claim.replicas
-    waking = {share for claim, share in zip(claims, shares, strict=True) if not claim.replicas}
+    for need, share in zip(needs, shares, strict=True):
+        always[share] += need.replicas
+    waking = {share for need, share in zip(needs, shares, strict=True) if not need.replicas}
+    arriving = _sizes_without_a_place(needs, shares)
     return not any(
-        may_strand_on_gpus(gpus_per_node, size, together - Counter([size]))
+        may_strand_on_gpus(gpus_per_node, size, together - Counter([size]), size not in arriving)
         for together in [+always, *(always + Counter([share]) for share in waking)]
         for size in together
     )
+
+
+def _sizes_without_a_place(needs: Sequence[GpuNeed], shares: Sequence[int]) -> set[int]:
+    """The sizes that must find room wherever the kept replicas are."""
+    if not any(need.is_kept for need in needs):
+        return set()
+    sizes, inherited = set(), set()
+    for need, share in zip(needs, shares, strict=True):
+        if need.held[0] != share or need.held[1] < need.replicas:
+            sizes.add(share)
+        elif not need.is_kept:
+            inherited.add(share)
+    # Replicas that take their old version's places are safe, unless another size gets there first.
+    return sizes | inherited if sizes or len(inherited) > 1 else set()
 
 
 def _nested_sizes(counts: tuple[int, ...] = (1,)) -> Iterator[tuple[int, ...]]:
@@ -183,7 +222,7 @@ def _nested_sizes(counts: tuple[int, ...] = (1,)) -> Iterator[tuple[int, ...]]:
         yield from _nested_sizes((*counts, counts[-1] * factor))
 
 
-_NESTED_SIZES = tuple(_nested_sizes())
+NESTED_SIZES = tuple(_nested_sizes())
 
 
 def _why_no_replica_fits(model: SizedModel, pools: Sequence[Pool]) -> str:
@@ -214,21 +253,21 @@ def _why_no_replica_fits(model: SizedModel, pools: Sequence[Pool]) -> str:
 
 def _why_fleet_does_not_fit(models: Sequence[SizedModel], pools: Sequence[Pool]) -> str:
     assigned = zip(pools, _assign(models, pools, LEAST_CONTEXT, spread=False), strict=True)
-    pool, claims = next((p, c) for p, c in assigned if not (_share(p, c) or _split(p, c)))
+    pool, needs = next((p, c) for p, c in assigned if not (_share(p, c) or _split(p, c)))
     listing = ", ".join(
-        f"{claim.name} {max(claim.replicas, 1)} × {claim.need / UNIT:.3g}"
-        for claim in sorted(claims, key=lambda claim: -claim.need)
+        f"{need.name} {max(need.replicas, 1)} × {need.size / UNIT:.3g}"
+        for need in sorted(needs, key=lambda need: -need.size)
     )
-    need = _load(claims) / UNIT
-    if (short := need - pool.gpus) > 0:
+    total = _load(needs) / UNIT
+    if (short := total - pool.gpus) > 0:
         size = f" ({gib(short * pool.gpu_memory_bytes)})" if pool.gpu_memory_bytes else ""
         return (
-            f"the fleet needs {need:.3g} GPUs ({listing}) and has {pool.gpus}: {short:.3g} short"
+            f"the fleet needs {total:.3g} GPUs ({listing}) and has {pool.gpus}: {short:.3g} short"
             f"{size}. Add GPUs, lower replicas.min or max_context, set `quantization`, or move a "
             "model to `device: cpu`"
         )
     return (
-        f"the fleet's shares ({listing}) come to {need:.3g} of {pool.gpus} GPUs, but none can "
+        f"the fleet's shares ({listing}) come to {total:.3g} of {pool.gpus} GPUs, but none can "
         "straddle two GPUs, and Ray may place them so that one finds no room. Add a GPU, lower "
         "replicas.min, or use shares that divide a GPU and each other, such as 0.5 and 0.25"
     )

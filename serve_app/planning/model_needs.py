@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from deployments.errors import LoadError
 from deployments.shares import (
@@ -19,6 +19,7 @@ from deployments.sizing.backend_descriptor import descriptor_of
 from deployments.sizing.model_shape import ModelShape, read_shape
 from deployments.specs import ModelSpec, Share
 from serve_app.planning.nodes import Cluster
+from serve_app.planning.plan import ModelPlan
 
 KV_CAPS = (1 << 40, *(n << shift for shift in range(17, 9, -1) for n in (3, 2)))
 """KV budgets, in tokens, to hold every model to in turn until the fleet fits."""
@@ -37,6 +38,8 @@ class SizedModel:
     spec: ModelSpec
     shape: ModelShape
     wanted: tuple[Share, ...]  # of its backend, then of each fallback
+    cpu_reason: str | None = None  # why `device: auto` leaves the cluster's GPUs alone
+    running: ModelPlan | None = None  # what it has now, in a fleet that is being changed
 
     @property
     def on_gpu(self) -> bool:
@@ -82,9 +85,35 @@ class SizedModel:
         )
 
 
+@dataclass(frozen=True)
+class KeptModel(SizedModel):
+    """A running model that is not to restart: it needs exactly what it has."""
+
+    running: ModelPlan = field(kw_only=True)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.running.share.device == "cuda"
+
+    @property
+    def reserves_gpu(self) -> bool:
+        return self.running.num_gpus > 0
+
+    def memory_bytes(self, kv_cap: int, gpus: float = 0) -> int:
+        return self.running.memory_bytes
+
+    def ram_bytes(self, kv_cap: int) -> int:
+        return self.running.ram_bytes
+
+    def gpus_needed(self, gpu_memory_bytes: int, kv_cap: int) -> float | None:
+        gpus = self.running.num_gpus
+        fits = not self.on_gpu or self.running.memory_bytes <= gpus * gpu_memory_bytes
+        return gpus if fits else None
+
+
 def size_models(
     specs: Mapping[str, ModelSpec], cluster: Cluster
-) -> tuple[list[SizedModel], dict[str, str]]:
+) -> tuple[list[SizedModel], dict[str, LoadError]]:
     """The models that can be read, and why each of the others cannot."""
     with ThreadPoolExecutor(max_workers=8) as threads:
         readings = {name: threads.submit(_read_with_retries, spec) for name, spec in specs.items()}
@@ -93,13 +122,15 @@ def size_models(
         try:
             sized.append(size_model(name, specs[name], reading.result(), cluster))
         except LoadError as error:
-            failed[name] = str(error)
+            failed[name] = error
     return sized, failed
 
 
 def size_model(name: str, spec: ModelSpec, shape: ModelShape, cluster: Cluster) -> SizedModel:
-    has_gpu = any(node.gpus and node.gpu_memory_bytes for node in cluster.nodes)
+    has_gpu = cluster.gpu_memory_bytes > 0
     device = choose_device(spec, shape, has_gpu, cluster.runtimes)
+    if device == "cuda" and not has_gpu and cluster.gpu_obstacle:
+        raise PlanError(f"{name}: device is cuda, but {cluster.gpu_obstacle}")
     if device == "cuda" and not has_gpu:
         raise PlanError(
             f"{name}: device is cuda, but no node has an NVIDIA GPU. Set `device: cpu`, or "
@@ -108,12 +139,28 @@ def size_model(name: str, spec: ModelSpec, shape: ModelShape, cluster: Cluster) 
     if device == "cuda" and spec.gpu_fraction == 0:
         raise PlanError(f"{name}: device is cuda, so gpu_fraction cannot be 0")
     wanted = []
-    for backend in (choose_backend(spec, shape, device, cluster.runtimes), *spec.fallback):
+    first = choose_backend(spec, shape, device, cluster.runtimes, cluster.gpu_memory_bytes)
+    for backend in (first, *spec.fallback):
         try:
-            wanted.append(wanted_share(spec, shape, backend, device))
+            wanted.append(wanted_share(spec, shape, backend, device, cluster.compute_capability))
         except PlanError as error:
             raise PlanError(f"{name}{' (fallback)' if wanted else ''}: {error}") from error
-    return SizedModel(name, spec, shape, tuple(wanted))
+    cpu_reason = None
+    if device == "cpu" and may_choose_device(spec) and any(node.gpus for node in cluster.nodes):
+        no_gpu = cluster.gpu_obstacle or "nvidia-smi shows no GPU"
+        cpu_reason = f"{wanted[0].backend} is a CPU build" if has_gpu else no_gpu
+    return SizedModel(name, spec, shape, tuple(wanted), cpu_reason)
+
+
+def may_choose_device(spec: ModelSpec) -> bool:
+    return spec.device == "auto" and spec.gpu_fraction is None
+
+
+def moved_to_cpu(model: SizedModel, cluster: Cluster) -> SizedModel:
+    """Raises PlanError if it cannot run there."""
+    spec = model.spec.model_copy(update={"device": "cpu"})
+    wanted = size_model(model.name, spec, model.shape, cluster).wanted
+    return replace(model, wanted=wanted, cpu_reason="the GPUs cannot hold the whole fleet")
 
 
 def _read_with_retries(spec: ModelSpec) -> ModelShape:

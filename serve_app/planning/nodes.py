@@ -1,6 +1,6 @@
 """The nodes that a plan is made for: those that run now, or those that the user declares."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -30,6 +30,8 @@ class NodeGroup(Settings):
     """GPUs of each node."""
     gpu_memory: Bytes | None = None
     """Memory of each GPU, as nvidia-smi reports it."""
+    compute_capability: float | None = Field(None, gt=0)
+    """Of each GPU, such as 7.5 for a T4. By default, one that has bfloat16."""
     labels: dict[str, str] = Field(default_factory=dict)
     """Ray labels that these nodes have and others lack. Needed where GPUs differ in size."""
 
@@ -54,8 +56,17 @@ class Node:
     cpus: float
     ram_bytes: int  # what replicas may take
     gpus: int = 0
-    gpu_memory_bytes: int = 0  # of its smallest GPU; 0 if they exist only in Ray's books
+    gpu_memory_bytes: int = 0  # of its smallest GPU; 0 if they cannot be used, or do not exist
     labels: Mapping[str, str] = field(default_factory=dict)
+    compute_capability: tuple[int, int] | None = None  # of its oldest GPU
+    gpu_obstacle: str | None = None  # why its GPUs cannot be used: their driver or generation
+
+    def matches(self, selector: Mapping[str, str]) -> bool:
+        """Ray's rule for a label selector whose values are `in(a,b)` or `!in(a,b)`."""
+        return all(
+            (self.labels.get(key) in rule.partition("(")[2][:-1].split(",")) != rule.startswith("!")
+            for key, rule in selector.items()
+        )
 
 
 @dataclass(frozen=True)
@@ -63,11 +74,26 @@ class Cluster:
     nodes: tuple[Node, ...]
     runtimes: Runtimes = field(default_factory=Runtimes)
 
+    @property
+    def gpu_memory_bytes(self) -> int:
+        """Of the largest GPU that can be used, or 0."""
+        return max((node.gpu_memory_bytes for node in self.nodes if node.gpus), default=0)
+
+    @property
+    def compute_capability(self) -> tuple[int, int] | None:
+        """Of the oldest GPU that can be used."""
+        known = (node.compute_capability for node in self.nodes if node.gpu_memory_bytes)
+        return min(filter(None, known), default=None)
+
+    @property
+    def gpu_obstacle(self) -> str | None:
+        return next((node.gpu_obstacle for node in self.nodes if node.gpu_obstacle), None)
+
 
 def local_cluster() -> Cluster:
     """This machine."""
-    gpus = hardware.gpu_memory_bytes()
-    node = Node(hardware.cpu_count(), _local_ram_bytes(), len(gpus), min(gpus, default=0))
+    gpus = hardware.gpus()
+    node = Node(hardware.cpu_count(), _local_ram_bytes(), len(gpus), **_gpu_facts(gpus))
     return Cluster((node,), installed_runtimes())
 
 
@@ -83,8 +109,16 @@ def declared_cluster(declared: ClusterSpec) -> Cluster:
     has_vllm = "vllm" in installed.on_gpu if declared.vllm is None else declared.vllm
     on_gpu = Runtimes().on_gpu if has_vllm else Runtimes().on_gpu - {"vllm"}
     nodes = tuple(
-        # Ray keeps 30% of a node's memory for its object store.
-        Node(group.cpus, int(group.memory * 0.7), group.gpus, group.gpu_memory or 0, group.labels)
+        Node(
+            cpus=group.cpus,
+            ram_bytes=int(group.memory * 0.7),  # Ray keeps 30% for its object store
+            gpus=group.gpus,
+            gpu_memory_bytes=group.gpu_memory or 0,
+            labels=group.labels,
+            compute_capability=divmod(round(10 * group.compute_capability), 10)
+            if group.compute_capability
+            else None,
+        )
         for group in declared.nodes
         for _ in range(group.count)
     )
@@ -104,8 +138,8 @@ def live_cluster(declared: ClusterSpec | None = None) -> Cluster:
             cpus=node["Resources"].get("CPU", 0),
             ram_bytes=int(node["Resources"].get("memory", 0)) if alive[1:] else _local_ram_bytes(),
             gpus=int(node["Resources"].get("GPU", 0)),
-            gpu_memory_bytes=probes[node["NodeID"]][0] if node["NodeID"] in probes else 0,
             labels={**node.get("Labels", {}), NODE_ID_LABEL: node["NodeID"]},
+            **(probes[node["NodeID"]][0] if node["NodeID"] in probes else {}),
         )
         for node in alive
     )
@@ -115,7 +149,7 @@ def live_cluster(declared: ClusterSpec | None = None) -> Cluster:
     return Cluster(nodes, runtimes)
 
 
-def _probe(nodes: list[dict[str, Any]]) -> dict[str, tuple[int, Runtimes]]:
+def _probe(nodes: list[dict[str, Any]]) -> dict[str, tuple[dict[str, Any], Runtimes]]:
     """Ask each GPU node. The task reserves nothing: on a redeploy every GPU may be taken."""
     import ray
 
@@ -135,9 +169,20 @@ def _probe(nodes: list[dict[str, Any]]) -> dict[str, tuple[int, Runtimes]]:
         ) from error
 
 
-def _describe_gpus() -> tuple[int, Runtimes]:
-    smallest = min(hardware.gpu_memory_bytes(visible_only=False), default=0)
-    return smallest, installed_runtimes()
+def _describe_gpus() -> tuple[dict[str, Any], Runtimes]:
+    """A task that reserves no GPU sees those that its node's raylet sees."""
+    return _gpu_facts(hardware.gpus()), installed_runtimes()
+
+
+def _gpu_facts(gpus: Sequence[hardware.Gpu]) -> dict[str, Any]:
+    """Fields of a Node. Ray may give a replica any of its GPUs, so the worst one counts."""
+    obstacle = next(filter(None, map(hardware.gpu_obstacle, gpus)), None)
+    capabilities = (gpu.compute_capability for gpu in gpus)
+    return {
+        "gpu_memory_bytes": 0 if obstacle else min((gpu.memory_bytes for gpu in gpus), default=0),
+        "compute_capability": min(filter(None, capabilities), default=None),
+        "gpu_obstacle": obstacle,
+    }
 
 
 def _local_ram_bytes() -> int:

@@ -6,6 +6,9 @@ moves one. So a set that fits on paper can strand a replica: 0.4, 0.4, 0.6, 0.6 
 A replica is stranded only if the others can block every node. This module computes a lower bound
 on the load that blocking takes, and accepts the set if the others do not add up to that much. It
 may refuse a set that is safe, and never accepts one that is not.
+
+One argument, for sizes that nest, assumes that the GPUs fill from empty. It does not hold beside
+replicas that an earlier deploy placed, among others that have since gone: see `from_empty`.
 """
 
 import math
@@ -44,12 +47,17 @@ def find_stranded(
     """A replica that some order of arrival may leave waiting, or None if there is none."""
     counts = +Counter(replicas)
     for replica in counts:
-        if _may_strand(nodes, replica, counts - Counter([replica])):
+        if may_strand(nodes, replica, counts - Counter([replica])):
             return replica
     return None
 
 
-def _may_strand(nodes: Sequence[Resources], replica: Resources, others: Counter[Resources]) -> bool:
+def may_strand(
+    nodes: Sequence[Resources],
+    replica: Resources,
+    others: Counter[Resources],
+    from_empty: bool = True,
+) -> bool:
     hosts = [
         node
         for node in nodes
@@ -67,7 +75,7 @@ def _may_strand(nodes: Sequence[Resources], replica: Resources, others: Counter[
         return False
     gpus = sorted(node.gpu // UNIT for node in hosts)[: len(hosts) - blocked]
     rivals = Counter({other: n for other, n in others.items() if other.pool == replica.pool})
-    return may_strand_on_gpus(gpus, replica.gpu, _sizes(rivals, "gpu"))
+    return may_strand_on_gpus(gpus, replica.gpu, _sizes(rivals, "gpu"), from_empty)
 
 
 def _blocked_by_cpu(hosts: Sequence[Resources], cpu: int, others: Counter[Resources]) -> int:
@@ -81,7 +89,9 @@ def _blocked_by_cpu(hosts: Sequence[Resources], cpu: int, others: Counter[Resour
     )
 
 
-def may_strand_on_gpus(gpus_per_node: Sequence[int], size: int, others: Counter[int]) -> bool:
+def may_strand_on_gpus(
+    gpus_per_node: Sequence[int], size: int, others: Counter[int], from_empty: bool = True
+) -> bool:
     """Whether replicas of the sizes in `others` may leave no GPU for one of `size`."""
     whole = -(-size // UNIT)
     parts = Counter({other: n for other, n in others.items() if other < UNIT})
@@ -96,7 +106,7 @@ def may_strand_on_gpus(gpus_per_node: Sequence[int], size: int, others: Counter[
         return True
     if _most_blocked([max(UNIT - size, 0)] * to_fill, parts) < to_fill:
         return False
-    return not _nests(to_fill, len(gpus_per_node), min(size, UNIT), parts)
+    return not (from_empty and _nests(to_fill, len(gpus_per_node), min(size, UNIT), parts))
 
 
 def _nests(gpus: int, nodes: int, size: int, parts: Counter[int]) -> bool:

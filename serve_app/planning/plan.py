@@ -1,13 +1,17 @@
 """The plan: what each deployment gets. Plain data, light enough for the ingress to import."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from deployments.specs import Backend, Kind, Share
+from serve_app.planning.nodes import Cluster
 
 TARGET_LOAD = 0.75
 """The part of its `max_concurrency` that a replica should be using, on average."""
+
+Rollout = Literal["surge", "rolling", "all_at_once"]
+"""How a new version replaces the old: warm before the old one drains, or after it has gone."""
 
 
 class _Data(BaseModel):
@@ -56,6 +60,16 @@ class ModelPlan(_DeploymentPlan):
     ram_bytes: int = 0  # of one replica, on its node
     reserves_ram: bool = False  # steers a CPU model to a node with room, where there is a choice
     notes: tuple[str, ...] = ()  # where the plan gives less than the model could use
+    batches: bool | None = None  # as expected; a replica reports what it found
+    batches_reason: str | None = None
+    kernels: str | None = None
+    kernels_reason: str | None = None
+
+    # Digests, by which the next deploy tells what has changed.
+    load_digest: str = ""  # of the code, the files and the settings that need a load
+    settings_digest: str = ""  # of all its settings
+    version: str = ""  # of all that needs a restart
+    rollout: Rollout = "rolling"
 
     def actor_options(self) -> dict[str, Any]:
         options: dict[str, Any] = {"num_cpus": self.num_cpus, "num_gpus": self.num_gpus}
@@ -71,6 +85,7 @@ class PoolPlan(_Data):
 
     gpus_per_node: tuple[int, ...]
     gpu_memory_bytes: int  # 0: Ray counts these GPUs, but the driver shows none
+    nodes: tuple[int, ...] = ()  # indexes into the cluster's
 
 
 class Plan(_Data):
@@ -80,3 +95,5 @@ class Plan(_Data):
     pools: dict[str, PoolPlan] = {}
     cpus: float = 0  # of the whole cluster
     ram_bytes: int = 0  # of the whole cluster, as far as it is handed out
+    cluster: Cluster = Cluster(())  # that it was made for
+    code_digest: str = ""  # of the Fleetserve that runs it

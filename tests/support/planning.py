@@ -119,3 +119,29 @@ def some_order_strands(nodes, replicas):
             seen |= states
             todo += states
     return False
+
+
+def matches(node, selector):
+    return all(
+        (node.labels.get(key) in rule.strip("!").removeprefix("in(")[:-1].split(","))
+        != rule.startswith("!")
+        for key, rule in selector.items()
+    )
+
+
+def as_ray_sees(cluster, deployment):
+    options = deployment.actor_options()
+    allowed = [
+        i for i, n in enumerate(cluster.nodes) if matches(n, options.get("label_selector", {}))
+    ]
+    gpu, cpu = (int(options.get(key, 0) * 10_000) for key in ("num_gpus", "num_cpus"))
+    return gpu, cpu, options.get("memory", 0), tuple(allowed)
+
+
+def random_cluster(rng):
+    nodes = []
+    for index in range(rng.randint(1, 4)):
+        gpus, gib = rng.choice([(0, 0), (1, 24), (1, 24), (2, 24), (1, 80), (4, 80)])
+        labels = {NODE_ID_LABEL: f"n{index}", "ray.io/accelerator-type": rng.choice("AB")}
+        nodes.append(Node(rng.choice([2, 8, 32]), 64 * GIB, gpus, gib * GIB, labels))
+    return Cluster(tuple(nodes))

@@ -7,10 +7,16 @@ import pytest
 
 from deployments.sizing.model_shape import from_config
 from serve_app.planning.model_needs import size_model
-from serve_app.planning.nodes import NODE_ID_LABEL, Cluster, Node
 from serve_app.planning.placement import UNIT, Resources, find_stranded
 from serve_app.planning.planner import PlanError, plan_sized
-from tests.support.planning import CONFIGS, GIB, place_on, some_order_strands, spec
+from tests.support.planning import (
+    CONFIGS,
+    as_ray_sees,
+    place_on,
+    random_cluster,
+    some_order_strands,
+    spec,
+)
 
 
 def accepts(gpus_per_node, sizes):
@@ -91,12 +97,7 @@ def test_the_proof_is_sound_when_cpus_and_ram_are_short_too():
 
 
 def random_plan(rng):
-    nodes = []
-    for index in range(rng.randint(1, 4)):
-        gpus, gib = rng.choice([(0, 0), (1, 24), (1, 24), (2, 24), (1, 80), (4, 80)])
-        labels = {NODE_ID_LABEL: f"n{index}", "ray.io/accelerator-type": rng.choice("AB")}
-        nodes.append(Node(rng.choice([2, 8, 32]), 64 * GIB, gpus, gib * GIB, labels))
-    cluster = Cluster(tuple(nodes))
+    cluster = random_cluster(rng)
     sized = []
     for index in range(rng.randint(1, 5)):
         model = spec(
@@ -108,23 +109,6 @@ def random_plan(rng):
         shape = from_config(CONFIGS[rng.choice(["135m", "135m", "1b", "8b-awq", "8b"])])
         sized.append(size_model(f"m{index}", model, shape, cluster))
     return cluster, plan_sized(sized, cluster)
-
-
-def matches(node, selector):
-    return all(
-        (node.labels.get(key) in rule.strip("!").removeprefix("in(")[:-1].split(","))
-        != rule.startswith("!")
-        for key, rule in selector.items()
-    )
-
-
-def as_ray_sees(cluster, deployment):
-    options = deployment.actor_options()
-    allowed = [
-        i for i, n in enumerate(cluster.nodes) if matches(n, options.get("label_selector", {}))
-    ]
-    gpu, cpu = (int(options.get(key, 0) * 10_000) for key in ("num_gpus", "num_cpus"))
-    return gpu, cpu, options.get("memory", 0), tuple(allowed)
 
 
 def this_order_strands(nodes, replicas, rng):

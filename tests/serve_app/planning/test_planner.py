@@ -7,13 +7,17 @@ from pydantic import ValidationError
 from ray.serve.config import AutoscalingConfig
 from rich.console import Console
 
+from deployments import hardware
 from deployments.errors import LoadError
 from deployments.sizing.backend_descriptor import Runtimes
+from serve_app.cli import DEFAULT_CONFIG
 from serve_app.cli.plan_view import render_plan
-from serve_app.planning import model_needs
+from serve_app.config import fleet_application, parse_args, read_document
+from serve_app.planning import model_needs, nodes
 from serve_app.planning.nodes import Cluster, ClusterSpec, Node, declared_cluster, described_cluster
 from serve_app.planning.plan import Plan
 from serve_app.planning.planner import PlanError, make_plan
+from tests.support.nvidia_smi import H100, T4, install_nvidia_smi
 from tests.support.planning import GIB, live, spec
 
 LAPTOP = Cluster((Node(cpus=2, ram_bytes=14 * GIB),), Runtimes(on_gpu=frozenset()))
@@ -113,6 +117,57 @@ def test_models_at_zero_need_room_only_one_at_a_time(shelf):
     assert len(make_plan({"a": asleep, "b": asleep}, L4).models) == 2
     with pytest.raises(PlanError, match="short"):
         make_plan({"a": asleep, "b": spec(shelf["8b"])}, L4)
+
+
+@pytest.mark.parametrize("size_gib", [4, 6, 8, 24, 80])
+def test_the_default_fleet_plans_on_any_gpu(size_gib):
+    models = parse_args(fleet_application(read_document(DEFAULT_CONFIG))["args"]).models
+    plan = make_plan(models, described_cluster(1, size_gib * GIB))
+    assert (list(plan.models), plan.failed) == (list(models), {})
+    assert plan.models["chat"].share.device == "cuda"
+    assert sum(model.num_gpus for model in plan.models.values()) <= 1
+    moved = [model for model in plan.models.values() if not model.num_gpus]
+    assert all("the GPUs cannot hold the whole fleet" in model.notes[-1] for model in moved)
+    assert bool(moved) if size_gib == 4 else size_gib < 24 or not moved
+
+
+def test_a_model_that_names_the_gpu_or_outranks_the_rest_keeps_it(shelf):
+    small = described_cluster(1, 5 * GIB)
+    for insists in ({"device": "cuda"}, {"priority": 1}):
+        plan = make_plan({"a": spec(shelf["135m"], **insists), "b": spec(shelf["1b"])}, small)
+        assert [model.share.device for model in plan.models.values()] == ["cuda", "cpu"]
+
+
+def test_kv_gets_the_room_that_nobody_else_can_use(shelf):
+    h100 = described_cluster(1, 80 * GIB)
+    lone = plan_one(shelf["8b"], h100)
+    assert lone.num_gpus == 0.87 and lone.share.kv_tokens > 300_000
+    assert plan_one(shelf["8b"], described_cluster(4, 80 * GIB)).num_gpus == 1
+    pair = plan_one(shelf["8b"], h100, max_context=32768, replicas={"max": 2})
+    assert (pair.num_gpus, pair.max_replicas) == (0.5, 2)
+    short = plan_one(shelf["8b"], h100, max_context=1024)
+    assert short.num_gpus < 0.5 and short.share.kv_tokens == 1024 * 64
+    models = {"big": spec(shelf["8b"]), "small": spec(shelf["1b"], replicas={"max": 3})}
+    assert make_plan(models, h100).models["small"].max_replicas == 3
+
+
+def test_the_nodes_gpus_decide_the_dtype_and_whether_auto_takes_them(shelf, tmp_path, monkeypatch):
+    def cluster(*gpus, visible=None):
+        install_nvidia_smi(tmp_path, monkeypatch, list(gpus), visible)
+        facts, _ = nodes._describe_gpus()
+        return Cluster((Node(8, 64 * GIB, 1, **facts),))
+
+    monkeypatch.setattr(hardware, "torch_cuda_version", lambda: (13, 0))
+    assert plan_one(shelf["135m"], cluster(T4), dtype="bfloat16").share.dtype == "float16"
+    assert plan_one(shelf["135m"], cluster(T4, H100, visible="1")).share.dtype == "bfloat16"
+    old = cluster(H100 | {"driver_version": "535.10"})
+    model = plan_one(shelf["135m"], old)
+    assert model.share.device == "cpu" and "Upgrade the driver" in model.notes[-1]
+    with pytest.raises(PlanError, match="Upgrade the driver"):
+        plan_one(shelf["135m"], old, device="cuda")
+    group = {"cpus": 4, "memory": "16GiB", "gpus": 1, "gpu_memory": "15GiB"}
+    declared = declared_cluster(ClusterSpec(nodes=[group | {"compute_capability": 7.5}]))
+    assert plan_one(shelf["135m"], declared).share.dtype == "float16"
 
 
 def test_memory_replaces_the_estimate(shelf):
