@@ -1,4 +1,4 @@
-"""The application-level autoscaling policy: `autoscaler.decide`, run inside Serve's controller.
+"""The application-level autoscaling policy: `arbitration.decide`, run inside Serve's controller.
 
     autoscaling_policy: {policy_function: serve_app.policy:FleetPolicy}
 
@@ -17,7 +17,8 @@ import ray
 from ray.serve.config import AutoscalingContext
 
 from serve_app.autoscaling.arbitration import decide
-from serve_app.autoscaling.demand import DemandHistory, LoadSample, ScalingLimits, Timing
+from serve_app.autoscaling.demand import LoadSample, ScalingLimits, Timing
+from serve_app.autoscaling.memory import PolicyMemory, memory_of
 from serve_app.planning.plan import Plan
 from serve_app.ray_private import replica_pids
 from serve_app.telemetry.stats_actor import find_stats_actor
@@ -41,10 +42,9 @@ class ClusterNews:
 class FleetPolicy:
     def __init__(self, **timing: float) -> None:
         self._timing = Timing(**timing)
-        self._histories: dict[str, DemandHistory] = {}
         self._targets: dict[str, int] = {}
         self._decided_at = 0.0
-        self._news = ClusterNews()
+        self._news: ClusterNews | None = None
         self._unsent: list[Change] = []
         self._thread = ThreadPoolExecutor(1, "fleet-policy")
         self._exchange: Future[ClusterNews] | None = None
@@ -62,8 +62,11 @@ class FleetPolicy:
             now = first.current_time or 0.0
             if abs(now - self._decided_at) >= _DECIDE_EVERY_S:
                 self._decided_at = now
-                changes = self._decide(by_name, now)
+                memory = memory_of(first.app_name or "", now)
+                self._news = self._news or ClusterNews(memory.plan)
+                changes = self._decide(by_name, self._news, memory, now)
                 self._news = self.trade_news(first.app_name or "", changes)
+                memory.plan = self._news.plan
         targets = {
             key: self._targets.get(context.deployment_name, context.target_num_replicas)
             for key, context in contexts.items()
@@ -73,7 +76,7 @@ class FleetPolicy:
     def trade_news(self, app_name: str, changes: list[Change]) -> ClusterNews:
         """Send `changes` on their way, and return the latest news that has arrived."""
         self._unsent += changes
-        news = self._news
+        news = self._news or ClusterNews()
         if self._exchange is not None:
             if not self._exchange.done():
                 return news
@@ -85,13 +88,24 @@ class FleetPolicy:
         self._unsent = []
         return news
 
-    def _decide(self, contexts: Mapping[str, AutoscalingContext], now: float) -> list[Change]:
-        plan = self._news.plan
-        limits = {name: _limits(context, plan) for name, context in contexts.items()}
-        samples = {name: _sample(context, self._news) for name, context in contexts.items()}
-        decisions, self._histories = decide(
-            limits, _capacity(plan), samples, self._histories, now, self._timing
+    def _decide(
+        self,
+        contexts: Mapping[str, AutoscalingContext],
+        news: ClusterNews,
+        memory: PolicyMemory,
+        now: float,
+    ) -> list[Change]:
+        limits = {name: _limits(context, news.plan) for name, context in contexts.items()}
+        samples = {name: _sample(context, news) for name, context in contexts.items()}
+        histories = {  # what was learnt under another max_concurrency no longer applies
+            name: history
+            for name, history in memory.histories.items()
+            if name in limits and limits[name].target_load == memory.limits[name].target_load
+        }
+        decisions, memory.histories = decide(
+            limits, _capacity(news.plan), samples, histories, now, self._timing
         )
+        memory.limits = limits
         # Compared with its own last word, because Serve wakes a model without asking.
         changes = [
             (name, decision.replicas, decision.reason)
@@ -142,14 +156,18 @@ def _limits(context: AutoscalingContext, plan: Plan | None) -> ScalingLimits:
 
 
 def _sample(context: AutoscalingContext, news: ClusterNews) -> LoadSample:
-    by_replica = (context.aggregated_metrics or {}).get("latency_ms", {})
-    latencies = [latency for latency in by_replica.values() if latency]
+    name, metrics = context.deployment_name, context.aggregated_metrics or {}
+    latencies = [latency for latency in metrics.get("latency_ms", {}).values() if latency]
+    pressures = metrics.get("kv_pressure", {}).values()
     starting = max(0, context.target_num_replicas - context.current_num_replicas)
+    model = news.plan.models.get(name) if news.plan else None
+    surge = int(model is not None and model.rollout == "surge")
     return LoadSample(
         target=context.target_num_replicas,
         running=context.current_num_replicas,
         ongoing=context.total_num_requests,
         latency_ms=sum(latencies) / len(latencies) if latencies else 0.0,
-        unplaced=min(news.unplaced.get(context.deployment_name, 0), starting),
-        draining=max(0, news.placed.get(context.deployment_name, 0) - context.target_num_replicas),
+        unplaced=min(news.unplaced.get(name, 0), starting + surge),
+        draining=max(0, news.placed.get(name, 0) - context.target_num_replicas),
+        kv_pressure=sum(pressures) / len(pressures) if pressures else 0.0,
     )

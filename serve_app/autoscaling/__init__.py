@@ -1,1 +1,1 @@
-"""How many replicas each deployment should have. Pure functions."""
+"""How many replicas each deployment should have. Pure functions, and the history that they use."""

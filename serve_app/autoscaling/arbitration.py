@@ -127,7 +127,10 @@ class _Ledger:
         return False
 
     def squeeze(self, name: str) -> bool:
-        """Free a replica's worth for one that fits on paper only: in gaps, or on a lost node."""
+        """Free a replica's worth for one that fits on paper only: in gaps, or on a lost node.
+
+        Or for the first replica of a new version, which starts beside the old ones.
+        """
         takes, sample = self._limits[name].takes, self._histories[name].sample
         placed = sample.target - sample.unplaced
         if not takes or self.counts[name] <= placed:
@@ -137,6 +140,13 @@ class _Ledger:
         while self._free[resource] - before < takes[resource] - _ROUNDING:
             if not self._take(name, {resource}, placed):
                 break
+        is_replacement = sample.running >= sample.target
+        if (
+            is_replacement
+            and self._free[resource] == before
+            and self.counts[name] > self.floor(name)
+        ):
+            self.book(name, self.counts[name] - 1, "makes room for its new version")
         return self._free[resource] > before
 
     def _must_leave_gaps(self, name: str) -> bool:
@@ -201,4 +211,6 @@ def _reason(history: DemandHistory, limits: ScalingLimits, count: int) -> str:
     load = f"{sample.ongoing:.1f} requests in flight, at {history.load:.3g} per replica"
     if limits.latency_target_ms and sample.latency_ms > limits.latency_target_ms:
         return f"latency {sample.latency_ms:.0f} ms is over {limits.latency_target_ms:g} ms; {load}"
+    if history.demand > sample.ongoing / history.load:
+        return f"the KV cache is {sample.kv_pressure:.0%} full; {load}"
     return load

@@ -2,7 +2,8 @@
 
 Demand is requests in flight over the load that one replica should carry. A missed latency target
 lowers that load, and it recovers only slowly. So a replica that was added for latency is not
-removed as soon as it has done its job.
+removed as soon as it has done its job. Long prompts fill a replica's KV cache before its request
+slots, so demand is also at least the KV budgets that are in use.
 """
 
 import math
@@ -15,6 +16,7 @@ from deployments.settings import Settings
 
 _LOAD_AFTER_MISS = 0.75  # of the load at which the latency target was missed
 _LOAD_DOUBLES_S = 1800.0
+_KV_TARGET = 0.9  # the part of its KV budget that a replica should be using
 _KEEP_ABOVE = 0.8  # a replica goes only if the others would be no more than this full
 _MOST_GROWTH = 8  # times the running replicas: a backlog overstates the load that lasts
 _LONGEST_HOLD_S = 600.0
@@ -59,6 +61,12 @@ class LoadSample:
     latency_ms: float = 0.0  # 0 when idle
     unplaced: int = 0  # replicas for which Ray has found no room
     draining: int = 0  # replicas that were stopped and are finishing their requests
+    kv_pressure: float = 0.0  # a replica's KV in use over its budget; 1 or more while requests wait
+
+    def demand(self, load: float) -> float:
+        """In replicas, not rounded. More replicas than requests would help none of them."""
+        by_kv = min(self.running * self.kv_pressure / _KV_TARGET, self.ongoing)
+        return max(self.ongoing / load, by_kv)
 
     @property
     def has_requests(self) -> bool:
@@ -87,7 +95,7 @@ class DemandHistory:
     @property
     def demand(self) -> float:
         """In replicas, not rounded."""
-        return self.sample.ongoing / self.load
+        return self.sample.demand(self.load)
 
     def peak(self, window_s: float) -> float:
         return next(demand for at, demand in self.peaks if at >= self.seen_at - window_s)
@@ -114,7 +122,7 @@ def observe(
     if sample.running > history.sample.running and history.starting_since is not None:
         history = replace(history, start_s=now - history.starting_since, starting_since=None)
     load = _load(history, limits, sample, now, timing)
-    demand = sample.ongoing / load
+    demand = sample.demand(load)
     oldest = now - max(_LONGEST_HOLD_S, timing.downscale_delay_s, timing.settle_s)
 
     def since(start: float | None, holds: bool) -> float | None:

@@ -9,6 +9,7 @@ from ray.serve.autoscaling_policy import _apply_app_level_autoscaling_config
 from ray.serve.config import AutoscalingConfig, AutoscalingContext
 
 from serve_app import policy
+from serve_app.autoscaling import memory
 from serve_app.planning.nodes import described_cluster
 from serve_app.planning.planner import make_plan
 from tests.support.planning import GIB, spec
@@ -22,11 +23,16 @@ def plan(shelf):
     return make_plan({"a": model, "b": model}, described_cluster(1, 24 * GIB))
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_deploy(monkeypatch):
+    monkeypatch.setattr(memory, "_BY_APPLICATION", {})
+
+
 class Controller:
     def __init__(self, plan, fleet_policy):
         self.deployments = {**plan.models, "ingress": plan.ingress}
         self.replicas = {name: each.min_replicas for name, each in self.deployments.items()}
-        self.now = 1000.0
+        self.now, self.metrics = 1000.0, {}
         self.call = _apply_app_level_autoscaling_config(fleet_policy)
 
     def run(self, seconds, **ongoing):
@@ -48,7 +54,7 @@ class Controller:
             running_replicas=[],
             total_num_requests=ongoing,
             total_queued_requests=0,
-            aggregated_metrics={},
+            aggregated_metrics=self.metrics.get(name, {}),
             raw_metrics={},
             capacity_adjusted_min_replicas=config.min_replicas,
             capacity_adjusted_max_replicas=config.max_replicas,
@@ -62,20 +68,51 @@ class Controller:
 
 def test_serves_own_delays_do_not_hold_a_gpu_back(plan, monkeypatch):
     sent = []
-
-    def trade_news(app_name, changes):
-        sent.extend(changes)
-        return policy.ClusterNews(plan)
-
-    fleet_policy = policy.FleetPolicy()
-    monkeypatch.setattr(fleet_policy, "trade_news", trade_news)
-    controller = Controller(plan, fleet_policy)
+    controller = Controller(plan, informed_policy(plan, sent))
     assert controller.run(10, a=500) == {"a": 4, "b": 0, "ingress": 1}
     assert controller.run(25, b=500, ingress=500) == {"a": 0, "b": 4, "ingress": 2}
     assert ("a", 0, "gave a replica to b: it was spare") in sent
 
 
-def test_a_board_that_hangs_does_not_block_the_controller(plan, monkeypatch):
+def informed_policy(plan, sent=None):
+    def trade_news(app_name, changes):
+        (sent if sent is not None else []).extend(changes)
+        return policy.ClusterNews(plan)
+
+    fleet_policy = policy.FleetPolicy()
+    fleet_policy.trade_news = trade_news
+    return fleet_policy
+
+
+def test_a_deploy_does_not_reset_the_time_that_a_replica_has_been_spare(plan):
+    controller = Controller(plan, informed_policy(plan))
+    controller.run(10, a=500)
+    assert controller.run(45)["a"] == 4
+    controller.call = _apply_app_level_autoscaling_config(informed_policy(plan))
+    assert controller.run(25)["a"] == 0
+
+
+def test_a_full_kv_cache_adds_a_replica_unless_one_request_fills_it(plan):
+    sent = []
+    controller = Controller(plan, informed_policy(plan, sent))
+    assert controller.run(10, a=8)["a"] == 1
+    controller.metrics["a"] = {"kv_pressure": {"replica": 1.0}}
+    assert controller.run(10, a=1)["a"] == 1
+    assert controller.run(3, a=8)["a"] == 2
+    assert "the KV cache is 100% full" in sent[-1][2]
+
+
+def test_a_model_that_fills_the_gpu_makes_room_for_its_new_version(plan):
+    surging = plan.models["a"].model_copy(update={"rollout": "surge"})
+    plan = plan.model_copy(update={"models": plan.models | {"a": surging}})
+    fleet_policy = informed_policy(plan)
+    controller = Controller(plan, fleet_policy)
+    assert controller.run(10, a=500)["a"] == 4
+    fleet_policy.trade_news = lambda *_: policy.ClusterNews(plan, {"a": 1}, {"a": 4})
+    assert controller.run(25, a=500)["a"] == 3
+
+
+def test_a_stats_actor_that_hangs_does_not_block_the_controller(plan, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(policy, "_exchange", lambda *_: released.wait(60))
     try:
