@@ -7,7 +7,6 @@ from typing import Any
 
 import yaml
 from pydantic import Field, ValidationError, field_validator
-from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
 from deployments.errors import FleetError
 from deployments.settings import Settings, refuse_unknown_keys
@@ -22,7 +21,9 @@ FAST_PATH = {
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",  # a direct port would move on every restart
     "RAY_SERVE_PROXY_USE_GRPC": "1",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(256 * 2**20),
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "serve_app.http.front.guards",
 }
+HAPROXY_VARIABLE = "RAY_SERVE_ENABLE_HA_PROXY"
 POLICY = {"policy_function": "serve_app.policy:FleetPolicy"}
 
 
@@ -62,15 +63,28 @@ class FleetConfig(Settings):
     """How long a replica that is being stopped may finish its requests."""
     start_wait_s: float = Field(600, gt=0)
     """How long a request waits for a model that is starting, before it gets 503."""
+    deploy_id: str | None = None
+    """Any text. Change it to deploy an otherwise equal config again. `fleetserve apply` sets it."""
 
     @field_validator("models")
     @classmethod
     def _check_names(cls, models: dict[str, ModelSpec]) -> dict[str, ModelSpec]:
-        for name in models:
+        owners = {name: name for name in models}
+        for name, spec in models.items():
             if name == INGRESS:
                 raise ValueError(f"the name '{INGRESS}' is taken by the fleet's own deployment")
             if not re.fullmatch(r"[A-Za-z0-9][\w.:-]*", name, re.ASCII):
                 raise ValueError(f"the name '{name}' may hold only letters, digits and . _ : -")
+            for alias in spec.aliases:
+                if not re.fullmatch(r"[A-Za-z0-9][\w.:/@-]*", alias, re.ASCII):
+                    raise ValueError(
+                        f"the alias '{alias}' of '{name}' may hold only letters, digits and "
+                        ". _ : / @ -"
+                    )
+                if owners.setdefault(alias, name) != name:
+                    raise ValueError(
+                        f"the alias '{alias}' of '{name}' is taken by '{owners[alias]}'"
+                    )
         return models
 
 
@@ -93,6 +107,8 @@ def _explain(error: ValidationError, *outer_keys: str) -> ConfigError:
 
 def _check_serve_keys(document: dict[str, Any]) -> None:
     """Ray ignores a misspelt key of its own, and reports other mistakes only once it runs."""
+    from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
+
     try:
         refuse_unknown_keys(document, ServeDeploySchema.model_fields)
         refuse_unknown_keys(document.get("http_options"), HTTPOptionsSchema.model_fields)

@@ -11,6 +11,7 @@ applications:
         chat:
           kind: chat
           source: HuggingFaceTB/SmolLM2-360M-Instruct
+          dtype: bfloat16
           # replicas: {min: 0, max: 4}
           # latency_target_ms: 500
         reranker:
@@ -22,6 +23,9 @@ applications:
         gpt:
           kind: gpt
           source: openai-community/gpt2
+        # embedder:
+        #   kind: embedding
+        #   source: sentence-transformers/all-MiniLM-L6-v2
     # Shares the cluster among the models. Without it, each scales on its own queue alone.
     autoscaling_policy:
       policy_function: serve_app.policy:FleetPolicy
@@ -32,6 +36,21 @@ applications:
         RAY_SERVE_ENABLE_DIRECT_INGRESS: "0"
         RAY_SERVE_PROXY_USE_GRPC: "1"
         RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "268435456"
+        RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.http.front.guards
+        # HAProxy in place of Ray's Python proxy (Linux only). docs/access.md explains these.
+        RAY_SERVE_ENABLE_HA_PROXY: "1"
+        RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
+        RAY_SERVE_HAPROXY_METRICS_ENABLED: "0"
+        RAY_SERVE_HAPROXY_BALANCE_ALGORITHM: |
+          leastconn
+          timeout http-request 10s
+          option http-buffer-request
+          option http-ignore-probes
+          global
+          maxconn 16384
+          no strict-limits
+          nosplice
+          resolvers default
 # The same for Ray Serve's HTTP proxy. It counts only when Serve is first started.
 controller_options:
   runtime_env: {env_vars: *fast_path}

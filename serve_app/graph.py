@@ -1,72 +1,96 @@
-"""Builds the Ray Serve application: the ingress, and one autoscaling deployment per model."""
+"""Builds the Ray Serve application: the ingress, and one autoscaling deployment per model.
 
+Each deployment has a version of its own, so a deploy restarts only those that changed. What
+changes in place travels in `user_config`.
+"""
+
+import logging
 import math
 import pkgutil
-import time
 from typing import Any
 
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from deployments.kinds import KINDS
-from serve_app.config import INGRESS, FleetConfig, parse_args
+from serve_app import ray_private
+from serve_app.config import INGRESS, FleetConfig
+from serve_app.deploying.digests import CODE_DIGEST, digest
+from serve_app.deploying.table import FleetTable, RunningFleet, find_running, next_table
 from serve_app.ingress import Ingress
-from serve_app.planning.nodes import live_cluster
-from serve_app.planning.plan import ModelPlan
-from serve_app.planning.planner import make_plan
+from serve_app.planning.plan import Rollout
 from serve_app.telemetry.stats_actor import StatsClient
+
+logger = logging.getLogger("ray.serve")
 
 # A few requests wait inside the replica, so that a freed slot is refilled on the very next step.
 _OVERBOOKING = 1.25
-_SPARE_INGRESS_REQUESTS = 1024  # for probes and refusals while every queue is full
-_HASH_ROUTER = "ray.serve.experimental.consistent_hash_router:ConsistentHashRouter"
+# The ingress bounds each model's queue itself. Ray's one limit would let a flood fill them all.
+_INGRESS_REQUESTS = 100_000
+_ROUTER = "serve_app.routing.replica_router:ReplicaRouter"
+_ROLLOUTS: dict[Rollout, dict[str, Any]] = {
+    "surge": {"max_surge_percent": 1},  # rounded up to one replica
+    "rolling": {},
+    "all_at_once": {"rolling_update_percentage": 1.0},
+}
 
 
 def build(args: dict[str, Any]) -> serve.Application:
     """The `import_path` of a fleet's config."""
-    config = parse_args(args)
-    plan = make_plan(config.models, live_cluster(config.cluster))
-    models = {name: _bind_model(name, config, model) for name, model in plan.models.items()}
-    # The ingress bounds each model's queue itself. Ray's one limit would let a flood fill them all.
-    most_admitted = sum(
-        model.share.max_concurrency * model.max_replicas + config.models[name].max_queue
-        for name, model in plan.models.items()
-    )
+    try:
+        ray_private.pin_version(serve.deployment(Ingress), "a trial")
+        running, warning = find_running(args), None
+    except Exception as error:  # Serve's own version then applies, which no edit escapes
+        warning = (
+            "every deploy restarts the whole fleet, because Fleetserve does not know this version "
+            f"of Ray: {type(error).__name__}: {error}"
+        )
+        logger.warning(warning, exc_info=True)
+        running = RunningFleet({})
+    table = next_table(args, running).model_copy(update={"warning": warning})
+    models = {name: _bind_model(name, table) for name in table.plan.models}
+    plan, user_config = table.plan.ingress, table.model_dump(mode="json")
     ingress = serve.deployment(
         Ingress,
         name=INGRESS,
-        ray_actor_options=plan.ingress.actor_options(),
-        autoscaling_config=plan.ingress.autoscaling_config(),
-        max_ongoing_requests=most_admitted + _SPARE_INGRESS_REQUESTS,
-        **_lifecycle(config),
+        user_config=user_config,
+        ray_actor_options=plan.actor_options(),
+        autoscaling_config=plan.autoscaling_config(),
+        max_ongoing_requests=_INGRESS_REQUESTS,
+        **_lifecycle(table.config, "surge" if plan.max_replicas > 1 else "rolling"),
     )
-    return ingress.bind(config, plan, time.time(), models)
+    if not warning:
+        ray_private.pin_version(ingress, digest(CODE_DIGEST, table.config.cors_origins))
+    return ingress.bind(table, models)
 
 
-def _bind_model(name: str, config: FleetConfig, plan: ModelPlan) -> serve.Application:
-    kind, options = KINDS[plan.kind], _lifecycle(config)
-    if kind.routes_by_prefix and plan.max_replicas > 1:
-        options["request_router_config"] = RequestRouterConfig(
-            request_router_class=_HASH_ROUTER,  # type: ignore[arg-type]
-            request_router_kwargs={"num_fallback_replicas": plan.max_replicas - 1},
-        )
+def _bind_model(name: str, table: FleetTable) -> serve.Application:
+    spec, plan = table.config.models[name], table.plan.models[name]
     deployment = serve.deployment(
-        pkgutil.resolve_name(kind.deployment),
+        pkgutil.resolve_name(KINDS[plan.kind].deployment),
         name=name,
+        user_config={"spec": spec.model_dump(mode="json")},
         ray_actor_options=plan.actor_options(),
         autoscaling_config=plan.autoscaling_config(),
         max_ongoing_requests=math.ceil(plan.share.max_concurrency * _OVERBOOKING),
-        logging_config={"enable_access_log": False},  # the ingress logs each request
-        **options,
+        request_router_config=RequestRouterConfig(
+            request_router_class=_ROUTER,  # type: ignore[arg-type]
+            request_routing_stats_period_s=2,
+        ),
+        **_lifecycle(table.config, plan.rollout),
     )
+    if not table.warning:
+        ray_private.pin_version(deployment, plan.version)
     shares = (plan.share, *plan.fallback_shares)
-    return deployment.bind(name, config.models[name], shares, StatsClient().post_report)
+    return deployment.bind(name, spec, shares, StatsClient().post_report, version=plan.version)
 
 
-def _lifecycle(config: FleetConfig) -> dict[str, Any]:
+def _lifecycle(config: FleetConfig, rollout: Rollout) -> dict[str, Any]:
     return {
         "graceful_shutdown_timeout_s": config.drain_timeout_s,
         "graceful_shutdown_wait_loop_s": 0.5,
         "health_check_period_s": 5,
+        "logging_config": {"enable_access_log": False},  # the ingress writes its own
         "max_constructor_retry_count": 2,  # a replica retries transient errors itself
+        **_ROLLOUTS[rollout],
     }

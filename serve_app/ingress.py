@@ -1,29 +1,41 @@
 """The one deployment that speaks HTTP. It mounts every dialect, and loads no model."""
 
+import asyncio
 from collections.abc import Mapping
+from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from serve_app.config import FleetConfig
+from serve_app.config import ConfigError, FleetConfig
+from serve_app.deploying.stop_channel import obey_launcher
+from serve_app.deploying.table import FleetTable
 from serve_app.dialects import AT_ROOT, PER_MODEL
-from serve_app.http.app import create_app
-from serve_app.planning.plan import Plan
+from serve_app.http.app import apply_config, create_app
 from serve_app.routing.model_table import Fleet
 
 
 @serve.ingress()
 class Ingress:
     async def __init__(  # type: ignore[misc]
-        self,
-        config: FleetConfig,
-        plan: Plan,
-        planned_at: float,
-        handles: Mapping[str, DeploymentHandle],
+        self, table: FleetTable, handles: Mapping[str, DeploymentHandle]
     ) -> None:
-        self._api = build_api(config)
-        self._api.state.fleet = Fleet(config, plan, planned_at, handles)
+        self._api = build_api(table.config)
+        self._fleet = self._api.state.fleet = fleet = Fleet(table, handles)
+        self._stopping = asyncio.create_task(
+            obey_launcher(fleet.stop_admitting, fleet.abort, fleet.count_in_flight)
+        )
+
+    async def reconfigure(self, user_config: Mapping[str, Any]) -> None:
+        """Serve calls this after the constructor and on each deploy. Raising would end it."""
+        table = FleetTable.model_validate(user_config)
+        try:
+            apply_config(self._api, table.config)
+        except ConfigError as error:
+            refusal = table.refusal or f"the keys and clients stay as they were: {error}"
+            table = table.model_copy(update={"refusal": refusal})
+        self._fleet.update(table)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api

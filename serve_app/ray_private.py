@@ -65,12 +65,35 @@ def pin_version(deployment: Any, version: str) -> None:
     deployment._deployment_config = pinned
 
 
+def handle_for(deployment: str) -> Any:
+    """A handle within this replica's application. It neither blocks nor needs the deployment."""
+    from ray import serve
+
+    return serve.get_deployment_handle(deployment, _check_exists=False)
+
+
 def application_configs() -> dict[str, dict[str, Any]]:
     """The config that was last deployed for each application, even while it is being built."""
-    applications = ray.get(
-        _controller().get_serve_instance_details.remote(), timeout=_CONTROLLER_TIMEOUT_S
-    )["applications"]
+    applications = _serve_details()["applications"]
     return {name: each.get("deployed_app_config") or {} for name, each in applications.items()}
+
+
+def redeploy(app_name: str, deploy_id: str | None, new_deploy_id: str) -> None:
+    """Deploy Serve's whole config again with one application's `args.deploy_id` replaced."""
+    from ray.serve.schema import ServeDeploySchema
+
+    details = _serve_details()
+    configs = {
+        name: app.get("deployed_app_config") for name, app in details["applications"].items()
+    }
+    is_settled = details["applications"][app_name]["deployments"]  # no other build is under way
+    if is_settled and (args := configs[app_name]["args"]).get("deploy_id") == deploy_id:
+        args["deploy_id"] = new_deploy_id
+        config = ServeDeploySchema(
+            applications=list(filter(None, configs.values())),
+            target_capacity=details.get("target_capacity"),
+        )
+        ray.get(_controller().apply_config.remote(config), timeout=_CONTROLLER_TIMEOUT_S)
 
 
 def user_config(app_name: str, deployment: str) -> Any:
@@ -87,6 +110,10 @@ class DeploymentState:
     status: str
     message: str
     versions: tuple[str | None, ...]  # that its running replicas report
+
+    @property
+    def has_failed(self) -> bool:
+        return self.status in ("DEPLOY_FAILED", "UNHEALTHY")
 
 
 def deployment_states(app_name: str) -> dict[str, DeploymentState]:
@@ -105,6 +132,11 @@ def deployment_states(app_name: str) -> dict[str, DeploymentState]:
             versions = tuple(each.replica_metadata.get("version") for each in replicas[name])
             states[name] = DeploymentState(info.status.value, info.message, versions)
     return states
+
+
+def _serve_details() -> dict[str, Any]:
+    asked = _controller().get_serve_instance_details.remote()
+    return ray.get(asked, timeout=_CONTROLLER_TIMEOUT_S)
 
 
 def _controller() -> Any:

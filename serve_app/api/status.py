@@ -14,7 +14,9 @@ from deployments.model_info import ModelInfo
 from serve_app.config import INGRESS
 from serve_app.http.dialect import dialect, fleet_of, model_for
 from serve_app.http.errors import Json
-from serve_app.routing.model_table import Fleet, ModelHealth, hide_paths, public_source
+from serve_app.planning.plan import ModelPlan
+from serve_app.routing.health import FleetHealth, ModelHealth, hide_paths
+from serve_app.routing.model_table import Fleet, public_source
 from serve_app.routing.router import Model
 from serve_app.telemetry.stats_actor import ModelView
 
@@ -41,26 +43,31 @@ async def live() -> Json:
     return Json({"status": "alive"})
 
 
+@probes.get("/ready")
+async def ready(request: Request) -> Json:
+    """200 while any model can serve. For a load balancer."""
+    fleet = fleet_of(request)
+    if fleet.is_stopping:
+        return Json({"status": "stopping"}, 503)
+    can_serve = any(state.can_serve for state in (await fleet.healths()).values())
+    return Json({"status": "ready" if can_serve else "unavailable"}, 200 if can_serve else 503)
+
+
 @probes.get("/health")
 async def health(request: Request) -> Json:
     """200 once every model has its minimum of warmed-up replicas, and 503 until then."""
     fleet = fleet_of(request)
-    healths, views = await fleet.healths(), await _views_if_any(fleet, list(fleet.models))
+    views = await _views_if_any(fleet, list(fleet.models))
+    found = await fleet.health()
     models = {}
-    for name, state in healths.items():
-        info = views[name].info if name in views else ModelInfo()
-        planned = fleet.models[name].plan.backend if name in fleet.models else None
-        notes = {"error": state.error, "fallback_reason": info.fallback_reason}
-        models[name] = {
-            "status": state.status,
-            "backend": info.backend or planned,
-            "replicas": state.replicas,
-            **{key: hide_paths(text) for key, text in notes.items() if text},
-        }
-    ready = all(state.ready for state in healths.values())
-    failed = any(state.status == "failed" for state in healths.values())
+    for name, state in found.models.items():
+        serving = found.serving.get(name)
+        models[name] = _model_state(state, serving and serving.plan, views.get(name))
+    ready = all(state.ready for state in found.models.values())
+    failed = any(state.status == "failed" for state in found.models.values())
     status = "healthy" if ready else "degraded" if failed else "starting"
-    return Json({"status": status, "model_loaded": ready, "models": models}, 200 if ready else 503)
+    body = {"status": status, "model_loaded": ready, "models": models}
+    return Json(body | _problems(request, found), 200 if ready else 503)
 
 
 @probes.get("/")
@@ -78,19 +85,24 @@ async def describe(request: Request) -> Response:
 async def plan(request: Request) -> Json:
     """The plan, with each model's current replicas, load, latency and last scaling decision."""
     fleet = fleet_of(request)
-    healths, views = await fleet.healths(), await _views_if_any(fleet, [*fleet.models, INGRESS])
-    document = fleet.plan.model_dump(mode="json")
-    document["failed"] = {name: each.error for name, each in healths.items() if each.error}
-    document["dashboard_url"] = fleet.dashboard_url
-    document["scalings"] = [asdict(scaling) for scaling in await fleet.latest_scalings()]
+    views = await _views_if_any(fleet, [*fleet.models, INGRESS])
+    scalings = await fleet.latest_scalings()
+    found = await fleet.health()
+    serving = {name: version.plan for name, version in found.serving.items()}
+    document = found.table.plan.model_copy(update={"models": serving}).model_dump(mode="json")
+    document["failed"] = {name: each.error for name, each in found.models.items() if each.error}
+    document["dashboard_url"] = found.table.config.dashboard_url
+    document["deploy_id"] = found.table.deploy_id
+    document["scalings"] = [asdict(scaling) for scaling in scalings]
     for name, entry in document["models"].items():
-        entry |= {"status": healths[name].status, "replicas": healths[name].replicas}
+        entry |= _model_state(found.models[name], serving[name], views.get(name))
+        entry["aliases"] = found.table.config.models[name].aliases
         if view := views.get(name):
-            entry |= {"backend": view.info.backend or entry["backend"], "load": _load(view)}
-    for name, view in views.items():
-        entry = document["ingress"] if name == INGRESS else document["models"][name]
-        entry["last_scaling"] = view.last_scaling and asdict(view.last_scaling)
-    return Json(document)
+            entry["load"] = _load(view)
+    for name, entry in {**document["models"], INGRESS: document["ingress"]}.items():
+        if view := views.get(name):
+            entry["last_scaling"] = view.last_scaling and asdict(view.last_scaling)
+    return Json(document | _problems(request, found))
 
 
 @routes.get("/models/{name}/")
@@ -140,6 +152,38 @@ async def _views_if_any(fleet: Fleet, names: list[str]) -> dict[str, ModelView]:
         return dict(zip(names, await fleet.views(names), strict=True))
     except Unavailable:
         return {}
+
+
+def _model_state(
+    state: ModelHealth, plan: ModelPlan | None, view: ModelView | None
+) -> dict[str, Any]:
+    """What its replicas report, and until they do, what the plan expects."""
+    info = view.info if view else ModelInfo()
+    is_asleep = state.status == "healthy" and view and view.activity.asleep >= state.replicas
+    entry: dict[str, Any] = {
+        "status": "asleep" if is_asleep else state.status,
+        "backend": info.backend or (plan and plan.backend),
+        "replicas": state.replicas,
+    }
+    reasons = {"error": state.error, "update_error": state.update_error}
+    reasons["fallback_reason"] = info.fallback_reason
+    for key in ("batches", "kernels", "reply_format"):
+        source = info if key in info else plan
+        if (value := getattr(source, key, None)) is not None:
+            entry[key], reasons[f"{key}_reason"] = value, getattr(source, f"{key}_reason")
+    if state.is_updating:
+        entry["updating"] = True
+    return entry | {key: hide_paths(text) for key, text in reasons.items() if text}
+
+
+def _problems(request: Request, found: FleetHealth) -> dict[str, str]:
+    """What the operator should know of a fleet that may be serving well."""
+    problems = {
+        "deploy_error": found.deploy_error,
+        "keys_error": request.app.state.keys.problem,
+        "warning": found.table.warning,
+    }
+    return {key: hide_paths(text) for key, text in problems.items() if text}
 
 
 def _capacity(model: Model, state: ModelHealth) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
@@ -14,30 +15,89 @@ from rich.markup import escape
 from deployments.errors import FleetError
 from deployments.settings import Bytes
 
-app = typer.Typer(
-    help="One URL in front of a mixed fleet of models.", no_args_is_help=True, add_completion=False
-)
+app = typer.Typer(no_args_is_help=True, add_completion=False)
 console = Console(highlight=False, soft_wrap=True)
 
 DEFAULT_CONFIG = Path(__file__).parents[1] / "default_config.yaml"
 Config = Annotated[
     Path | None, typer.Argument(help="By default ./config.yaml, or without one the default fleet.")
 ]
+Port = Annotated[int | None, typer.Option(min=1, max=65535, help="Of the API.")]
 Url = Annotated[str, typer.Argument(help="The fleet's API.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="FLEETSERVE_API_KEY", help="If it needs one.")]
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"fleetserve {version('fleetserve')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """One URL in front of a mixed fleet of models."""
+
+
 @app.command()
 def up(
-    config: Config = None,
-    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Of the API.")] = None,
+    config: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[CONFIG | MODEL...]",
+            help="A config, or models by hub id or path. By default ./config.yaml, or without one "
+            "the default fleet.",
+        ),
+    ] = None,
+    port: Port = None,
+    host: Annotated[str | None, typer.Option(help="The address that the API listens on.")] = None,
 ) -> None:
     """Start a private local Ray and serve the fleet on it, until Ctrl-C."""
+    from serve_app.cli.model_arguments import document_of, is_config
     from serve_app.config import read_document
     from serve_app.local import launcher
 
+    words, path = config or [], None
     with _reporting_errors():
-        launcher.up(read_document(_or_default(config)), port, console)
+        if not words or (len(words) == 1 and is_config(words[0])):
+            path = _or_default(Path(words[0]) if words else None).expanduser()
+        document = read_document(path) if path else document_of(words)
+        if host:
+            document["http_options"] = (document.get("http_options") or {}) | {"host": host}
+        launcher.up(document, port, console, path and path.resolve())
+
+
+@app.command()
+def apply(
+    config: Annotated[Path, typer.Argument()] = Path("config.yaml"), port: Port = None
+) -> None:
+    """Send an edited config to the running local fleet, and follow it until it is done."""
+    from serve_app.cli.plan_view import render_changes
+    from serve_app.config import read_document, with_defaults
+    from serve_app.local import apply as local
+    from serve_app.local.launch_record import find_launch
+
+    path = config.expanduser()
+    with _reporting_errors():
+        document = read_document(path)
+        fleet = find_launch(path.resolve(), with_defaults(document)["http_options"]["port"], port)
+        with console.status(f"Changing the fleet at {fleet.url}"):
+            local.apply(document, fleet, lambda changes: console.print(render_changes(changes)))
+    console.print("Applied.")
+
+
+@app.command()
+def doctor() -> None:
+    """Check whether this machine can serve, and name the remedy for each problem."""
+    from serve_app.local.doctor import report
+
+    raise typer.Exit(report(console))
 
 
 @app.command()
@@ -66,28 +126,43 @@ def plan(
     gpus: Annotated[int | None, typer.Option(min=0, help="Plan for this many GPUs.")] = None,
     gpu_memory: Annotated[str | None, typer.Option(help="Of each, such as 24GiB.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Say what a deploy would change in this fleet."),
+    ] = None,
+    api_key: ApiKey = None,
 ) -> None:
     """Print what each model would get, without loading any weights."""
-    from serve_app.cli.plan_view import render_plan
+    from serve_app.cli.plan_against import plan_against
+    from serve_app.cli.plan_view import render_changes, render_plan
+    from serve_app.cli.status_view import fetch_plan
     from serve_app.config import fleet_application, parse_args, read_document
     from serve_app.planning import nodes
     from serve_app.planning.planner import make_plan
 
     if bool(gpus) != bool(gpu_memory):
         raise typer.BadParameter("--gpus and --gpu-memory go together")
+    if against and gpus is not None:
+        raise typer.BadParameter("--against plans for that fleet's own GPUs: leave out --gpus")
     with _reporting_errors():
-        fleet = parse_args(fleet_application(read_document(_or_default(config)))["args"])
-        if gpus is not None:
-            cluster = nodes.described_cluster(gpus, _parse_size(gpu_memory) if gpu_memory else 0)
+        application = fleet_application(read_document(_or_default(config)))
+        fleet, changes = parse_args(application["args"]), None
+        if against:
+            made, changes = plan_against(application, fetch_plan(against, api_key))
+        elif gpus is not None:
+            memory_bytes = _parse_size(gpu_memory) if gpu_memory else 0
+            made = make_plan(fleet.models, nodes.described_cluster(gpus, memory_bytes))
+        elif fleet.cluster:
+            made = make_plan(fleet.models, nodes.declared_cluster(fleet.cluster))
         else:
-            cluster = (
-                nodes.declared_cluster(fleet.cluster) if fleet.cluster else nodes.local_cluster()
-            )
-        made = make_plan(fleet.models, cluster)
+            made = make_plan(fleet.models, nodes.local_cluster())
     if as_json:
-        typer.echo(made.model_dump_json(indent=2))
+        extra = {} if changes is None else {"changes": {n: vars(c) for n, c in changes.items()}}
+        typer.echo(json.dumps(made.model_dump(mode="json") | extra, indent=2))
     else:
         console.print(render_plan(made), soft_wrap=False)
+        if changes:
+            console.print("", render_changes(changes), soft_wrap=False)
     raise typer.Exit(1 if made.failed else 0)
 
 

@@ -8,11 +8,19 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from serve_app.deploying.changes import ModelChange
 from serve_app.planning.model_needs import gib
 from serve_app.planning.plan import ModelPlan, Plan, PoolPlan
 
 _BAR_COLUMNS = 56
 _COLOURS = ("cyan", "green", "yellow", "magenta", "blue", "red")
+_ACTION_STYLES = {
+    "start": "green",
+    "restart": "yellow",
+    "update": "cyan",
+    "stay": "dim",
+    "go": "red",
+}
 
 
 def render_plan(plan: Plan) -> RenderableType:
@@ -23,8 +31,19 @@ def render_plan(plan: Plan) -> RenderableType:
         parts += _picture(pool, models, colours)
     for name, model in plan.models.items():
         parts += [Text(f"{name}: {note}", "yellow") for note in model.notes]
+        if model.batches is False:
+            parts.append(
+                Text(f"{name}: runs one request at a time: {model.batches_reason}", "yellow")
+            )
     parts += [Text(f"{name} cannot load: {why}", "red") for name, why in plan.failed.items()]
     return Group(*parts)
+
+
+def render_changes(changes: Mapping[str, ModelChange]) -> RenderableType:
+    table = Table("Model", "Change", "", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for name, change in changes.items():
+        table.add_row(name, Text(change.action, _ACTION_STYLES[change.action]), change.detail)
+    return table
 
 
 def _table(plan: Plan, colours: Mapping[str, str]) -> Table:
@@ -36,7 +55,7 @@ def _table(plan: Plan, colours: Mapping[str, str]) -> Table:
     for name, model in plan.models.items():
         table.add_row(
             Text(name, colours[name]),
-            model.backend,
+            model.backend + (f"\n{model.kernels} kernels" if model.kernels else ""),
             model.share.device,
             f"{model.num_gpus:g}",
             f"{model.num_cpus:.3g}",

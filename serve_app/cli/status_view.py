@@ -23,12 +23,27 @@ def fetch_plan(url: str, api_key: str | None) -> dict[str, Any]:
         raise FleetError(f"no fleet answers at {url}: {str(error).splitlines()[0]}") from None
 
 
+def list_problems(plan: dict[str, Any]) -> list[str]:
+    problems = [f"{name} cannot load: {why}" for name, why in plan["failed"].items()]
+    for name, model in plan["models"].items():
+        if why := model.get("update_error"):
+            problems.append(
+                f"{name} serves its old version, because the new one cannot load: {why}"
+            )
+    leads = {
+        "deploy_error": "The latest deploy failed",
+        "keys_error": "The old keys still apply",
+        "warning": "Warning",
+    }
+    return problems + [f"{lead}: {plan[key]}" for key, lead in leads.items() if plan.get(key)]
+
+
 def render_status(plan: dict[str, Any]) -> RenderableType:
     figures = ("Replicas", "Running", "Queued", "Tokens/s", "p50 ms", "p90 ms", "Errors")
     table = Table(
         "Model", "Status", *figures, box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1)
     )
-    notes = [Text(f"{name} cannot load: {why}", "red") for name, why in plan["failed"].items()]
+    notes = [Text(problem, "red") for problem in list_problems(plan)]
     for name, model in plan["models"].items():
         load = model.get("load", {})
         queued = max(0, load.get("in_flight", 0) - load.get("running", 0))
@@ -36,7 +51,8 @@ def render_status(plan: dict[str, Any]) -> RenderableType:
         values += map(load.get, ("tokens_per_s", "latency_p50_ms", "latency_p90_ms", "errors"))
         replicas = f"{model['replicas']} ({model['min_replicas']}-{model['max_replicas']})"
         cells = ("-" if value is None else f"{value:.0f}" for value in values)
-        table.add_row(name, model["status"], replicas, *cells)
+        status = model["status"] + (", updating" if model.get("updating") else "")
+        table.add_row(name, status, replicas, *cells)
     for name, each in {**plan["models"], "ingress": plan["ingress"]}.items():
         if change := each.get("last_scaling"):
             when = time.strftime("%H:%M:%S", time.localtime(change["at"]))

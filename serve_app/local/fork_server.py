@@ -18,32 +18,37 @@ import threading
 import traceback
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import cast
 
 from deployments.kinds import KINDS
 from deployments.sizing.backend_descriptor import descriptor_of
+from deployments.specs import Task
 from serve_app.planning.plan import Plan
 
 _IN_EVERY_FLEET = ("ray.serve", "serve_app.graph", "serve_app.policy")
-# transformers imports these only when it loads its first model.
-_LATE_IMPORTS = {"transformers": ("transformers.modeling_utils", "transformers.modeling_layers")}
 
 
 def modules_for(plan: Plan) -> list[str]:
     """What the replicas of a plan will import, except runtimes that may start threads."""
-    names = []
+    loaders, others = [], ["torch"] if plan.models else []
     for model in plan.models.values():
-        kind, backend = KINDS[model.kind], descriptor_of(model.backend)
-        names += ["torch", kind.deployment.partition(":")[0]]
-        if backend.gpu_owner == "torch":
-            names.append(backend.loader(kind.spec.task))
-    return list(dict.fromkeys(names))
+        kind = KINDS[model.kind]
+        others.append(kind.deployment.partition(":")[0])
+        if descriptor_of(model.backend).gpu_owner == "torch":
+            loaders.append(f"{model.backend}:{kind.spec.task}")
+    return list(dict.fromkeys(loaders + others))
 
 
 def _preload(names: Iterable[str]) -> None:
+    """Each is a module, or `backend:task` for that backend's loader."""
     gc.disable()  # an import makes almost no garbage, and every collection scans all of it
     for name in names:
         try:
-            importlib.import_module(name)
+            backend, _, task = name.partition(":")
+            if task:
+                descriptor_of(backend).import_loader(cast(Task, task))
+            else:
+                importlib.import_module(name)
         except Exception:  # the worker that needs it fails again, and reports it
             traceback.print_exc()
     gc.freeze()  # so that a worker's collections do not copy the shared pages
@@ -59,7 +64,6 @@ def _serve(listener: socket.socket) -> socket.socket | None:
                 return None
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an import may wait for a subprocess
             _preload(line.split())
-            _preload(n for key, late in _LATE_IMPORTS.items() if key in sys.modules for n in late)
             signal.signal(signal.SIGCHLD, signal.SIG_IGN)
             continue
         stub, _ = listener.accept()

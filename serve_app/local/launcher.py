@@ -2,10 +2,10 @@
 
 import json
 import os
-import re
 import signal
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -16,15 +16,23 @@ from deployments import hardware
 from deployments.errors import FleetError, LoadError
 from deployments.kinds import KINDS
 from deployments.sources import Source
-from serve_app.config import INGRESS, FleetConfig, fleet_application, parse_args, with_defaults
+from serve_app.config import (
+    HAPROXY_VARIABLE,
+    INGRESS,
+    FleetConfig,
+    fleet_application,
+    parse_args,
+    with_defaults,
+)
+from serve_app.deploying.failures import last_error, load_failure
 from serve_app.http.auth import OPEN_WARNING, ApiKeys, is_loopback
-from serve_app.local import haproxy
+from serve_app.local import doctor, haproxy
 from serve_app.local.fork_server import modules_for
+from serve_app.local.launch_record import LaunchRecord
 from serve_app.local.local_ray import LocalRay
 from serve_app.local.machine import HOST, LaunchError, claim_port
 from serve_app.planning.nodes import local_cluster
 from serve_app.planning.planner import make_plan
-from serve_app.routing.model_table import load_failure
 
 _USUAL_DASHBOARD_PORT = 8265
 _WATCH_PERIOD_S = 10
@@ -36,12 +44,14 @@ class _Terminated(KeyboardInterrupt):
     """SIGTERM, which lets open requests finish."""
 
 
-def up(document: dict[str, Any], port: int | None, console: Console) -> None:
+def up(
+    document: dict[str, Any], port: int | None, console: Console, path: Path | None = None
+) -> None:
     """Serve until Ctrl-C or SIGTERM. Raises a FleetError if the fleet cannot serve at all."""
     for number in _STOP_SIGNALS:
         signal.signal(number, _stop_at_once)
     with suppress(KeyboardInterrupt), ExitStack() as held:
-        _Launch(with_defaults(document, port), console).run(held)
+        _Launch(with_defaults(document, port), console, path).run(held)
     console.print("Stopped.")
 
 
@@ -61,8 +71,8 @@ def _ignore_signals() -> None:
 
 
 class _Launch:
-    def __init__(self, document: dict[str, Any], console: Console) -> None:
-        self._document = document
+    def __init__(self, document: dict[str, Any], console: Console, path: Path | None) -> None:
+        self._document, self._path = document, path
         self._console = console
         application = fleet_application(document)
         self._app_name = application.get("name", "default")
@@ -73,6 +83,8 @@ class _Launch:
         self._url = f"http://{f'[{host}]' if ':' in host else host}:{self._port}{prefix}"
         self._env_vars = application["runtime_env"]["env_vars"]
         self._keys = ApiKeys(self._config, os.environ | self._env_vars)
+        self._drain_timeout_s = self._config.drain_timeout_s
+        self._is_serving = False
         self._ready: set[str] = set()
         self._failed: set[str] = set()
 
@@ -83,12 +95,16 @@ class _Launch:
         if not self._keys and not is_loopback(self._host):
             self._console.print(f"[yellow]Warning:[/] {OPEN_WARNING}")
         is_taken = claim_port(HOST, _USUAL_DASHBOARD_PORT, held)
-        if obstacle := haproxy.obstacle(self._host):
+        obstacle = haproxy.obstacle(self._host)
+        if os.environ.get(HAPROXY_VARIABLE) == "0":
+            obstacle = f"{HAPROXY_VARIABLE} is 0"
+        if obstacle:
             self._console.print(f"[dim]Using Ray's slower HTTP proxy: {escape(obstacle)}[/]")
+        overrides = {HAPROXY_VARIABLE: "0"} if obstacle else {}
         with LocalRay(
             dashboard_port=0 if is_taken else _USUAL_DASHBOARD_PORT,
             with_haproxy=not obstacle,
-            env_vars=self._env_vars,
+            env_vars=self._env_vars | overrides,
             wait=False,
         ) as ray:
             try:
@@ -96,19 +112,29 @@ class _Launch:
             except FleetError:
                 ray.keeps_logs = False  # the fault is the config's
                 raise
-            self._start(ray)
+            self._start(ray, overrides)
             self._serve(ray)
 
-    def _start(self, ray: LocalRay) -> None:
+    def _start(self, ray: LocalRay, env_vars: dict[str, str]) -> None:
         self._console.print("Starting Ray")
-        fleet_application(self._document)["args"].setdefault("dashboard_url", ray.dashboard_url)
-        ray.deploy(self._document)
+        record = LaunchRecord(
+            config_path=self._path,
+            url=self._url,
+            app_name=self._app_name,
+            http_options=self._document["http_options"],
+            dashboard_url=ray.dashboard_url,
+            token_path=ray.token_path,
+            env_vars=env_vars,
+        )
+        record.save()
+        ray.deploy(record.adapt(self._document))
         with self._console.status("") as spinner:
             while loading := self._look(ray) or ([] if self._answers() else [INGRESS]):
                 spinner.update(f"Loading {', '.join(loading)}")
                 time.sleep(0.5)
 
     def _serve(self, ray: LocalRay) -> None:
+        self._is_serving = True
         try:
             signal.signal(signal.SIGTERM, _stop_after_draining)
             self._announce(ray)
@@ -117,15 +143,17 @@ class _Launch:
                 self._look(ray)
         except _Terminated:
             self._console.print("Finishing the open requests. Another signal stops at once.")
-            ray.ingresses.drain(self._config.drain_timeout_s)
+            ray.ingresses.drain(self._drain_timeout_s)
         finally:
             _ignore_signals()
             ray.ingresses.abort(_ABORT_TIMEOUT_S)
 
     def _plan_and_fetch(self, ray: LocalRay) -> None:
         """While Ray starts. Here the user sees the downloads, and a refusal comes at once."""
+        for line in doctor.quick_warnings():
+            self._console.print(f"[yellow]Warning:[/] {escape(line)}")
         plan = make_plan(self._config.models, local_cluster())
-        if not hardware.gpu_memory_bytes():  # a runtime's import may open a CUDA context
+        if not hardware.gpus():  # a runtime's import may open a CUDA context
             ray.preload(modules_for(plan))
         for name, cause in plan.failed.items():
             self._fail(name, cause)
@@ -148,8 +176,11 @@ class _Launch:
         if application is None:
             return [INGRESS]
         deployments = application["deployments"]
-        if application["status"] == "DEPLOY_FAILED" and not deployments:
-            raise LaunchError(f"the fleet cannot be built: {_last_error(application['message'])}")
+        if application["status"] == "DEPLOY_FAILED" and not deployments and not self._is_serving:
+            raise LaunchError(f"the fleet cannot be built: {last_error(application['message'])}")
+        if ingress := deployments.get(INGRESS):  # `fleetserve apply` may have changed it
+            args = ingress["deployment_config"]["user_config"]["config"]
+            self._drain_timeout_s = args["drain_timeout_s"]
         for name, deployment in deployments.items():
             if cause := load_failure(deployment["status"], deployment["message"]):
                 if deployment["status"] in ("DEPLOY_FAILED", "UNHEALTHY"):
@@ -159,7 +190,8 @@ class _Launch:
                 if name != INGRESS:
                     state = "is loaded" if deployment["replicas"] else "starts on its first request"
                     self._console.print(f"[green]✓[/] {name} {state}")
-        self._check_any_left()
+        if not self._is_serving:  # later, a deploy can mend it
+            self._check_any_left()
         starting = [name for name in deployments if name not in self._ready | self._failed]
         return starting if deployments else [INGRESS]
 
@@ -193,7 +225,3 @@ class _Launch:
             curl = f"curl -N {self._url}{route}{key} -H 'Content-Type: application/json'"
             lines.append(escape(f"\nTry: {curl} -d '{json.dumps(body)}'"))
         self._console.print("\n".join(lines))
-
-
-def _last_error(traceback: str) -> str:
-    return re.split(r"^[\w.]+Error: ", traceback, flags=re.MULTILINE)[-1].strip()

@@ -26,6 +26,8 @@ from serve_app.local.machine import LaunchError as LaunchError
 from serve_app.local.machine import end_session, start_session
 from serve_app.local.machine import free_port as free_port
 
+FOLDERS = Path("/tmp")  # TMPDIR can be too long for the socket paths that Ray puts in it
+FOLDER_PREFIX = "fleetserve-"
 _LOCAL_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",  # a report is sent even when they are off
@@ -92,23 +94,19 @@ class LocalRay:
         self._nodes: list[subprocess.Popen[bytes]] = []
         self.address = f"{HOST}:{free_port()}"
         self.dashboard_url = f"http://{HOST}:{self._dashboard_port}"
-        # Not under TMPDIR, which can be too long for the socket paths that Ray puts in it.
-        self.folder = Path(tempfile.mkdtemp(prefix="fleetserve-", dir="/tmp"))
+        self.folder = Path(tempfile.mkdtemp(prefix=FOLDER_PREFIX, dir=FOLDERS))
         self.logs = self.folder / "session_latest" / "logs"
         self.token_path = self.folder / "token"
         self.token_path.write_text(token := secrets.token_hex(32))
-        self.dashboard = httpx.Client(
-            base_url=self.dashboard_url,
-            headers={"Authorization": f"Bearer {token}"},
-            timeout=60,
-            trust_env=False,
-        )
+        self.dashboard = dashboard_client(self.dashboard_url, token)
         # Finding this file in its home stops the dashboard from probing cloud metadata addresses.
         (self.folder / "ray_bootstrap_config.yaml").write_text("{}")
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith(("RAY_AUTH", "RAY_API"))
         }
-        proxy = haproxy.environment(self.folder, free_port) if with_haproxy else {}
+        proxy = (haproxy.environment if with_haproxy else haproxy.private_names)(
+            self.folder, free_port
+        )
         self.env = _user_folders() | _FOR_ONE_MACHINE | proxy | inherited | _LOCAL_ONLY
         self.env |= {
             "HOME": str(self.folder),
@@ -228,6 +226,11 @@ class LocalRay:
             raise LaunchError("\n".join([f"Ray has exited. Its logs are in {self.logs}", *tail]))
 
 
+def dashboard_client(url: str, token: str) -> httpx.Client:
+    headers = {"Authorization": f"Bearer {token}"}
+    return httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False)
+
+
 def put_config(dashboard: httpx.Client, document: dict[str, Any]) -> None:
     """The request that `serve deploy` makes, without that command's seconds of imports."""
     try:
@@ -243,8 +246,10 @@ def put_config(dashboard: httpx.Client, document: dict[str, Any]) -> None:
 
 def _user_folders() -> dict[str, str]:
     """Caches and installs that would otherwise be looked for in the private home."""
+    cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
     return {
         "HF_HOME": hub.HF_HOME,
-        "XDG_CACHE_HOME": str(Path.home() / ".cache"),
+        "XDG_CACHE_HOME": cache,
+        "TRITON_CACHE_DIR": str(Path(cache, "fleetserve", "triton")),
         "PYTHONUSERBASE": site.getuserbase(),
     }

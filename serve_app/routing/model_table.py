@@ -1,14 +1,14 @@
-"""The ingress's view of the whole fleet: which model a request means, and how each is doing."""
+"""The ingress's view of the whole fleet: which model a request means, and how each is doing.
+
+A deploy changes it in place. `config`, `plan`, `specs` and `models` are then bound anew.
+"""
 
 import asyncio
 import logging
-import re
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any, Literal
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
@@ -16,12 +16,14 @@ from ray.serve.handle import DeploymentHandle
 from deployments.errors import InvalidRequest, Unavailable, UnknownModel
 from deployments.kinds import KINDS, kinds_of
 from deployments.specs import Kind, ModelSpec
-from serve_app.config import FleetConfig
-from serve_app.planning.plan import Plan
+from serve_app import ray_private
+from serve_app.deploying import kuberay
+from serve_app.deploying.table import FleetTable, ModelVersion
+from serve_app.routing.health import FleetHealth, ModelHealth, read_health
 from serve_app.routing.router import Model
 from serve_app.telemetry.stats_actor import ModelView, Scaling, StatsClient
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("ray.serve")
 
 GENERATIVE = kinds_of("generate")
 _POST_PERIOD_S = 1.0
@@ -31,56 +33,57 @@ _QUEUEING_MAX_AGE_S = 3
 _IN_USE_MAX_AGE_S = 30
 
 
-@dataclass(frozen=True)
-class ModelHealth:
-    """`idle` is a model that may have no replicas, and has none."""
-
-    status: Literal["healthy", "idle", "starting", "failed"]
-    replicas: int = 0
-    error: str | None = None
-
-    @property
-    def ready(self) -> bool:
-        return self.status in ("healthy", "idle")
-
-
 class Fleet:
-    def __init__(
-        self,
-        config: FleetConfig,
-        plan: Plan,
-        planned_at: float,
-        handles: Mapping[str, DeploymentHandle],
-    ) -> None:
-        self.specs = config.models
-        self.plan = plan
-        self.dashboard_url = config.dashboard_url
+    def __init__(self, table: FleetTable, handles: Mapping[str, DeploymentHandle]) -> None:
         self.started_at = time.time()
-        self.models = {
-            name: Model(name, self.specs[name], plan.models[name], handle)
-            for name, handle in handles.items()
-        }
-        self._planned_at = planned_at
+        self.is_stopping = False
+        self.models: dict[str, Model] = {}
+        self._handles = dict(handles)
+        self._aliases: dict[str, str] = {}
+        self._warming: set[str] = set()  # added by a deploy, and not yet able to serve
         self._context = serve.get_replica_context()
         self._stats = StatsClient()
-        self._healths: asyncio.Task[dict[str, ModelHealth]] | None = None
-        self._healths_s = 0.0
+        self._health: FleetHealth | None = None
+        self._reading: asyncio.Task[None] | None = None
+        self._read_s = 0.0
+        self.config = table.config
+        self.update(table)
         self._posting = asyncio.create_task(self._keep_posting())
 
+    def update(self, table: FleetTable) -> None:
+        """Take a deploy's table. Open requests go on, those of a removed model too."""
+        self._warming = {
+            name
+            for name in table.config.models
+            if name in self._warming or name not in self.config.models
+        }
+        self.table, self.config, self.plan = table, table.config, table.plan
+        before, self.models = self.models, {}
+        for name, plan in table.plan.models.items():
+            if name in before:
+                self.models[name] = before.pop(name)
+            else:
+                handle = self._handles.pop(name, None) or ray_private.handle_for(name)
+                self.models[name] = Model(name, table.config.models[name], plan, handle)
+        for removed in before.values():
+            removed.close()
+        self._route_to({n: table.replaced.get(n) or table.serving(n, None) for n in self.models})
+
     def find(self, name: str | None, kinds: Sequence[Kind]) -> Model:
-        """The model with that name or source; without one, the first kind's default."""
+        """The model with that name, alias or source; without one, the first kind's default."""
         if not name:
-            defaults = (n for kind in kinds for n, spec in self.specs.items() if spec.kind == kind)
-            if (name := next(defaults, None)) is None:
+            if (name := self._first_of(kinds, self.specs)) is None:
                 raise UnknownModel(
                     f"this fleet has no {kinds[0]} model", "model", "model_not_found"
                 )
+        elif name in self._aliases:
+            name = self._aliases[name]
         elif name not in self.specs:
-            same = [n for n, spec in self.specs.items() if public_source(spec) == name]
+            same = {n: spec for n, spec in self.specs.items() if public_source(spec) == name}
             if not same:
                 message = f"unknown model '{name[:100]}'; the models are: {', '.join(self.specs)}"
                 raise UnknownModel(message, "model", "model_not_found")
-            name = next((n for kind in kinds for n in same if self.specs[n].kind == kind), same[0])
+            name = self._first_of(kinds, same) or next(iter(same))
         if (kind := self.specs[name].kind) not in kinds:
             raise InvalidRequest(
                 f"model '{name}' is of kind {kind}: use {KINDS[kind].routes}", "model"
@@ -89,14 +92,18 @@ class Fleet:
             raise Unavailable(f"model '{name}' could not be loaded")
         return self.models[name]
 
-    async def healths(self) -> dict[str, ModelHealth]:
+    async def health(self) -> FleetHealth:
         """From Ray Serve's controller, which is asked at most twice a second."""
-        if self._healths is None or (
-            self._healths.done() and time.monotonic() - self._healths_s > _STATUS_MAX_AGE_S
-        ):
-            self._healths_s = time.monotonic()
-            self._healths = asyncio.create_task(asyncio.to_thread(self._read_healths))
-        return await asyncio.shield(self._healths)
+        is_stale = time.monotonic() - self._read_s > _STATUS_MAX_AGE_S
+        while is_stale or self._health is None or self._health.table is not self.table:
+            if self._reading is None or self._reading.done():
+                self._reading = asyncio.create_task(self._read_health())
+            await asyncio.shield(self._reading)
+            is_stale = False
+        return self._health
+
+    async def healths(self) -> dict[str, ModelHealth]:
+        return (await self.health()).models
 
     async def views(self, names: Sequence[str]) -> list[ModelView]:
         await self._post_counts()  # so that a client sees its own requests
@@ -107,64 +114,87 @@ class Fleet:
             return await self._stats.call("latest_scalings")
         return []
 
-    def _read_healths(self) -> dict[str, ModelHealth]:
-        application = serve.status().applications.get(self._context.app_name)
-        deployments: Mapping[str, Any] = application.deployments if application else {}
-        healths = {}
-        for name in self.specs:
-            if name in self.plan.failed:
-                healths[name] = ModelHealth("failed", error=hide_paths(self.plan.failed[name]))
-                continue
-            deployment, model = deployments.get(name), self.models[name]
-            model.replicas = deployment.replica_states.get("RUNNING", 0) if deployment else 0
-            if model.replicas >= max(1, model.plan.min_replicas):
-                healths[name] = ModelHealth("healthy", model.replicas)
-            elif deployment and (cause := load_failure(deployment.status, deployment.message)):
-                healths[name] = ModelHealth("failed", model.replicas, hide_paths(cause))
-            else:
-                status: Literal["idle", "starting"] = (
-                    "starting" if model.plan.min_replicas else "idle"
-                )
-                healths[name] = ModelHealth(status, model.replicas)
-        return healths
+    def stop_admitting(self) -> None:
+        self.is_stopping = True
+        for model in self.models.values():
+            model.stop_admitting()
+
+    def abort(self) -> None:
+        for model in self.models.values():
+            model.abort("the server is stopping")
+
+    def count_in_flight(self) -> int:
+        return sum(model.in_flight for model in self.models.values())
+
+    def _first_of(self, kinds: Sequence[Kind], specs: Mapping[str, ModelSpec]) -> str | None:
+        """A model that was added becomes its kind's default only once it is warm."""
+        names = (name for kind in kinds for name, spec in specs.items() if spec.kind == kind)
+        return min(names, key=lambda name: name in self._warming, default=None)
+
+    def _route_to(self, serving: Mapping[str, ModelVersion]) -> None:
+        self.specs = {
+            name: serving[name].spec if name in serving else spec
+            for name, spec in self.config.models.items()
+        }
+        for name, version in serving.items():
+            self.models[name].update(version.spec, version.plan, self.config.start_wait_s)
+        # An alias that moves to a new model stays with the old one until that is warm.
+        self._aliases = {
+            alias: before if name in self._warming and before in self.models else name
+            for name, spec in self.config.models.items()
+            for alias in spec.aliases
+            for before in [self._aliases.get(alias, name)]
+        }
+
+    async def _read_health(self) -> None:
+        health = await asyncio.to_thread(read_health, self._context.app_name, self.table)
+        self._health, self._read_s = health, time.monotonic()
+        if health.table is self.table:
+            self._warming -= {name for name, state in health.models.items() if state.can_serve}
+            self._route_to(health.serving)
+            for name, model in self.models.items():
+                model.replicas = health.models[name].replicas
+            await self._leave_out_failed(health)
+
+    async def _leave_out_failed(self, health: FleetHealth) -> None:
+        failed = [name for name, state in health.models.items() if state.is_given_up]
+        if failed and kuberay.is_in_use() and any(s.can_serve for s in health.models.values()):
+            app_name, deploy_id = self._context.app_name, health.table.deploy_id
+            try:
+                await asyncio.to_thread(kuberay.leave_out, app_name, deploy_id, failed)
+            except Exception:
+                logger.warning("Cannot leave out %s, so KubeRay will wait", failed, exc_info=True)
 
     async def _post_counts(self) -> None:
         counts = {name: model.meter.take(model.in_flight) for name, model in self.models.items()}
         ingress = self._context.replica_id.unique_id
-        if await self._stats.call("post_counts", ingress, counts) < self._planned_at:
-            await self._stats.call("post_plan", self.plan, self._planned_at)
+        if await self._stats.call("post_counts", ingress, counts) < self.table.planned_at:
+            await self._stats.call("post_plan", self.plan, self.table.planned_at)
 
     async def _keep_posting(self) -> None:
         while True:
             with suppress(Unavailable):
                 await self._post_counts()
-            if any(map(self._needs_a_look, self.models.values())):
+            if self._is_changing() or any(map(self._needs_a_look, self.models.values())):
                 with suppress(Exception):  # admission then goes on with the counts that it has
                     for name, health in (await self.healths()).items():
                         if health.error and not health.replicas and name in self.models:
                             self.models[name].give_up()
             await asyncio.sleep(_POST_PERIOD_S)
 
+    def _is_changing(self) -> bool:
+        """Whether routing waits for a new model or a new version to load."""
+        if not (self._warming or self.table.replaced or kuberay.is_in_use()):
+            return False
+        if self._health is None or self._health.table is not self.table:
+            return True
+        return any(state.is_updating for state in self._health.models.values())
+
     def _needs_a_look(self, model: Model) -> bool:
         """Whether its requests depend on a count of replicas that may have changed."""
         is_queueing = model.in_flight > model.plan.share.max_concurrency * min(1, model.replicas)
         max_age_s = _QUEUEING_MAX_AGE_S if is_queueing else _IN_USE_MAX_AGE_S
-        return model.in_flight > 0 and time.monotonic() - self._healths_s > max_age_s
-
-
-def load_failure(status: str, message: str) -> str | None:
-    """Why a deployment cannot start, from Ray Serve's status and its message with a traceback."""
-    if causes := re.findall(r"^[\w.]*LoadError: (.*)", message, re.MULTILINE):
-        return causes[-1]
-    # A replica that dies during a deploy gives this status too, but Ray replaces that one.
-    if status == "DEPLOY_FAILED" and "failed to start" in message:
-        return message.strip().splitlines()[-1]
-    return None
-
-
-def hide_paths(text: str) -> str:
-    """Clients learn a file's name, and never its folder."""
-    return re.sub(r"(?<![\w./:])/(?:[^\s/'\"]+/)+", "", text)
+        return model.in_flight > 0 and time.monotonic() - self._read_s > max_age_s
 
 
 def public_source(spec: ModelSpec) -> str:

@@ -108,6 +108,7 @@ def cluster(tmp_path_factory):
     document["applications"][0]["autoscaling_policy"] = POLICY | {"policy_kwargs": TIMING}
     port = free_port()
     with chdir(folder), LocalRay(num_cpus=1, num_gpus=0) as ray:
+        ray.preload(["transformers:generate"])
         for _ in range(2):
             ray.add_node(num_cpus=2, num_gpus=1)
         ray.deploy(with_defaults(document, port))

@@ -117,3 +117,18 @@ def test_keys_that_are_asked_for_and_missing_are_an_error_not_an_open_door(tmp_p
     for args in ({"api_keys_env": "UNSET"}, {"api_keys_file": str(tmp_path / "empty")}):
         with pytest.raises(ConfigError, match=next(iter(args))):
             ApiKeys(parse_args({"models": {}} | args), {})
+
+
+@pytest.mark.parametrize(
+    ("aliases", "problem"),
+    [
+        (["b"], "the alias 'b' of 'a' is taken by 'b'"),
+        (["gpt-4o", "shared"], "the alias 'shared' of 'b' is taken by 'a'"),
+        (["two words"], "may hold only"),
+    ],
+)
+def test_an_alias_that_clashes_is_refused(aliases, problem):
+    model = {"kind": "chat", "source": "org/model"}
+    models = {"a": model | {"aliases": aliases}, "b": model | {"aliases": ["shared", "org/x"]}}
+    with pytest.raises(ConfigError, match=problem):
+        parse_args({"models": models})

@@ -38,7 +38,7 @@ class Launched:
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
-        config = Path(folder) / "config.yaml"
+        self.config = config = Path(folder) / "config.yaml"
         config.write_text(yaml.safe_dump(document, sort_keys=False))
         self._log = Path(folder) / "terminal.txt"
         with self._log.open("w") as log:

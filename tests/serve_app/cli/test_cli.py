@@ -1,12 +1,16 @@
 import json
 import socket
+from contextlib import ExitStack
+from importlib.metadata import version
 
 import pytest
 import yaml
 from typer.testing import CliRunner
 
 from serve_app.cli import DEFAULT_CONFIG, app
-from serve_app.local.local_ray import free_port
+from serve_app.config import fleet_application, parse_args
+from serve_app.local import launcher
+from serve_app.local.machine import claim_port, free_port
 from tests.support.fleet import Launched, document_for
 from tests.support.models import save_tiny_chat_model
 
@@ -41,6 +45,42 @@ def test_plan_refusals_are_messages(config):
         assert isinstance(result.exception, SystemExit) and cause in result.output
 
 
+def test_version():
+    assert fleetserve("--version").stdout == f"fleetserve {version('fleetserve')}\n"
+
+
+def test_up_takes_models_or_one_config(config, shelf, monkeypatch):
+    launched = []
+    monkeypatch.setattr(launcher, "up", lambda document, *_: launched.append(document))
+    sources = (config.with_name("tiny"), shelf["bert"], "builtin:sumobot", shelf["bert"])
+    assert fleetserve("up", *sources, "--host", "::1").exit_code == 0
+    models = parse_args(fleet_application(launched[0])["args"]).models
+    kinds = {name: model.kind for name, model in models.items()}
+    assert kinds == {"tiny": "chat", "bert": "reranker", "sumobot": "action"}
+    assert launched[0]["http_options"] == {"host": "::1"}
+    assert fleetserve("up", config.rename(config.with_name("no-suffix"))).exit_code == 0
+    assert list(fleet_application(launched[1])["args"]["models"]) == ["tiny"]
+    for words, cause in (
+        (("nowhere.yaml",), "cannot read nowhere.yaml"),
+        (("builtin:sumobot", "c.yaml"), "one config, or only models"),
+        (("/no/such/model",), "does not exist"),
+    ):
+        assert cause in fleetserve("up", *words).output
+
+
+def test_apply_says_when_no_fleet_runs(config):
+    assert "serve deploy" in fleetserve("apply", config, "--port", free_port()).output
+
+
+def test_a_port_is_taken_before_anything_listens_on_it():
+    port = free_port()
+    with ExitStack() as first, ExitStack() as second:
+        assert claim_port("127.0.0.1", port, first) is None
+        assert "another fleet" in claim_port("127.0.0.1", port, second)
+        first.close()
+        assert claim_port("127.0.0.1", port, second) is None
+
+
 def test_convert_writes_a_gguf_file(config):
     out = config.with_name("tiny.gguf")
     assert fleetserve("convert", config.with_name("tiny"), out).exit_code == 0
@@ -60,6 +100,17 @@ def test_status_shows_each_model_or_says_that_nothing_answers(fleet):
     lines = fleetserve("status", fleet.url).stdout.splitlines()
     assert any(line.split()[:3] == ["reranker", "healthy", "1"] for line in lines)
     assert "no fleet answers" in fleetserve("status", f"http://127.0.0.1:{free_port()}").output
+
+
+def test_apply_finds_the_fleet_and_leaves_unchanged_models_alone(fleet):
+    before = {name: fleet.pids(name) for name in ("chat", "ingress")}
+    assert "chat stay" in " ".join(
+        fleetserve("plan", fleet.config, "--against", fleet.url).stdout.split()
+    )
+    applied = fleetserve("apply", fleet.config)
+    assert applied.exit_code == 0 and "chat stay" in " ".join(applied.stdout.split())
+    assert {name: fleet.pids(name) for name in before} == before
+    assert fleet.http.get("/ready").json() == {"status": "ready"}
 
 
 def test_up_says_when_the_port_is_taken(tmp_path):

@@ -1,0 +1,64 @@
+"""Turns a config and the fleet that runs into the next plan, and says what that changes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from deployments.shares import PlanError
+from serve_app.config import FleetConfig
+from serve_app.deploying.digests import CODE_DIGEST, load_digest
+from serve_app.deploying.sticky_plan import plan_over
+from serve_app.planning.model_needs import size_models
+from serve_app.planning.nodes import Cluster
+from serve_app.planning.plan import ModelPlan, Plan
+
+Action = Literal["start", "restart", "update", "stay", "go"]
+
+_ROLLOUTS = {
+    "surge": "the old version serves until the new one is warm",
+    "rolling": "no room for both versions: old replicas stop first, a few at a time",
+    "all_at_once": "both versions cannot run at once: the old one stops first, and requests wait",
+}
+
+
+@dataclass(frozen=True)
+class ModelChange:
+    action: Action
+    detail: str = ""
+
+
+def next_plan(
+    config: FleetConfig,
+    runtime_env: Mapping[str, Any],
+    cluster: Cluster,
+    running: Plan | None,
+    failed_versions: Mapping[str, str],
+    code_digest: str = CODE_DIGEST,
+    refuses_transient_failure: bool = False,
+) -> Plan:
+    """Raises PlanError for a fleet that does not fit, or that would lose a running model."""
+    sized, failed = size_models(config.models, cluster)
+    for name, error in failed.items():
+        if (running and name in running.models) or (error.transient and refuses_transient_failure):
+            raise PlanError(f"{name}: {error}")
+    digests = {model.name: load_digest(model.spec, code_digest, runtime_env) for model in sized}
+    plan = plan_over(running, sized, cluster, digests, failed_versions)
+    causes = {name: str(error) for name, error in failed.items()}
+    return plan.model_copy(update={"failed": causes, "code_digest": code_digest})
+
+
+def list_changes(running: Plan, plan: Plan) -> dict[str, ModelChange]:
+    changes = {name: _change(running.models.get(name), new) for name, new in plan.models.items()}
+    gone = ModelChange("go", "it finishes its requests first")
+    return changes | {name: gone for name in running.models if name not in plan.models}
+
+
+def _change(old: ModelPlan | None, new: ModelPlan) -> ModelChange:
+    if old is None:
+        return ModelChange("start", "" if new.min_replicas else "on its first request")
+    if old.version != new.version:
+        cause = "the fleet fits no other way; " if old.load_digest == new.load_digest else ""
+        return ModelChange("restart", cause + _ROLLOUTS[new.rollout])
+    if old.settings_digest != new.settings_digest:
+        return ModelChange("update", "in place")
+    return ModelChange("stay")

@@ -1,0 +1,61 @@
+"""Which model a request means while a deploy is under way."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from deployments.errors import UnknownModel
+from serve_app.deploying import table as tables
+from serve_app.planning.nodes import described_cluster
+from serve_app.ray_private import DeploymentState
+from serve_app.routing import model_table
+from serve_app.routing.health import judge
+
+
+@pytest.fixture
+async def deploy(shelf, monkeypatch):
+    """Deploys chat models with these aliases. Those in `warm` then have a replica."""
+    fleets, running = [], set()
+
+    def read_health(_, table):
+        states = {name: DeploymentState("HEALTHY", "", (None,)) for name in running}
+        return judge(table, states, None)
+
+    async def post_nothing(_):
+        pass
+
+    monkeypatch.setattr(tables, "live_cluster", lambda _: described_cluster(0, 0))
+    monkeypatch.setattr(model_table, "read_health", read_health)
+    monkeypatch.setattr(model_table.Fleet, "_keep_posting", post_nothing)
+    monkeypatch.setattr("ray.serve.get_replica_context", lambda: SimpleNamespace(app_name="fleet"))
+    monkeypatch.setattr("serve_app.ray_private.handle_for", lambda _: None)
+
+    async def deploy(warm, **aliases):
+        model = {"kind": "chat", "source": str(shelf["135m"])}
+        models = {name: model | {"aliases": names} for name, names in aliases.items()}
+        table = tables.next_table({"models": models}, tables.RunningFleet({}))
+        running.update(warm)
+        if fleets:
+            fleets[0].update(table)
+        else:
+            fleets.append(model_table.Fleet(table, {}))
+        await fleets[0].health()
+        return fleets[0]
+
+    return deploy
+
+
+async def test_a_new_model_takes_the_default_and_an_alias_only_once_it_is_warm(deploy):
+    def meant():
+        return [fleet.find(name, ["chat"]).name for name in (None, "prod", "135m", "new")]
+
+    fleet = await deploy({"old"}, old=["prod"])
+    old = fleet.models["old"]
+    await deploy({"old"}, new=["prod"], old=[])
+    assert meant() == ["old", "old", "old", "new"] and fleet.models["old"] is old
+    await deploy({"new"}, new=["prod"], old=[])
+    assert meant() == ["new"] * 4
+    await deploy({"new"}, new=[])
+    for gone in ("old", "prod"):
+        with pytest.raises(UnknownModel):
+            fleet.find(gone, ["chat"])
