@@ -185,8 +185,10 @@ class LocalRay:
 
     def _start_node(self, settings: dict[str, Any]) -> None:
         # Free ports, so that this cluster can run beside another.
-        ports = ("node_manager", "min_worker", "max_worker", "dashboard_agent_listen")
-        settings |= {f"{name}_port": 0 for name in ports} | {
+        settings |= {f"{name}_port": 0 for name in ("node_manager", "min_worker", "max_worker")}
+        # The raylet aborts if an agent takes over 15 s to choose a port, as on a busy machine.
+        agents = ("metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent")
+        settings |= {f"{name}_port": free_port() for name in agents} | {
             "node_ip_address": HOST,
             "object_store_memory": _OBJECT_STORE_BYTES,
             "include_log_monitor": False,  # it only feeds logs to drivers
