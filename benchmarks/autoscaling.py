@@ -1,14 +1,15 @@
-"""A simulation: the fleet's policy, Ray's default policy and a fixed split, on the same traces.
+"""A simulation: the fleet with and without sleep, Ray's policy and a fixed split, on one trace.
 
-    python -m benchmarks.autoscaling [--seeds N]
+    python -m benchmarks.autoscaling [--traces FOLDER] [--only TRACE] [--seeds N]
 
-The planner and both policies are the real code. The cluster is `simulated_cluster`, and the traces
-are synthetic. The fixed split is chosen with hindsight: it knows the whole trace and never waits
-for a start. It gets the fewest GPUs with which it matches the attainment of the fleet's policy.
+The planner, both policies and the ledger are the real code, and the cluster is `simulated_cluster`.
+The fixed split is chosen with hindsight: it knows the whole trace and never waits for a start. With
+sleep, each model's `replicas.min` covers its peak, which is hindsight too.
 """
 
 import argparse
 from collections.abc import Mapping
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -17,37 +18,51 @@ import numpy as np
 from ray.serve import autoscaling_policy as ray_policy
 from ray.serve.config import AutoscalingConfig
 
-from benchmarks.simulated_cluster import FULL_SERVICE_S, STEP_S, Floats, Policy, Queues, simulate
+from benchmarks import traces
+from benchmarks.simulated_cluster import (
+    FULL_SERVICE_S,
+    STEP_S,
+    Floats,
+    Policy,
+    Queues,
+    Replicas,
+    simulate,
+)
+from benchmarks.simulated_sleep import SLEEP_AFTER_S, SleepingReplicas
+from benchmarks.traces import WARM_UP_STEPS
+from deployments.shares import PlanError
 from deployments.sizing.model_shape import from_config
 from deployments.specs import ChatSpec
 from serve_app.autoscaling.arbitration import decide
 from serve_app.autoscaling.demand import DemandHistory, LoadSample, ScalingLimits, Timing
-from serve_app.planning.model_needs import size_model
+from serve_app.planning.model_needs import SizedModel, size_model
 from serve_app.planning.nodes import Cluster, Node
 from serve_app.planning.plan import Plan
 from serve_app.planning.planner import plan_sized
 
-FLEETS = ((4, 1), (16, 8), (100, 64))  # models, GPUs of 80 GiB
-WARM_UP_STEPS = int(600 / STEP_S)
-STEPS = WARM_UP_STEPS + int(7200 / STEP_S)
-MEAN_LOAD = 0.45  # of what the cluster could serve
+# A trace, its models, and GPUs of 80 GiB.
+FLEETS = (
+    ("production", 96, 8),
+    ("production", 96, 12),
+    ("spiky", 16, 8),
+    ("bursty", 16, 8),
+    ("steady", 16, 8),
+)
+MEAN_LOAD = 0.45  # of what the cluster could serve, in a synthetic trace
 # Hidden size, layers, KV heads and seconds to start, for about 0.5, 1.5, 3 and 8 billion weights.
 SHAPES = ((1024, 24, 2, 20), (2048, 22, 2, 30), (2560, 32, 4, 45), (4096, 32, 8, 90))
-# The mean length of a burst in seconds, the part of the time spent in bursts, and their height.
-TRACES = {"bursty": (600, 0.15, 8.0), "spiky": (60, 0.15, 8.0), "steady": (600, 0.15, 1.0)}
 
 
-def make_fleet(num_models: int, gpus: int) -> tuple[Plan, dict[str, float]]:
-    per_node = min(gpus, 8)
-    cluster = Cluster(
-        (Node(16 * per_node, per_node << 37, per_node, 80 << 30),) * (gpus // per_node)
-    )
-    spec = ChatSpec(source="simulated", max_context=8192, latency_target_ms=STEP_S * 1000)
-    shapes = SHAPES if gpus > 1 else SHAPES[:2]
-    sized, start_s = [], {}
-    for index in range(num_models):
-        hidden, layers, kv_heads, seconds = shapes[index % len(shapes)]
+def make_cluster(gpus: int) -> Cluster:
+    return Cluster((Node(64, 1 << 40, 4, 80 << 30),) * (gpus // 4))
+
+
+def make_models(cluster: Cluster, minimums: list[int], sleeps: bool = False) -> list[SizedModel]:
+    sized = []
+    for index, least in enumerate(minimums):
+        hidden, layers, kv_heads, _ = SHAPES[index % len(SHAPES)]
         config = {
+            "model_type": "llama",
             "hidden_size": hidden,
             "intermediate_size": int(3.5 * hidden),
             "num_hidden_layers": layers,
@@ -58,31 +73,17 @@ def make_fleet(num_models: int, gpus: int) -> tuple[Plan, dict[str, float]]:
             "rope_theta": 500_000,
             "dtype": "bfloat16",
         }
+        spec = ChatSpec(
+            source="simulated",
+            backend="transformers",
+            device="cuda",
+            max_context=8192,
+            latency_target_ms=STEP_S * 1000,
+            replicas={"min": least},
+            sleep_after_s=SLEEP_AFTER_S if sleeps else None,
+        )
         sized.append(size_model(f"model-{index}", spec, from_config(config), cluster))
-        start_s[sized[-1].name] = float(seconds)
-    return plan_sized(sized, cluster), start_s
-
-
-def make_trace(plan: Plan, gpus: int, kind: str, seed: int) -> Floats:
-    """Arrivals [steps, models]: popularity that drifts over the hour, times bursts."""
-    random = np.random.default_rng(seed)
-    burst_s, bursting, height = TRACES[kind]
-    count = len(plan.models)
-    hours = np.arange(STEPS)[:, None] * STEP_S / 3600
-    swing = 0.0 if kind == "steady" else 0.6
-    rate = random.lognormal(0, 0.5, count) * (
-        1 + swing * np.sin(2 * np.pi * (hours + random.random(count)))
-    )
-    in_burst, level = random.random(count) < bursting, np.ones(count)
-    for step in range(STEPS):
-        lasts_s = np.where(in_burst, burst_s, burst_s * (1 - bursting) / bursting)
-        in_burst ^= random.random(count) < STEP_S / lasts_s
-        level += (np.where(in_burst, height, 1) - level) * STEP_S / (burst_s / 10)
-        rate[step] *= level
-    models = plan.models.values()
-    gpu_seconds = np.array([m.num_gpus * FULL_SERVICE_S / m.share.max_concurrency for m in models])
-    rate *= MEAN_LOAD * gpus / (rate * gpu_seconds).sum(axis=1).mean()
-    return random.poisson(rate * STEP_S).astype(float)
+    return sized
 
 
 def fleet_policy(plan: Plan, gpus: int) -> Policy:
@@ -135,10 +136,10 @@ def ray_default_policy(plan: Plan) -> Policy:
     return policy
 
 
-def fixed_split_curve(plan: Plan, arrivals: Floats) -> tuple[Floats, Floats]:
+def fixed_split_curve(
+    shares: Floats, concurrency: Floats, arrivals: Floats
+) -> tuple[Floats, Floats]:
     """GPUs and attainment of ever larger fixed splits. Each replica goes where it helps most."""
-    concurrency = np.array([model.share.max_concurrency for model in plan.models.values()])
-    shares = np.array([model.num_gpus for model in plan.models.values()])
     most = int((arrivals.max(axis=0) * FULL_SERVICE_S / STEP_S / concurrency).max()) + 2
     slots = np.arange(1.0, most + 1)[:, None] * concurrency
     queues = Queues(slots.shape)
@@ -162,43 +163,67 @@ def fixed_split_curve(plan: Plan, arrivals: Floats) -> tuple[Floats, Floats]:
     return gpus, attainment
 
 
-def compare(num_models: int, gpus: int, kind: str, seed: int) -> list[float]:
-    plan, start_s = make_fleet(num_models, gpus)
-    arrivals = make_trace(plan, gpus, kind, seed)
-    ours = simulate(plan, start_s, arrivals, fleet_policy(plan, gpus), WARM_UP_STEPS)
-    rays = simulate(plan, start_s, arrivals, ray_default_policy(plan), WARM_UP_STEPS)
-    fixed_gpus, fixed_attainment = fixed_split_curve(plan, arrivals)
+def compare(kind: str, count: int, gpus: int, seed: int, folder: Path) -> list[float]:
+    cluster = make_cluster(gpus)
+    models = make_models(cluster, [1] * count)
+    start_s = {model.name: SHAPES[i % len(SHAPES)][3] for i, model in enumerate(models)}
+    shares = np.array([model.gpus_needed(80 << 30, 1 << 40) for model in models])
+    concurrency = np.array([model.wanted[0].max_concurrency for model in models])
+    if kind == "production":
+        arrivals = traces.production(folder, count, seed)
+    else:
+        arrivals = traces.synthetic(
+            kind, shares * FULL_SERVICE_S / concurrency, MEAN_LOAD * gpus, seed
+        )
+
+    try:
+        plan = plan_sized(models, cluster)
+    except PlanError:  # without sleep, the models fit only if they scale to zero
+        plan = plan_sized(make_models(cluster, [0] * count), cluster)
+    awake, rays = (
+        simulate(plan, Replicas(plan, start_s), arrivals, policy, WARM_UP_STEPS)
+        for policy in (fleet_policy(plan, gpus), ray_default_policy(plan))
+    )
+
+    queues, peaks = Queues((count,)), np.zeros(count)
+    for arriving in arrivals:
+        queues.step(arriving, np.maximum(queues.running + arriving, concurrency))
+        peaks = np.maximum(peaks, queues.running)
+    minimums = np.maximum(np.ceil(peaks / concurrency), 1).astype(int).tolist()
+    plan = plan_sized(make_models(cluster, minimums, sleeps=True), cluster)
+    replicas = Replicas(plan, start_s)
+    if any(model.claim for model in plan.models.values()):
+        weights_bytes = {model.name: model.shape.stored_bytes for model in models}
+        replicas = SleepingReplicas(plan, start_s, weights_bytes)
+    ours = simulate(plan, replicas, arrivals, fleet_policy(plan, gpus), WARM_UP_STEPS)
+
+    fixed_gpus, fixed_attainment = fixed_split_curve(shares, concurrency, arrivals)
     return [
         ours.attainment,
+        awake.attainment,
         rays.attainment,
-        float(np.interp(gpus, fixed_gpus, fixed_attainment)),
-        float(np.interp(ours.attainment - 1e-9, fixed_attainment, fixed_gpus)),
-        ours.mean_gpus,
-        ours.starts,
-        rays.starts,
+        float(np.interp(gpus, fixed_gpus, fixed_attainment, left=np.nan)),
+        float(np.interp(ours.attainment - 1e-9, fixed_attainment, fixed_gpus)) / gpus,
     ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3, help="traces to average over")
-    seeds = range(parser.parse_args().seeds)
+    parser.add_argument("--traces", type=Path, help="a folder with ServeGen's rates and burstiness")
+    parser.add_argument("--only", help="the name of one trace")
+    parser.add_argument("--seeds", type=int, default=1, help="runs to average over")
+    options = parser.parse_args()
     print(
-        "| Trace | Models on GPUs | On time: Fleetserve | Ray's policy | Fixed split "
-        "| GPUs that a fixed split needs to match | Mean GPUs in use "
-        "| Replica starts: Fleetserve, Ray |\n" + "|---" * 8 + "|"
+        "| Trace | Models on GPUs | On time: with sleep | Without | Ray's policy | Fixed split "
+        "| GPUs that a fixed split needs to match sleep |\n" + "|---" * 7 + "|"
     )
-    for kind in TRACES:
-        for num_models, gpus in FLEETS if kind == "bursty" else FLEETS[1:2]:
-            runs = np.array([compare(num_models, gpus, kind, seed) for seed in seeds])
-            ours, rays, fixed, matching, in_use, our_starts, ray_starts = runs.mean(axis=0)
-            ratios = runs[:, 3] / gpus
-            print(
-                f"| {kind} | {num_models} on {gpus} | {ours:.1%} | {rays:.1%} | {fixed:.1%} "
-                f"| {matching / gpus:.2f}× ({ratios.min():.2f} to {ratios.max():.2f}) "
-                f"| {in_use:.1f} | {our_starts:.0f}, {ray_starts:.0f} |",
-                flush=True,
-            )
+    for kind, count, gpus in FLEETS:
+        if options.only not in (None, kind) or (kind == "production" and not options.traces):
+            continue
+        runs = [compare(kind, count, gpus, seed, options.traces) for seed in range(options.seeds)]
+        *on_time, ratio = np.mean(runs, axis=0)
+        cells = ("does not fit" if np.isnan(each) else f"{each:.1%}" for each in on_time)
+        print(f"| {kind} | {count} on {gpus} | {' | '.join(cells)} | {ratio:.2f}× |", flush=True)
 
 
 if __name__ == "__main__":

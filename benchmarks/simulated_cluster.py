@@ -45,8 +45,8 @@ class Queues:
         self.waiting = np.minimum(self.waiting + arrivals - started, MAX_QUEUE)
 
 
-@dataclass
-class _Replica:
+@dataclass(eq=False)
+class Replica:
     model: str
     node: int = -1  # -1: not placed
     gpus: tuple[int, ...] = ()
@@ -56,21 +56,21 @@ class _Replica:
 class Replicas:
     """Where each replica is, and whether it is ready."""
 
-    def __init__(self, plan: Plan, start_s: Mapping[str, float], seed: int) -> None:
+    def __init__(self, plan: Plan, start_s: Mapping[str, float]) -> None:
         (pool,) = plan.pools.values()
         self._free = [[UNIT] * gpus for gpus in pool.gpus_per_node]
         self._shares = {name: units(model.num_gpus) for name, model in plan.models.items()}
         self._start_s = start_s
-        self._random = np.random.default_rng(seed)
-        self._unplaced: list[_Replica] = []
-        self._draining: deque[tuple[float, _Replica]] = deque()
-        self.of: dict[str, list[_Replica]] = {name: [] for name in plan.models}
+        self._random = np.random.default_rng(0)
+        self._unplaced: list[Replica] = []
+        self._draining: deque[tuple[float, Replica]] = deque()
+        self.of: dict[str, list[Replica]] = {name: [] for name in plan.models}
 
     def scale(self, targets: Mapping[str, int], now: float) -> None:
         for name, target in targets.items():
             replicas = self.of[name]
             while len(replicas) < target:
-                replicas.append(_Replica(name))
+                replicas.append(Replica(name))
                 self._unplaced.append(replicas[-1])
             while len(replicas) > target:  # like Serve, stop the newest first
                 if (replica := replicas.pop()).node < 0:
@@ -82,10 +82,17 @@ class Replicas:
         full: set[int] = set()
         self._unplaced = [r for r in self._unplaced if not self._place(r, now, full)]
 
+    def serving(self, now: float, wanted: Floats) -> list[int]:
+        """How many of each model take requests in this step."""
+        return self.running(now)
+
+    def running(self, now: float) -> list[int]:
+        return [sum(replica.ready_at <= now for replica in each) for each in self.of.values()]
+
     def gpus_in_use(self) -> float:
         return sum(UNIT - free for node in self._free for free in node) / UNIT
 
-    def _place(self, replica: _Replica, now: float, full: set[int]) -> bool:
+    def _place(self, replica: Replica, now: float, full: set[int]) -> bool:
         share = self._shares[replica.model]
         for node in () if share in full else self._random.permutation(len(self._free)):
             roomy = sorted(
@@ -99,7 +106,7 @@ class Replicas:
         full.add(share)
         return False
 
-    def _book(self, replica: _Replica, sign: int) -> None:
+    def _book(self, replica: Replica, sign: int) -> None:
         for gpu in replica.gpus:
             self._free[replica.node][gpu] -= sign * min(self._shares[replica.model], UNIT)
 
@@ -112,10 +119,9 @@ class Outcome:
 
 
 def simulate(
-    plan: Plan, start_s: Mapping[str, float], arrivals: Floats, policy: Policy, warm_up_steps: int
+    plan: Plan, replicas: Replicas, arrivals: Floats, policy: Policy, warm_up_steps: int
 ) -> Outcome:
     """Run a policy on `arrivals` [steps, models], from the minimums. The warm-up is not scored."""
-    replicas = Replicas(plan, start_s, seed=0)
     targets: Mapping[str, int] = {name: model.min_replicas for name, model in plan.models.items()}
     concurrency = np.array([model.share.max_concurrency for model in plan.models.values()])
     queues = Queues((len(targets),))
@@ -126,19 +132,20 @@ def simulate(
         if step == warm_up_steps:
             queues.on_time[:], gpu_steps, starts = 0, 0.0, 0
         replicas.scale(targets, now)
-        running = [sum(r.ready_at <= now for r in each) for each in replicas.of.values()]
-        slots = concurrency * running
+        load = queues.running * (1 - STEP_S / FULL_SERVICE_S) + queues.waiting + arriving
+        slots = concurrency * replicas.serving(now, load / concurrency)
         queues.step(arriving, slots)
         ongoing.append(queues.running + queues.waiting)
-        gpu_steps += replicas.gpus_in_use()
         if step % DECIDE_EVERY_STEPS:
             continue
+        gpu_steps += DECIDE_EVERY_STEPS * replicas.gpus_in_use()
+        running = replicas.running(now)
         wait_ms = queues.waiting / np.maximum(slots, 1) * FULL_SERVICE_S * 1000
         latency_ms = ((FIRST_TOKEN_MS + wait_ms) * (queues.running > 0)).tolist()
-        load = np.mean(ongoing, axis=0).tolist()
+        means = np.mean(ongoing, axis=0).tolist()
         samples = {
             name: LoadSample(
-                len(each), running[i], load[i], latency_ms[i], sum(r.node < 0 for r in each)
+                len(each), running[i], means[i], latency_ms[i], sum(r.node < 0 for r in each)
             )
             for i, (name, each) in enumerate(replicas.of.items())
         }

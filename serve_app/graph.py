@@ -82,7 +82,9 @@ def _bind_model(name: str, table: FleetTable) -> serve.Application:
     if not table.warning:
         ray_private.pin_version(deployment, plan.version)
     shares = (plan.share, *plan.fallback_shares)
-    return deployment.bind(name, spec, shares, StatsClient().post_report, version=plan.version)
+    return deployment.bind(
+        name, spec, shares, StatsClient().post_report, version=plan.version, claim=plan.claim
+    )
 
 
 def _lifecycle(config: FleetConfig, rollout: Rollout) -> dict[str, Any]:

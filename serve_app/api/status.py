@@ -171,6 +171,8 @@ def _model_state(
         source = info if key in info else plan
         if (value := getattr(source, key, None)) is not None:
             entry[key], reasons[f"{key}_reason"] = value, getattr(source, f"{key}_reason")
+    if info.wake_s is not None:
+        entry["wake_s"] = info.wake_s
     if state.is_updating:
         entry["updating"] = True
     return entry | {key: hide_paths(text) for key, text in reasons.items() if text}

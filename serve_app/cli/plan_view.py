@@ -35,6 +35,7 @@ def render_plan(plan: Plan) -> RenderableType:
             parts.append(
                 Text(f"{name}: runs one request at a time: {model.batches_reason}", "yellow")
             )
+    parts += describe_turns(plan)
     parts += [Text(f"{name} cannot load: {why}", "red") for name, why in plan.failed.items()]
     return Group(*parts)
 
@@ -44,6 +45,13 @@ def render_changes(changes: Mapping[str, ModelChange]) -> RenderableType:
     for name, change in changes.items():
         table.add_row(name, Text(change.action, _ACTION_STYLES[change.action]), change.detail)
     return table
+
+
+def describe_turns(plan: Plan) -> list[Text]:
+    return [
+        Text(f"These take turns, and reserve less than they use: {', '.join(group)}")
+        for group in plan.turn_takers()
+    ]
 
 
 def _table(plan: Plan, colours: Mapping[str, str]) -> Table:

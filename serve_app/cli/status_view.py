@@ -53,8 +53,20 @@ def render_status(plan: dict[str, Any]) -> RenderableType:
         cells = ("-" if value is None else f"{value:.0f}" for value in values)
         status = model["status"] + (", updating" if model.get("updating") else "")
         table.add_row(name, status, replicas, *cells)
+        if model.get("sleep_after_s") is not None:
+            notes.append(Text(f"{name}: {_describe_sleep(model)}"))
     for name, each in {**plan["models"], "ingress": plan["ingress"]}.items():
         if change := each.get("last_scaling"):
             when = time.strftime("%H:%M:%S", time.localtime(change["at"]))
             notes.append(Text(f"{when} {name} to {change['replicas']}: {change['reason']}"))
     return Group(table, *notes)
+
+
+def _describe_sleep(model: dict[str, Any]) -> str:
+    awake = max(0, model["replicas"] - model.get("load", {}).get("asleep", 0))
+    parts = [f"{awake} of {model['replicas']} awake"]
+    if "wake_s" in model:
+        parts.append(f"wakes in {model['wake_s']:.1f} s")
+    if (model["claim"] or {}).get("releasable"):
+        parts.append(f"takes turns in {model['pool'] or 'RAM'}")
+    return ", ".join(parts)

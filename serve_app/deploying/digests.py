@@ -73,4 +73,5 @@ def settings_digest(spec: ModelSpec) -> str:
 def model_version(plan: ModelPlan, salt: str | None) -> str:
     """A salt makes Ray restart a model that is otherwise the same."""
     shares = [asdict(share) for share in (plan.share, *plan.fallback_shares)]
-    return digest(plan.load_digest, shares, plan.actor_options(), salt)
+    claim = plan.claim and asdict(plan.claim)
+    return digest(plan.load_digest, shares, plan.actor_options(), claim, salt)

@@ -16,6 +16,7 @@ from deployments.shares import (
     with_kv_tokens,
 )
 from deployments.sizing.backend_descriptor import descriptor_of
+from deployments.sizing.memory_estimate import estimate
 from deployments.sizing.model_shape import ModelShape, read_shape
 from deployments.specs import ModelSpec, Share
 from serve_app.planning.nodes import Cluster
@@ -57,7 +58,12 @@ class SizedModel:
         return int(self.spec.memory or max(share.memory_bytes for share in shares))
 
     def ram_bytes(self, kv_cap: int) -> int:
-        return _HOST_RAM_BYTES if self.on_gpu else self.memory_bytes(kv_cap)
+        if not self.on_gpu:
+            return self.memory_bytes(kv_cap)
+        if self.spec.sleep_after_s is None:
+            return _HOST_RAM_BYTES
+        # A sleeper's weights wait in pinned RAM.
+        return _HOST_RAM_BYTES + estimate(self.spec, self.shape, self.wanted[0]).weights_bytes
 
     def gpus_needed(self, gpu_memory_bytes: int, kv_cap: int) -> float | None:
         """GPUs of this size for one replica, not rounded. None if it cannot run on them."""

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from deployments.sleep.ledger import Claim
 from deployments.specs import Backend, Kind, Share
 from serve_app.planning.nodes import Cluster
 
@@ -64,6 +65,8 @@ class ModelPlan(_DeploymentPlan):
     batches_reason: str | None = None
     kernels: str | None = None
     kernels_reason: str | None = None
+    sleep_after_s: float | None = None
+    claim: Claim | None = None  # on its node's ledger, where sleepers take turns
 
     # Digests, by which the next deploy tells what has changed.
     load_digest: str = ""  # of the code, the files and the settings that need a load
@@ -97,3 +100,11 @@ class Plan(_Data):
     ram_bytes: int = 0  # of the whole cluster, as far as it is handed out
     cluster: Cluster = Cluster(())  # that it was made for
     code_digest: str = ""  # of the Fleetserve that runs it
+
+    def turn_takers(self) -> list[list[str]]:
+        """The groups of sleeping models that take turns in the same memory."""
+        groups: dict[str | None, list[str]] = {}
+        for name, model in self.models.items():
+            if model.claim and model.claim.releasable:
+                groups.setdefault(model.pool, []).append(name)
+        return list(groups.values())

@@ -7,6 +7,7 @@ maximum beside the others' minimums. Maximums compete for the rest: see `autosca
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from deployments.shares import USABLE_MEMORY, PlanError, expected_info, share_notes
@@ -24,6 +25,7 @@ from serve_app.planning.model_needs import (
 from serve_app.planning.nodes import Cluster, Node
 from serve_app.planning.placement import UNIT
 from serve_app.planning.plan import TARGET_LOAD, IngressPlan, ModelPlan, Plan, PoolPlan
+from serve_app.planning.sleep_sharing import plan_with_turns
 
 __all__ = ["PlanError", "fit_devices", "make_plan", "plan_sized"]
 
@@ -49,6 +51,10 @@ def fit_devices(models: Sequence[SizedModel], cluster: Cluster) -> list[SizedMod
 
     if gpus_hold(models):
         return list(models)
+    with suppress(PlanError):
+        if any(model.spec.sleep_after_s is not None for model in models):
+            plan_sized(models, cluster)
+            return list(models)
     fleet = {model.name: model for model in models}
     movable = [
         m
@@ -72,7 +78,24 @@ def plan_sized(
     ingress_cpus: float | None = None,
     is_frugal: bool = False,
 ) -> Plan:
-    """A frugal plan hands out nothing that is merely spare, to leave room for a replacement."""
+    """A frugal plan hands out nothing that is merely spare, to leave room for a replacement.
+
+    Sleepers take turns only in a fleet that does not fit otherwise, or in which some do already.
+    """
+    frugal = partial(_plan, cluster=cluster, ingress_cpus=ingress_cpus, is_frugal=True)
+    try:
+        if any(isinstance(model, KeptModel) and model.running.claim for model in models):
+            raise PlanError("the running models reserve less memory than they use")
+        return frugal(models, is_frugal=is_frugal)
+    except PlanError:
+        if shared := plan_with_turns(models, cluster, frugal):
+            return shared
+        raise
+
+
+def _plan(
+    models: Sequence[SizedModel], cluster: Cluster, ingress_cpus: float | None, is_frugal: bool
+) -> Plan:
     hosts = [node for node in cluster.nodes if node.cpus or node.gpus]
     if not any(node.cpus for node in hosts):
         raise PlanError(
@@ -165,6 +188,7 @@ def _scaling(spec: ModelSpec, most: int, notes: Sequence[str]) -> dict[str, Any]
         "min_replicas": spec.replicas.min,
         "max_replicas": most,
         "priority": spec.priority,
+        "sleep_after_s": spec.sleep_after_s,
         "latency_target_ms": spec.latency_target_ms,
         "notes": tuple(notes),
     }
