@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from deployments.sizing.tensor_headers import parse_gguf
+from deployments.sizing.tensor_headers import TensorInfo, parse_gguf
 
 _GROUP = 32
 _Q8_0 = np.dtype([("scale", "<f2"), ("codes", "i1", _GROUP)])
@@ -20,7 +20,7 @@ _Q8_0 = np.dtype([("scale", "<f2"), ("codes", "i1", _GROUP)])
 
 class GgufFile:
     def __init__(self, parts: Sequence[Path]) -> None:
-        self.tensors = {}
+        self.tensors: dict[str, TensorInfo] = {}
         self._data: dict[str, NDArray[np.uint8]] = {}  # by tensor: the data section of its part
         for path in reversed(parts):  # ends on the first, which has the model's metadata
             with path.open("rb") as stream:
