@@ -50,7 +50,7 @@ class MessageOutput:
 
     def start(self, first: Delta) -> Iterator[Event]:
         unknown = {"stop_reason": None, "stop_sequence": None}
-        message = {**self._head, "content": [], **unknown, "usage": _usage(first)}
+        message: dict[str, Any] = {**self._head, "content": [], **unknown, "usage": _usage(first)}
         yield {"type": "message_start", "message": message}
 
     def open(self, block: Block) -> Iterator[Event]:

@@ -168,10 +168,12 @@ class CountTokensBody(Body):
             reasoning_effort=self._effort(),
         ).conversation()
 
-    def _effort(self) -> str | None:
+    def _effort(self) -> chat.ReasoningEffort | None:
         effort = self.output_config.effort if self.output_config else None
-        switch = self.thinking.type if self.thinking else "adaptive"
-        return {"disabled": "none", "enabled": effort or "medium"}.get(switch, effort)
+        switch = self.thinking.type if self.thinking else None
+        if switch == "disabled":
+            return "none"
+        return effort or ("medium" if switch == "enabled" else None)
 
 
 class MessagesBody(SamplingBody, CountTokensBody):

@@ -112,7 +112,7 @@ class ResponseOutput:
         item: dict[str, Any] = {"id": self._id_of(block), "type": kind, "status": status}
         if block.kind != "call":
             item["content"] = [] if is_open else [_part(block, block.text)]
-            return item | ({"role": "assistant"} if kind == "message" else {"summary": []})
+            return item | {"role": "assistant"} if kind == "message" else item | {"summary": []}
         flat = self._tools.get(block.name)
         item |= {"call_id": block.call_id, "name": flat.tool.name if flat else block.name}
         if flat and flat.namespace:
