@@ -223,6 +223,10 @@ def pack_linears(model: nn.Module, skip: Collection[nn.Module] = ()) -> None:
             continue
         packed.weight = packed.weight.to(dtype)
         model.set_submodule(name, packed)
+    # One tensor left in a mapped checkpoint would keep all of the file in the process's memory.
+    for parameter in model.parameters():
+        if type(parameter) is nn.Parameter and not parameter.untyped_storage().resizable():
+            parameter.data = parameter.data.clone()
 
 
 def _can_pack(module: nn.Module) -> bool:

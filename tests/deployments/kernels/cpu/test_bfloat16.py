@@ -1,6 +1,7 @@
 """`dtype: bfloat16` on the CPU kernels, with widened weights and with dot products."""
 
 import ctypes
+import gc
 import platform
 import subprocess
 from dataclasses import replace
@@ -186,3 +187,12 @@ def test_smollm2_loses_under_a_hundredth_in_perplexity():
     both = runner.forward([Chunk(0, 0, ids, 128)]), plain_logits(plain_model(SMOL), ids)
     ours, exact = (cross_entropy(each[:-1], torch.tensor(ids[1:])).exp() for each in both)
     assert abs(ours / exact - 1) < 0.01
+
+
+def test_packing_lets_go_of_the_mapped_checkpoint(tmp_path):
+    tiny_model("llama").bfloat16().save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert str(tmp_path) in Path("/proc/self/maps").read_text()
+    pack_linears(model)
+    gc.collect()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
