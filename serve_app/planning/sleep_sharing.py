@@ -38,7 +38,9 @@ def plan_with_turns(models: Sequence[SizedModel], cluster: Cluster, plan: Planne
 def _ways_to_share(models: Sequence[SizedModel], cluster: Cluster) -> Iterator["_Sharing"]:
     """The largest KV budgets first, and one kind of device before both."""
     sleepers = [model for model in models if model.spec.sleep_after_s is not None]
-    devices = [(GPU,)] if any(model.reserves_gpu for model in sleepers) else []
+    devices: list[tuple[str, ...]] = (
+        [(GPU,)] if any(model.reserves_gpu for model in sleepers) else []
+    )
     if any(not model.on_gpu for model in sleepers):
         devices += [(RAM,), *((*each, RAM) for each in devices)]
     most = max((model.wanted[0].kv_tokens for model in models), default=0)
