@@ -188,7 +188,7 @@ def test_a_large_model_takes_whole_gpus(shelf, backend):
 
 def test_tensor_parallelism_divides_the_heads(shelf):
     cluster = described_cluster(8, 60 * GIB)
-    assert plan_one(shelf["70b"], cluster).num_gpus == 3
+    assert plan_one(shelf["70b"], cluster, backend="transformers").num_gpus == 3
     assert plan_one(shelf["70b"], cluster, backend="vllm").num_gpus == 4
 
 
