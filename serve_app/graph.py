@@ -75,7 +75,7 @@ def _bind_model(name: str, table: FleetTable) -> serve.Application:
         max_ongoing_requests=math.ceil(plan.share.max_concurrency * _OVERBOOKING),
         request_router_config=RequestRouterConfig(
             request_router_class=_ROUTER,  # type: ignore[arg-type]
-            request_routing_stats_period_s=2,
+            request_routing_stats_period_s=2,  # type: ignore[arg-type]
         ),
         **_lifecycle(table.config, plan.rollout),
     )

@@ -54,9 +54,8 @@ def pin_version(deployment: Any, version: str) -> None:
             if name != "version":
                 super().__setattr__(name, value)
 
-    pinned = PinnedConfig.model_construct(
-        **dict(deployment._deployment_config) | {"version": version}
-    )
+    fields: dict[str, Any] = dict(deployment._deployment_config, version=version)
+    pinned = PinnedConfig.model_construct(**fields)
     sent = get_deploy_args(
         deployment.name, deployment._replica_config, deployment_config=pinned, version="another"
     )
@@ -119,7 +118,7 @@ class DeploymentState:
 def deployment_states(app_name: str) -> dict[str, DeploymentState]:
     """What really runs. `serve.status()` lists nothing while a build runs, or after it failed."""
     from ray.serve._private.common import DeploymentStatusInfo
-    from ray.serve.generated.serve_pb2 import DeploymentStatusInfo as StatusProto
+    from ray.serve.generated import serve_pb2
 
     controller = _controller()
     running = ray.get(controller._all_running_replicas.remote(), timeout=_CONTROLLER_TIMEOUT_S)
@@ -128,7 +127,8 @@ def deployment_states(app_name: str) -> dict[str, DeploymentState]:
     states = {}
     for name, answer in zip(replicas, ray.get(asked, timeout=_CONTROLLER_TIMEOUT_S), strict=True):
         if answer is not None:
-            info = DeploymentStatusInfo.from_proto(StatusProto.FromString(answer))
+            proto = serve_pb2.DeploymentStatusInfo.FromString(answer)  # type: ignore[attr-defined]
+            info = DeploymentStatusInfo.from_proto(proto)
             versions = tuple(each.replica_metadata.get("version") for each in replicas[name])
             states[name] = DeploymentState(info.status.value, info.message, versions)
     return states

@@ -62,7 +62,7 @@ async def health(request: Request) -> Json:
     models = {}
     for name, state in found.models.items():
         serving = found.serving.get(name)
-        models[name] = _model_state(state, serving and serving.plan, views.get(name))
+        models[name] = _model_state(state, serving.plan if serving else None, views.get(name))
     ready = all(state.ready for state in found.models.values())
     failed = any(state.status == "failed" for state in found.models.values())
     status = "healthy" if ready else "degraded" if failed else "starting"

@@ -4,12 +4,11 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
+from importlib import resources
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import deployments
-import serve_app
 from deployments.sources import Source
 from deployments.specs import ModelSpec
 from serve_app.config import FAST_PATH, HAPROXY_VARIABLE
@@ -41,8 +40,8 @@ def digest(*parts: object) -> str:
 def _code_digest() -> str:
     """Of the files too, because a checkout changes without a new version number."""
     code = hashlib.sha256()
-    for package in (deployments, serve_app):
-        for path in sorted(Path(package.__path__[0]).rglob("*")):
+    for package in ("deployments", "serve_app"):
+        for path in sorted(Path(str(resources.files(package))).rglob("*")):
             if path.suffix in (".py", ".c", ".h"):
                 code.update(path.read_bytes())
     return digest(version("fleetserve"), code.hexdigest())

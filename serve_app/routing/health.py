@@ -51,7 +51,9 @@ def read_health(app_name: str, table: FleetTable) -> FleetHealth:
     states, deploy_error = {}, table.refusal
     for name, listed in application.deployments.items() if application else ():
         # A replica is UPDATING for the moment in which it takes new settings.
-        count = sum(listed.replica_states.get(state, 0) for state in ("RUNNING", "UPDATING"))
+        count = sum(
+            n for state, n in listed.replica_states.items() if state in ("RUNNING", "UPDATING")
+        )
         states[name] = DeploymentState(listed.status, listed.message, (None,) * count)
     if application and application.status == "DEPLOY_FAILED" and not states:
         deploy_error = last_error(application.message)
