@@ -108,14 +108,20 @@ def plan_for(models, cluster, running):
 
 
 def fits_one_gpu(plan, sized, old, kept, memory_bytes):
-    """Plain arithmetic, which is exact on one GPU."""
-    shares = [
-        (old[m.name].num_gpus if m.name in kept else m.gpus_needed(memory_bytes, 0), m)
-        for m in sized
-        if m.name in kept or plan.models[m.name].num_gpus
-    ]
-    waking = max((share for share, m in shares if not m.spec.replicas.min), default=0)
-    return waking + sum((share + 0.001) * m.spec.replicas.min for share, m in shares) < 0.999
+    """Plain arithmetic, which is exact on one node with one GPU."""
+
+    def total(amount):
+        pairs = [(amount(model), model.spec.replicas.min) for model in sized]
+        waking = max((each for each, least in pairs if not least), default=0)
+        return waking + sum(each * least for each, least in pairs)
+
+    def gpus(model):
+        if model.name in kept:
+            return old[model.name].num_gpus
+        return plan.models[model.name].num_gpus and model.gpus_needed(memory_bytes, 0) + 0.001
+
+    ram_bytes = total(lambda m: old[m.name].ram_bytes if m.name in kept else m.ram_bytes(0))
+    return total(gpus) < 1 and ram_bytes <= plan.ram_bytes
 
 
 def test_no_sequence_of_edits_strands_a_replica_or_restarts_one_needlessly():
