@@ -1,6 +1,6 @@
 """What the fleet does with far more requests than it can serve, and with far larger ones.
 
-    python -m benchmarks.overload [--seconds 12] [--sizes] [--python-proxy]
+    python -m benchmarks.overload [--seconds 30] [--sizes] [--python-proxy]
 
 The fleet is started by plain `serve deploy`, from the shipped config with other models in it.
 Requests arrive at a fixed rate, whether or not earlier ones have been answered. Useful throughput
@@ -30,7 +30,7 @@ from tests.support.models import MINILM, SMOL
 SHIPPED_CONFIG = Path(__file__).parents[1] / "config.yaml"
 CHAT = {"kind": "chat", "source": SMOL, "max_queue": 32, "replicas": {"max": 1}}
 RERANKER = {"kind": "reranker", "source": MINILM}
-SETTLE_S, NEW_TOKENS, BURST = 4, 32, 32
+SETTLE_S, NEW_TOKENS, BURST = 8, 32, 32
 SENTENCE = "The harbour was quiet, and the boats lay still in the early light. "
 _fresh = itertools.count()
 
@@ -136,7 +136,7 @@ def is_healthy(url: str) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=12, help="measured at each load")
+    parser.add_argument("--seconds", type=float, default=30, help="measured at each load")
     parser.add_argument("--sizes", action="store_true", help="larger requests, and no flood")
     parser.add_argument("--python-proxy", action="store_true", help="in place of HAProxy")
     args = parser.parse_args()
