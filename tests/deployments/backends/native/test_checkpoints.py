@@ -117,7 +117,8 @@ def check_against_naive(source, state, ids):
     decode = runner.forward([Chunk(0, len(ids) - 1, ids[-1:], 1)])
     expected = naive_logits(state, ids)
     torch.testing.assert_close(torch.cat([prefill, decode]), expected, atol=1e-4, rtol=0)
-    assert facts == SIZES | {"parameters": read_shape(spec).parameters}
+    how = {"batches": True, "kernels": "cpu"}
+    assert facts == SIZES | how | {"parameters": read_shape(spec).parameters}
     return tokenizer
 
 
