@@ -72,6 +72,7 @@ def test_bad_arguments_are_named(llm):
 
 
 @pytest.mark.parametrize("backend", ["llama_cpp", "onnx"])
+@pytest.mark.slow
 def test_other_backends_give_the_same_greedy_tokens(tmp_path, backend):
     folder = save_tiny_chat_model(tmp_path / "model")
     with LLM(folder, device="cpu") as plain, LLM(folder, device="cpu", backend=backend) as other:

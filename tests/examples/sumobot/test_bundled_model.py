@@ -35,6 +35,7 @@ async def test_it_picks_the_policys_actions(player, decimal_mark):
     assert same_text >= 0.9
 
 
+@pytest.mark.slow
 async def test_it_beats_a_random_bot(player):
     assert await wins(player, bouts=100) >= 90
 

@@ -4,9 +4,11 @@ from dataclasses import replace
 import numpy as np
 
 from benchmarks import autoscaling
-from benchmarks.simulated_cluster import simulate
+from benchmarks.simulated_cluster import Replicas, simulate
+from benchmarks.simulated_sleep import SleepingReplicas
 from serve_app.autoscaling.arbitration import decide
 from serve_app.autoscaling.demand import LoadSample, ScalingLimits, Timing
+from serve_app.planning.planner import plan_sized
 
 
 def limits(least=1, most=8, gpus=0.25, **more):
@@ -205,9 +207,26 @@ def test_random_load_never_breaks_a_bound_or_overbooks():
 
 
 def test_the_simulation_serves_steady_load_on_time():
-    plan, start_s = autoscaling.make_fleet(4, 1)
+    cluster = autoscaling.make_cluster(4)
+    plan = plan_sized(autoscaling.make_models(cluster, [1] * 4), cluster)
     arrivals = np.full((300, 4), 30.0)
-    for policy in (autoscaling.fleet_policy(plan, 1), autoscaling.ray_default_policy(plan)):
-        assert simulate(plan, start_s, arrivals, policy, warm_up_steps=150).attainment > 0.99
-    at_minimum = simulate(plan, start_s, arrivals, lambda now, _: dict.fromkeys(now, 1), 150)
-    assert at_minimum.attainment < 0.1
+
+    def attainment(policy):
+        replicas = Replicas(plan, dict.fromkeys(plan.models, 30.0))
+        return simulate(plan, replicas, arrivals, policy, warm_up_steps=150).attainment
+
+    for policy in (autoscaling.fleet_policy(plan, 4), autoscaling.ray_default_policy(plan)):
+        assert attainment(policy) > 0.99
+    assert attainment(lambda now, _: dict.fromkeys(now, 1)) < 0.1
+
+
+def test_simulated_sleepers_that_are_busy_in_turn_are_on_time():
+    cluster = autoscaling.make_cluster(4)
+    models = autoscaling.make_models(cluster, [1] * 40, sleeps=True)
+    plan = plan_sized(models, cluster)
+    weights_bytes = {model.name: model.shape.stored_bytes for model in models}
+    replicas = SleepingReplicas(plan, dict.fromkeys(plan.models, 0.0), weights_bytes)
+    arrivals = np.repeat(np.eye(40), 5, axis=0)
+    outcome = simulate(plan, replicas, arrivals, lambda now, _: dict.fromkeys(now, 1), 0)
+    assert outcome.attainment > 0.99
+    assert outcome.mean_gpus < 2

@@ -126,6 +126,7 @@ def this_order_strands(nodes, replicas, rng):
     return False
 
 
+@pytest.mark.slow
 def test_no_accepted_plan_strands_a_replica():
     rng = random.Random(2)
     accepted = exhaustive = 0

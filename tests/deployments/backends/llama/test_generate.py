@@ -169,6 +169,7 @@ async def whole(engine, job):
     return merge([delta async for delta in engine.generate(job)])
 
 
+@pytest.mark.slow
 async def test_smollm2_as_an_action_model():
     spec = ActionSpec(source=SMOL)
     table, loaded = ActionTable(spec), llama.load(spec, SHARE)

@@ -74,6 +74,7 @@ def test_each_variant_gives_the_same_logits_in_any_chunks(tmp_path, family, sett
     torch.testing.assert_close(torch.cat(logits), plain_logits(model, text), atol=TOLERANCE, rtol=0)
 
 
+@pytest.mark.slow
 def test_smollm2_gives_the_greedy_text_of_transformers():
     path, tokenizer = cached_conversion(Source(repo_id=SMOL), "q8_0"), hub_tokenizer(SMOL)
     prompt = "Name the three largest cities of France."

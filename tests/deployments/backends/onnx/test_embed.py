@@ -12,6 +12,8 @@ from tests.deployments.backends.onnx import onnx_files
 from tests.support import tiny_embedders as tiny
 from tests.support.models import cpu_share
 
+pytestmark = pytest.mark.slow  # an export takes seconds
+
 
 def load(source):
     return closing(embed.load(EmbeddingSpec(source=str(source)), cpu_share("onnx")))

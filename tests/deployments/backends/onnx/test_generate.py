@@ -14,6 +14,8 @@ from tests.deployments.backends.onnx import onnx_files
 from tests.support.models import cpu_share, plain_logits, tiny_model
 from tests.support.runner_suite import KV_TOKENS, RunnerSuite, random_tokens
 
+pytestmark = pytest.mark.slow  # an export takes seconds
+
 SHARE = cpu_share("onnx", max_context=KV_TOKENS, kv_tokens=KV_TOKENS)
 MODELS = {
     "llama": partial(tiny_model, "llama"),

@@ -11,6 +11,8 @@ from tests.support import tiny_rerankers as tiny
 from tests.support.models import MINILM, cpu_share, fetch
 from tests.support.tiny_rerankers import BERLIN, BERLIN_MARGINS, PAIRS
 
+pytestmark = pytest.mark.slow  # an export takes seconds
+
 BERLIN_PAIRS = [(BERLIN, document) for document in BERLIN_MARGINS]
 
 
