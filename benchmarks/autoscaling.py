@@ -42,8 +42,8 @@ from serve_app.planning.planner import plan_sized
 
 # A trace, its models, and GPUs of 80 GiB.
 FLEETS = (
-    ("production", 96, 8),
-    ("production", 96, 12),
+    ("production", 96, 16),
+    ("production", 96, 20),
     ("spiky", 16, 8),
     ("bursty", 16, 8),
     ("steady", 16, 8),

@@ -1,1 +1,1 @@
-"""What the wire dialects share: limits, guards, errors, streams and reply parsing."""
+"""What the dialects share: limits, guards, errors, streams and reply parsing."""
