@@ -41,13 +41,7 @@ from serve_app.planning.plan import Plan
 from serve_app.planning.planner import plan_sized
 
 # A trace, its models, and GPUs of 80 GiB.
-FLEETS = (
-    ("production", 96, 16),
-    ("production", 96, 20),
-    ("spiky", 16, 8),
-    ("bursty", 16, 8),
-    ("steady", 16, 8),
-)
+FLEETS = (("spiky", 16, 8), ("production", 96, 32), ("bursty", 16, 8), ("steady", 16, 8))
 MEAN_LOAD = 0.45  # of what the cluster could serve, in a synthetic trace
 # Hidden size, layers, KV heads and seconds to start, for about 0.5, 1.5, 3 and 8 billion weights.
 SHAPES = ((1024, 24, 2, 20), (2048, 22, 2, 30), (2560, 32, 4, 45), (4096, 32, 8, 90))
