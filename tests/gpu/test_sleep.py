@@ -1,11 +1,11 @@
 """A sleeping model holds next to none of the GPU, and wakes with graphs that compute the same."""
 
 import torch
-from deployments.torch_runtime.fast_path import try_fast_path
-from tests.support.tiny_gpt import VOCAB_SIZE, gpt_share, tiny_gpt
 
 from deployments.engine.interfaces import Chunk
 from deployments.sleep.offload import HostOffload
+from deployments.torch_runtime.fast_path import try_fast_path
+from tests.support.tiny_gpt import VOCAB_SIZE, gpt_share, tiny_gpt
 
 
 def prefill_and_decode(runner):
