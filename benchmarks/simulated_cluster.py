@@ -89,6 +89,9 @@ class Replicas:
     def running(self, now: float) -> list[int]:
         return [sum(replica.ready_at <= now for replica in each) for each in self.of.values()]
 
+    def is_waking(self, name: str) -> bool:
+        return False
+
     def gpus_in_use(self) -> float:
         return sum(UNIT - free for node in self._free for free in node) / UNIT
 
@@ -145,7 +148,12 @@ def simulate(
         means = np.mean(ongoing, axis=0).tolist()
         samples = {
             name: LoadSample(
-                len(each), running[i], means[i], latency_ms[i], sum(r.node < 0 for r in each)
+                len(each),
+                running[i],
+                means[i],
+                latency_ms[i],
+                sum(r.node < 0 for r in each),
+                is_waking=replicas.is_waking(name),
             )
             for i, (name, each) in enumerate(replicas.of.items())
         }

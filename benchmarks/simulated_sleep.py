@@ -54,6 +54,10 @@ class SleepingReplicas(Replicas):
             for sleepers in ready
         ]
 
+    def is_waking(self, name: str) -> bool:
+        sleepers = filter(None, map(self._sleepers.get, self.of[name]))
+        return any(each.holder.state == "waiting" for each in sleepers)
+
     def gpus_in_use(self) -> float:
         return sum(UNIT - ledger.free()[GPU] for ledger in self._ledgers.values()) / UNIT
 

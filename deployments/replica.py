@@ -117,7 +117,11 @@ class Replica(ABC, Generic[Spec, Model, Info]):
     async def record_autoscaling_stats(self) -> dict[str, float]:
         since_s = time.monotonic() - _LATENCY_WINDOW_S
         recent = [seconds for at_s, seconds in self._latencies if at_s > since_s]
-        return {"latency_ms": 1000 * p90(recent), "kv_pressure": self._kv_pressure()}
+        return {
+            "latency_ms": 1000 * p90(recent),
+            "kv_pressure": self._kv_pressure(),
+            "waking": float(self._cycle.waiting > 0),
+        }
 
     def record_latency(self, started_s: float) -> None:
         now_s = time.monotonic()

@@ -170,4 +170,5 @@ def _sample(context: AutoscalingContext, news: ClusterNews) -> LoadSample:
         unplaced=min(news.unplaced.get(name, 0), starting + surge),
         draining=max(0, news.placed.get(name, 0) - context.target_num_replicas),
         kv_pressure=sum(pressures) / len(pressures) if pressures else 0.0,
+        is_waking=any(metrics.get("waking", {}).values()),
     )

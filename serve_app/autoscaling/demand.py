@@ -62,6 +62,7 @@ class LoadSample:
     unplaced: int = 0  # replicas for which Ray has found no room
     draining: int = 0  # replicas that were stopped and are finishing their requests
     kv_pressure: float = 0.0  # a replica's KV in use over its budget; 1 or more while requests wait
+    is_waking: bool = False  # requests have lately waited for a sleeping replica
 
     def demand(self, load: float) -> float:
         """In replicas, not rounded. More replicas than requests would help none of them."""
@@ -136,7 +137,8 @@ def observe(
         load=load,
         peaks=(*(p for p in history.peaks if p[0] >= oldest and p[1] > demand), (now, demand)),
         active_at=now if sample.has_requests else history.active_at,
-        short_since=since(history.short_since, demand > sample.target),
+        # A new replica would wait for the same memory as the sleeper, and hold it for longer.
+        short_since=since(history.short_since, demand > sample.target and not sample.is_waking),
         starting_since=since(history.starting_since, is_starting),
         unplaced_since=since(history.unplaced_since, sample.unplaced > 0),
         donors=history.donors if sample.running < sample.target else frozenset(),

@@ -86,6 +86,7 @@ def test_six_models_share_two_gpus_on_two_nodes_and_one_is_killed_as_it_wakes():
     """llama.cpp, which loads again at each wake. The GPUs exist only in Ray's books."""
     model = {"kind": "chat", "source": SMOL, "backend": "llama_cpp", "quantization": "q8_0"}
     model |= {"max_context": 256, "max_concurrency": 2, "gpu_fraction": 1, "sleep_after_s": 6}
+    model["cpus"] = 1
     port = free_port()
     http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False)
     document = with_defaults(document_for(dict.fromkeys(NAMES, model)), port)

@@ -102,6 +102,15 @@ def test_a_full_kv_cache_adds_a_replica_unless_one_request_fills_it(plan):
     assert "the KV cache is 100% full" in sent[-1][2]
 
 
+def test_requests_that_wait_for_a_sleeper_start_no_replica(plan):
+    controller = Controller(plan, informed_policy(plan))
+    assert controller.run(10, a=8)["a"] == 1
+    controller.metrics["a"] = {"waking": {"replica": 0.5}}
+    assert controller.run(30, a=500)["a"] == 1
+    controller.metrics["a"] = {"waking": {"replica": 0.0}}
+    assert controller.run(10, a=500)["a"] == 4
+
+
 def test_a_model_that_fills_the_gpu_makes_room_for_its_new_version(plan):
     surging = plan.models["a"].model_copy(update={"rollout": "surge"})
     plan = plan.model_copy(update={"models": plan.models | {"a": surging}})

@@ -47,12 +47,7 @@ class RunnerSuite:
         checked = 0
         while scheduler.running or scheduler.waiting:
             step = scheduler.schedule()
-            for move in step.moves:
-                if isinstance(move, Fork):
-                    runner.fork(move.source, move.target, move.length)
-                else:
-                    runner.free(move.slot)
-            logits = runner.forward(list(step.chunks.values()))
+            logits = run_on(runner, step)
             scheduler.advance(step)
             due = [sequence for sequence, chunk in step.chunks.items() if chunk.num_logits]
             for sequence, row in zip(due, logits, strict=True):
@@ -114,6 +109,15 @@ class RunnerSuite:
 def free_all(runner):
     for slot in range(SLOTS + getattr(runner, "cache_slots", 0)):
         runner.free(slot)
+
+
+def run_on(runner, step):
+    for move in step.moves:
+        if isinstance(move, Fork):
+            runner.fork(move.source, move.target, move.length)
+        else:
+            runner.free(move.slot)
+    return runner.forward(list(step.chunks.values()))
 
 
 def random_tokens(seed, count):

@@ -3,18 +3,14 @@ import random
 import pytest
 import torch
 
-from deployments.engine.scheduler import Fork, Scheduler, Sequence
+from deployments.engine.scheduler import Scheduler, Sequence
 from tests.support.fakes import LedgerRunner, hashed
+from tests.support.runner_suite import run_on
 
 
 def run_step(scheduler, runner):
     step = scheduler.schedule()
-    for move in step.moves:
-        if isinstance(move, Fork):
-            runner.fork(move.source, move.target, move.length)
-        else:
-            runner.free(move.slot)
-    runner.forward(list(step.chunks.values()))
+    run_on(runner, step)
     scheduler.advance(step)
     return step
 
