@@ -97,7 +97,9 @@ class Soak:
         models["gpt"]["max_concurrency"] = 8 - edited
         args = {"models": models, "cors_origins": ["http://a.test"] if edited else []}
         application = {"name": "fleet", "import_path": IMPORT_PATH, "args": args}
-        self.ray.deploy(with_defaults({"applications": [application]}, self.port))
+        # On one machine every node's proxy would share the port, and hold some of the connections.
+        document = {"applications": [application], "proxy_location": "HeadOnly"}
+        self.ray.deploy(with_defaults(document, self.port))
 
     def replicas(self, name: str) -> list[dict[str, Any]]:
         """Those that run. In a short soak, a replacement may have to be waited for."""
