@@ -13,6 +13,7 @@ import psutil
 
 from tests.support.fleet import Launched, running_fleet, wait_for
 
+SLEEP_AFTER_S = 2
 # Private memory is what a process cannot give back: its anonymous pages, shared by a fork or not.
 _IMPORTS = """
 import deployments.chat, deployments.backends.hf.generate, transformers.models.llama.modeling_llama
@@ -33,6 +34,7 @@ def first_token_s(fleet: Launched, model: str) -> float:
 
 
 def wait_until_asleep(fleet: Launched) -> None:
+    time.sleep(SLEEP_AFTER_S + 1)  # just after a short wake, /health may still say asleep
     wait_for(lambda: fleet.http.get("/health").json()["models"]["sleeper"]["status"] == "asleep")
     time.sleep(2)
 
@@ -49,7 +51,8 @@ def main() -> None:
         imports.communicate(b"\n")
 
     chat = {"kind": "chat", "source": options.source, "dtype": "bfloat16"}
-    models = {"sleeper": chat | {"sleep_after_s": 2}, "cold": chat | {"replicas": {"min": 0}}}
+    models = {"sleeper": chat | {"sleep_after_s": SLEEP_AFTER_S}}
+    models["cold"] = chat | {"replicas": {"min": 0}}
     with running_fleet(models) as fleet:
         (pid,), wakes_s = fleet.pids("sleeper"), []
         for _ in range(options.rounds):

@@ -17,7 +17,9 @@ from serve_app.local.local_ray import HOST, free_port
 
 def start_s(checkout: Path) -> float:
     port = free_port()
-    up = [sys.executable, "-P", "-m", "serve_app", "up", checkout / "config.yaml", "--port", port]
+    # From its own folder, because Ray's workers import from the launcher's.
+    up = ["env", "-C", checkout, sys.executable, "-m", "serve_app", "up", "config.yaml"]
+    up += ["--port", str(port)]
     command = Command(up, {"PYTHONPATH": str(checkout)}, ready_text="is ready")
     with (
         tempfile.NamedTemporaryFile() as log,
