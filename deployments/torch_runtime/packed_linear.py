@@ -136,7 +136,6 @@ def linear_fault(kernels: ctypes.CDLL, dot_products: bool = False) -> str | None
     """The trial of each format of weights, on numbers that all of them hold exactly."""
     generator = torch.Generator().manual_seed(0)
     codes = torch.randint(-127, 128, (50, 2 * CHUNK), generator=generator, dtype=torch.int8)
-    x = torch.randn(23, 2 * CHUNK, generator=generator).bfloat16().float()
     bias, packer = torch.randn(50, generator=generator), Packer(kernels, dot_products)
     for weight, scales in (
         (codes + 0.001, None),
@@ -145,6 +144,8 @@ def linear_fault(kernels: ctypes.CDLL, dot_products: bool = False) -> str | None
         (codes, torch.ones(50, 2)),
     ):
         layer = packer.pack(weight, bias, scales)
+        # New rows each time, or a kernel that writes nothing could pass on the last one's result.
+        x = torch.randn(23, 2 * CHUNK, generator=generator).bfloat16().float()
         expected = x.double() @ weight.double().T + bias
         if fault := mismatch(layer(x), expected, True, f"{layer.format.name} products"):
             return fault

@@ -74,23 +74,25 @@ def test_a_struct_of_another_size_than_in_c_is_refused(monkeypatch):
         build.build_kernels()
 
 
-def break_kernel(monkeypatch, name):
-    """Makes one of the library's functions do nothing."""
+def break_kernel(monkeypatch, name, stand_in):
     faulty = ctypes.CDLL(build.load_kernels()._name)
     abi.bind(faulty)
-    setattr(faulty, name, lambda *_: None)
+    setattr(faulty, name, stand_in)
     monkeypatch.setattr(packed_linear, "load_kernels", lambda: faulty)
 
 
 def test_a_wrong_product_leaves_the_model_unpacked(monkeypatch):
-    break_kernel(monkeypatch, "linear")
+    def zeros(weights, x, room, y, rows, threads):
+        ctypes.memset(y, 0, 4 * rows * weights.outputs)  # fresh memory may hold a right answer
+
+    break_kernel(monkeypatch, "linear", zeros)
     model = nn.Sequential(nn.Linear(32, 32))
     kernels, reason = pack_model(model, cpu_share())
     assert (kernels, type(model[0])) == ("plain", nn.Linear) and "products were off" in reason
 
 
 def test_wrong_fused_layers_give_way_to_the_models_own(monkeypatch):
-    break_kernel(monkeypatch, "run_layers")
+    break_kernel(monkeypatch, "run_layers", lambda *_: None)
     torch.manual_seed(0)
     gpt = Gpt(GptConfig(128, 32, 2, 4, 64, 128, "tanh", 1e-5))
     forward, report = accelerate_gpt(gpt, cpu_share(), exact=True)
