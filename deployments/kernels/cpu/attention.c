@@ -6,7 +6,7 @@
 // comes in a prompt, in a chunk of one or in a decode step.
 #include "kernels.h"
 
-#define KEYS 64    // in a block; a multiple of CHUNK
+#define KEYS 128   // in a block; a multiple of CHUNK
 #define QUERIES 96 // in a task
 #define HIDDEN -1e30f
 #define VECTORS (CHUNK / LANES)
@@ -22,14 +22,15 @@ typedef struct {
     int64_t chunks, element_bytes, cell_bytes;
     const int64_t *cells[QUERIES];
     int32_t from[QUERIES], to[QUERIES]; // the positions that each sees, `to` excluded
-    float (*query)[QUERIES][CHUNK], (*sums)[QUERIES][CHUNK]; // by chunk of a head
-    floats peak[QUERIES], total[QUERIES];                    // of the running softmax
+    float *query;                         // [chunk of a head][query][STAGED_WORDS]
+    float (*sums)[QUERIES][CHUNK];        // by chunk of a head
+    floats peak[QUERIES], total[QUERIES]; // of the running softmax
 } Queries;
 
 typedef struct {
     int32_t start, count; // of its keys
     ints *keys;           // panels of [word of a head][key]
-    floats *values;       // panels of [key][element of a head]
+    floats *values;       // panels of [key, or pair of keys for `dot_pairs`][element of a head]
     const char *next_keys, *next_values; // where the next block is, if its cells are neighbours
 } Block;
 
@@ -59,56 +60,78 @@ static void load_block(const Queries *q, const int64_t *cells, Block *block) {
             ints *to = block->keys + (key / COLUMNS * words + at) * 2 + key / LANES % 2;
             UNROLLED for (int i = 0; i < LANES; i++) to[2 * i] = square[i];
         }
-    for (int key = 0; key < count; key++)
+    // Of bfloat16 values, a panel has the even elements and then the odd ones, until `write_out`.
+    Format format = q->attention->format;
+    int step = format == BFLOAT16_DOT ? 2 : 1;
+    for (int key = 0; key < count; key += step)
         for (int panel = 0; panel < panels; panel++) {
-            floats *to = block->values + (panel * KEYS + key) * 2;
+            floats *to = block->values + (panel * KEYS + key / step) * 2;
             const ints *from = values[key];
-            if (q->element_bytes == 4)
+            if (format == FLOAT32) {
                 to[0] = (floats)from[2 * panel], to[1] = (floats)from[2 * panel + 1];
-            else // even elements, then odd ones, until `write_out`
+            } else if (format == BFLOAT16) {
                 to[0] = low_bfloat16s(from[panel]), to[1] = high_bfloat16s(from[panel]);
+            } else {
+                ints first = from[panel], second = values[key + 1][panel];
+                to[0] = (floats)((first & 0xffff) | second << 16);
+                to[1] = (floats)((first >> 16 & 0xffff) | (second & ~0xffff));
+            }
         }
 }
 
-// Turns query r's scores into weights, and returns the factor for its earlier sums.
-INLINE float soften(Queries *q, int r, const Block *block, float (*scores)[TILE_ROWS][CHUNK]) {
-#define SCORES(v) ((floats *)scores[v / VECTORS])[v % VECTORS]
-    int vectors = CEIL_DIV(block->count, CHUNK) * VECTORS;
-    if (q->from[r] > block->start || q->to[r] < block->start + KEYS)
-        for (int v = 0; v < vectors; v++) {
-            ints position = (ints){LANE_INDEXES} + block->start + v * LANES;
-            ints seen = (position >= q->from[r]) & (position < q->to[r]);
-            SCORES(v) = choose(seen, SCORES(v), splat(2 * HIDDEN));
+// Turns a tile's scores into staged weights, and gives each row's factor for its earlier sums.
+// Each loop's rows are independent, so the processor overlaps them.
+INLINE void soften(Queries *q, int first, int rows, const Block *block, int chunks, Format format,
+                   float (*scores)[TILE_ROWS][CHUNK], float *kept) {
+#define SCORES(v) ((floats *)scores[v / VECTORS][r])[v % VECTORS]
+    floats *peak = q->peak + first, *total = q->total + first;
+    for (int r = 0; r < rows; r++) {
+        int32_t from = q->from[first + r], to = q->to[first + r];
+        if (from > block->start || to < block->start + KEYS)
+            for (int v = 0; v < chunks * VECTORS; v++) {
+                ints position = (ints){LANE_INDEXES} + block->start + v * LANES;
+                SCORES(v) = choose((position >= from) & (position < to), SCORES(v), splat(2 * HIDDEN));
+            }
+        floats top = peak[r];
+        for (int v = 0; v < chunks * VECTORS; v++) top = maximum(SCORES(v), top);
+        top = largest(top);
+        kept[r] = peak[r][0] - top[0], peak[r] = top;
+    }
+    for (int r = 0; r < rows; r += LANES) *(floats *)(kept + r) = power_of_two(*(floats *)(kept + r));
+    for (int r = 0; r < rows; r++) {
+        floats sum = {0}, top = peak[r];
+        for (int c = 0; c < chunks; c++) {
+            floats weights[VECTORS];
+            for (int v = 0; v < VECTORS; v++)
+                sum += weights[v] = power_of_two(((floats *)scores[c][r])[v] - top);
+            stage_chunk(format, (float *)weights, CHUNK, 1, scores[c][0] + r * STAGED_WORDS(format));
         }
-    floats top = q->peak[r];
-    for (int v = 0; v < vectors; v++) top = maximum(SCORES(v), top);
-    top = largest(top);
-    floats kept = power_of_two(q->peak[r] - top), sum = {0};
-    for (int v = 0; v < vectors; v++) sum += SCORES(v) = power_of_two(SCORES(v) - top);
-    q->peak[r] = top, q->total[r] = q->total[r] * kept + sum;
-    return kept[0];
+        total[r] = total[r] * kept[r] + sum;
+    }
 }
 
 static void attend_tile(Queries *q, int first, int rows, const Block *block, int prefetches) {
     _Alignas(64) float scores[KEYS / CHUNK][TILE_ROWS][CHUNK];
     int64_t key_chunks = CEIL_DIV(block->count, CHUNK), head_bytes = q->chunks * CHUNK * q->element_bytes;
-    Tile tile = {q->query[0][first], q->chunks, QUERIES * CHUNK};
+    Format format = q->attention->format;
+    int words = STAGED_WORDS(format);
+    Tile tile = {q->query + first * words, q->chunks, QUERIES * words};
     tile.ahead_step = prefetches ? COLUMNS * q->element_bytes : 0;
     for (int key = 0; key < key_chunks * CHUNK; key += COLUMNS) {
         tile.panel = (const char *)block->keys + key * head_bytes;
         tile.ahead = block->next_keys + key * head_bytes;
         tile.sums = (void *)&scores[key / CHUNK][0][key % CHUNK];
-        multiply_tile(q->attention->format, rows, &tile);
+        multiply_tile(format, rows, &tile);
     }
-    float kept[TILE_ROWS];
-    for (int r = 0; r < rows; r++) kept[r] = soften(q, first + r, block, (void *)scores[0][r]);
+    float kept[CEIL_DIV(TILE_ROWS, LANES) * LANES] = {0};
+    soften(q, first, rows, block, key_chunks, format, scores, kept);
     tile.x = scores[0][0], tile.chunks = key_chunks, tile.chunk_stride = TILE_ROWS * CHUNK;
     tile.kept = kept;
     for (int element = 0; element < q->attention->size; element += COLUMNS) {
         tile.panel = block->values + element / LANES * KEYS;
         tile.ahead = block->next_values + element * KEYS * q->element_bytes;
         tile.sums = (void *)&q->sums[element / CHUNK][first][element % CHUNK];
-        multiply_tile(FLOAT32, rows, &tile);
+        multiply_tile(format == BFLOAT16 ? FLOAT32 : format, rows, &tile);
     }
 }
 
@@ -157,10 +180,11 @@ static void write_out(const Queries *q, int r, float *out) {
 // `count` queries from the `first`, counted over each token's heads that read `kv_head`.
 static void attend_queries(const Attention *a, const Token *tokens, int kv_head, int first, int count) {
     int64_t chunks = CEIL_DIV(a->size, CHUNK), element_bytes = a->format == FLOAT32 ? 4 : 2;
-    _Alignas(64) float query[chunks][QUERIES][CHUNK], sums[chunks][QUERIES][CHUNK], *out[QUERIES];
+    _Alignas(64) float query[chunks][QUERIES][STAGED_WORDS(a->format)];
+    _Alignas(64) float sums[chunks][QUERIES][CHUNK], *out[QUERIES];
     _Alignas(64) floats keys[chunks * VECTORS * KEYS], values[chunks * VECTORS * KEYS];
     _Alignas(64) Queries q;
-    q.attention = a, q.chunks = chunks, q.query = query, q.sums = sums;
+    q.attention = a, q.chunks = chunks, q.query = query[0][0], q.sums = sums;
     q.element_bytes = element_bytes, q.cell_bytes = a->cell_stride * element_bytes;
     q.keys = (const char *)a->keys + kv_head * a->head_stride * element_bytes;
     q.values = (const char *)a->values + kv_head * a->head_stride * element_bytes;
@@ -196,7 +220,11 @@ void attend(Worker *worker, const Attention *a) {
 }
 
 void attention(const Attention *a, int threads) {
-    Team team = {0};
+    Counter counters[1 + threads];
+    memset(counters, 0, sizeof counters);
 #pragma omp parallel num_threads(threads)
-    attend(&(Worker){&team}, a);
+    {
+        Worker worker = join(counters, threads);
+        attend(&worker, a);
+    }
 }

@@ -16,9 +16,11 @@
 // alike, but the other operand is rounded to bfloat16 too, for `dot_pairs`.
 typedef enum { FLOAT32, BFLOAT16, INT8, Q8, BFLOAT16_DOT } Format;
 
+#define STAGED_WORDS(format) ((format) == BFLOAT16_DOT ? CHUNK / 2 : CHUNK) // of a chunk
+
 // A few rows of x times one panel: the inner loop of both linear layers and attention.
 typedef struct {
-    const float *x; // [chunk][row][CHUNK], as `stage_chunk` writes it
+    const float *x; // [chunk][row][STAGED_WORDS], as `stage_chunk` writes it
     int64_t chunks, chunk_stride;
     const void *panel; // [input][column], or for bfloat16 [pair of inputs][column][2]
     const char *ahead; // is prefetched, and moves on by `ahead_step` bytes for each input
@@ -35,7 +37,12 @@ INLINE void stage_chunk(Format format, const float *from, int64_t count, float s
     if (count < CHUNK) from = memcpy(memset(padded, 0, sizeof padded), from, count * sizeof(float));
     floats *scaled = (floats *)(format == BFLOAT16_DOT ? padded : to);
     for (int i = 0; i < CHUNK / LANES; i++) scaled[i] = ((const floats *)from)[i] * scale;
-    if (format == BFLOAT16_DOT) to_bfloat16(padded, CHUNK, to);
+    if (format != BFLOAT16_DOT) return;
+#if defined(__AVX512BF16__) // it flushes subnormals, as `dot_pairs` would
+    *(ints *)to = (ints)_mm512_cvtne2ps_pbh(scaled[1], scaled[0]);
+#else
+    to_bfloat16(padded, CHUNK, to);
+#endif
 }
 
 typedef struct {

@@ -159,10 +159,11 @@ static void run_layer(Worker *worker, const Stack *stack, int64_t index, const S
 }
 
 void run_layers(const Stack *stack, const Step *step, int threads) {
-    Team team = {0};
+    Counter counters[1 + threads];
+    memset(counters, 0, sizeof counters);
 #pragma omp parallel num_threads(threads)
     {
-        Worker worker = {&team};
+        Worker worker = join(counters, threads);
         for (int64_t index = 0; index < stack->count; index++) run_layer(&worker, stack, index, step);
     }
 }

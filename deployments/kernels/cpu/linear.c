@@ -9,7 +9,8 @@
 
 #define BLOCK_BYTES (384 << 10) // of x, which then stays in the L2 cache across panels
 #define LEAST_BLOCK_TILES 4     // with fewer, reading the weights again would take longer
-#define NEAR_BYTES 2048         // how far ahead to fetch when a panel is read only once
+// How far ahead to fetch when a panel is read only once. A few rows leave memory idle if it is less.
+#define NEAR_BYTES(rows) (2048 * MIN(rows, 4))
 
 const int panel_columns = COLUMNS;
 EXPORT_SIZE(Weights);
@@ -67,17 +68,18 @@ static void stage(Worker *worker, const Weights *w, Input *input) {
     if (last && (last->format == w->format || (reads_floats(last) && reads_floats(w)))) return;
     input->staged_for = w;
     int64_t chunks = CEIL_DIV(w->inputs, CHUNK), height = tile_height(w->format, input->rows);
+    int64_t words = STAGED_WORDS(w->format);
     await(worker);
     FOR_SHARED(worker, tile, CEIL_DIV(input->rows, height)) {
         int64_t rows = MIN(height, input->rows - tile * height);
         const float *from = input->x + tile * height * w->inputs;
-        float *to = input->room + tile * height * chunks * CHUNK;
+        float *to = input->room + tile * height * chunks * words;
         if (w->format == Q8) {
             round_groups(from, rows * chunks, (Group *)to);
             continue;
         }
         for (int64_t k = 0; k < w->inputs; k += CHUNK)
-            for (int64_t r = 0; r < rows; r++, to += CHUNK)
+            for (int64_t r = 0; r < rows; r++, to += words)
                 stage_chunk(w->format, from + r * w->inputs + k, w->inputs - k, 1, to);
     }
     await(worker);
@@ -89,14 +91,16 @@ static void block(const Weights *w, int64_t index, const Input *input, int64_t s
     int64_t chunks = CEIL_DIV(w->inputs, CHUNK), inputs = chunks * CHUNK, column = index * COLUMNS;
     int64_t input_bytes = COLUMNS * (w->format == FLOAT32 ? 4 : w->scales ? 1 : 2);
     const char *panel = (const char *)w->panels + index * inputs * input_bytes;
-    int tiles = CEIL_DIV(end - start, height);
+    int tiles = CEIL_DIV(end - start, height), words = STAGED_WORDS(w->format);
     _Alignas(64) float sums[TILE_ROWS][CHUNK];
     Tile tile = {.chunks = chunks, .panel = panel, .sums = sums};
-    tile.ahead = panel + (tiles > 1 ? inputs * input_bytes : NEAR_BYTES);
+    tile.ahead = panel + (tiles > 1 ? inputs * input_bytes : NEAR_BYTES(height));
     tile.ahead_step = CEIL_DIV(input_bytes, tiles); // each tile fetches its part
     for (int64_t row = start; row < end; row += height, tile.ahead += tile.ahead_step * inputs) {
         int rows = MIN(height, end - row);
-        tile.x = input->room + row * inputs, tile.chunk_stride = rows * CHUNK;
+        tile.x = input->room + row * chunks * words, tile.chunk_stride = rows * words;
+        for (int i = 0; i < 2 * rows; i++) // rows lie too far apart for the processor to foresee
+            __builtin_prefetch(y + (row + i / 2) * stride + column + i % 2 * LANES, 0, 2);
         if (w->format == Q8)
             multiply_q8_tile(rows, &tile, (const floats *)(w->scales + column * chunks));
         else
@@ -110,17 +114,24 @@ void multiply(Worker *worker, const Weights *w, Input *input, Finish finish, flo
     if (!input->rows) return;
     stage(worker, w, input);
     int64_t height = tile_height(w->format, input->rows), tiles = CEIL_DIV(input->rows, height);
-    int64_t block_tiles = MAX(BLOCK_BYTES / (height * w->inputs * 4), LEAST_BLOCK_TILES);
+    int64_t tile_bytes = height * CEIL_DIV(w->inputs, CHUNK) * STAGED_WORDS(w->format) * 4;
+    int64_t block_tiles = MAX(BLOCK_BYTES / tile_bytes, LEAST_BLOCK_TILES);
     int64_t blocks = CEIL_DIV(tiles, block_tiles), panels = CEIL_DIV(w->outputs, COLUMNS);
-    int64_t block_rows = CEIL_DIV(tiles, blocks) * height;
-    FOR_SHARED(worker, task, CEIL_DIV(input->rows, block_rows) * panels) {
-        int64_t start = task / panels * block_rows, end = MIN(start + block_rows, input->rows);
-        block(w, task % panels, input, start, end, height, finish, y, stride);
+    if (tiles >= LEAST_BLOCK_TILES * worker->shares) // then each thread has rows of its own
+        blocks = CEIL_DIV(blocks, worker->shares) * worker->shares;
+    FOR_SHARED(worker, task, blocks * panels) {
+        int64_t first = task / panels * tiles / blocks, last = (task / panels + 1) * tiles / blocks;
+        int64_t end = MIN(last * height, input->rows);
+        block(w, task % panels, input, first * height, end, height, finish, y, stride);
     }
 }
 
 void linear(const Weights *w, const float *x, float *room, float *y, int64_t rows, int threads) {
-    Team team = {0};
+    Counter counters[1 + threads];
+    memset(counters, 0, sizeof counters);
 #pragma omp parallel num_threads(threads)
-    multiply(&(Worker){&team}, w, &(Input){x, rows, room}, STORE, y, w->outputs);
+    {
+        Worker worker = join(counters, threads);
+        multiply(&worker, w, &(Input){x, rows, room}, STORE, y, w->outputs);
+    }
 }

@@ -1,8 +1,11 @@
 // Shares loops among the threads of a parallel region, which all run the same code.
 //
 // An OpenMP barrier waits for every thread, so each moment that one loses its core to Ray is lost
-// on all cores. Here they wait for tasks instead. A thread that is away holds up only the tasks it
+// on all cores. Here they wait for tasks instead. A thread that is away holds up only the task it
 // had taken, and when it returns it skips the loops that the others have finished.
+//
+// A loop is cut into a share for each thread, which does its own and then helps with the others. So
+// a thread mostly gets the same rows in one loop after another, and finds them in its own cache.
 #include <stdatomic.h>
 #include <stdint.h>
 #include <time.h>
@@ -12,34 +15,36 @@
 #define SPIN_S 100e-6
 
 typedef struct {
-    _Alignas(64) _Atomic int64_t taken; // tasks, counted across all loops
-    _Alignas(64) _Atomic int64_t finished;
-} Team;
+    _Alignas(64) _Atomic int64_t value;
+} Counter; // it counts on from loop to loop
 
 typedef struct {
-    Team *team;
-    int64_t passed;           // the tasks of all earlier loops
-    int64_t first, next, end; // the run of tasks that it has taken
+    Counter *finished, *taken; // the second has one for each share
+    int shares, own;
+    int emptied;          // the shares of this loop in which it has found no more
+    int64_t done;         // the tasks of this loop that it has taken
+    int64_t passed, base; // the tasks of all earlier loops, and where `taken` stands after them
 } Worker;
+
+// `counters` are 1 + `threads`, and start at zero.
+static inline Worker join(Counter *counters, int threads) {
+    return (Worker){counters, counters + 1, threads, omp_get_thread_num()};
+}
 
 // The worker's next task of a loop of `count`, or -1 when all are taken.
 static inline int64_t take(Worker *worker, int64_t count) {
-    if (worker->next == worker->end) {
-        if (worker->end > worker->first) worker->team->finished += worker->end - worker->first;
-        int64_t first = worker->team->taken, last = worker->passed + count, run;
-        do {
-            if (first >= last) {
-                worker->first = worker->end;
-                worker->passed = last;
-                return -1;
-            }
-            // Long runs keep reads sequential, and short ones at the end keep the threads level.
-            run = 1 + (last - first - 1) / (omp_get_num_threads() + 1);
-        } while (!atomic_compare_exchange_weak(&worker->team->taken, &first, first + run));
-        worker->first = worker->next = first;
-        worker->end = first + run;
+    for (int shares = worker->shares; worker->emptied < shares; worker->emptied++) {
+        int share = (worker->own + worker->emptied) % shares;
+        int64_t first = count * share / shares, end = count * (share + 1) / shares;
+        _Atomic int64_t *counter = &worker->taken[share].value;
+        for (int64_t seen = *counter, next; (next = MAX(seen - worker->base, 0)) < end - first;)
+            if (atomic_compare_exchange_weak(counter, &seen, worker->base + next + 1))
+                return worker->done++, first + next;
     }
-    return worker->next++ - worker->passed;
+    if (worker->done) worker->finished->value += worker->done;
+    worker->passed += count, worker->base += CEIL_DIV(count, worker->shares);
+    worker->emptied = worker->done = 0;
+    return -1;
 }
 
 #define FOR_SHARED(worker, task, count) for (int64_t task; (task = take(worker, count)) >= 0;)
@@ -47,7 +52,7 @@ static inline int64_t take(Worker *worker, int64_t count) {
 // Returns when all earlier loops are finished.
 static inline void await(Worker *worker) {
     double since_s = 0;
-    for (int64_t spins = 1; worker->team->finished < worker->passed; spins++) {
+    for (int64_t spins = 1; worker->finished->value < worker->passed; spins++) {
         if (spins % 64) continue;
         if (!since_s) since_s = omp_get_wtime();
         // An idle core is what lets the kernel move the missing thread onto it.

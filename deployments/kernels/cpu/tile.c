@@ -43,6 +43,7 @@ INLINE void tile(Format format, int rows, const Tile *t) {
         for (int k = 0; k < CHUNK / 2; k++, pair += pair_bytes) {
             UNROLLED for (int input = 0; input < 2; input++) {
                 __builtin_prefetch(ahead, 0, 2);
+                if (format == FLOAT32) __builtin_prefetch(ahead + t->ahead_step / 2, 0, 2);
                 ahead += t->ahead_step;
                 if (format == BFLOAT16_DOT) continue;
                 floats first = widen(format, pair, input, 0), second = widen(format, pair, input, 1);
@@ -53,7 +54,7 @@ INLINE void tile(Format format, int rows, const Tile *t) {
             }
             if (format != BFLOAT16_DOT) continue;
             UNROLLED for (int r = 0; r < rows; r++) {
-                ints both = (ints){0} + ((const word *)x)[r * CHUNK + k];
+                ints both = (ints){0} + ((const word *)x)[r * STAGED_WORDS(format) + k];
                 low[r] = dot_pairs(low[r], both, ((const ints *)pair)[0]);
                 high[r] = dot_pairs(high[r], both, ((const ints *)pair)[1]);
             }

@@ -78,10 +78,14 @@ INLINE void transpose(ints rows[LANES]) {
 // products from becoming slow subnormals.
 INLINE floats power_of_two(floats x) {
     const float shift = 12582912 + 127; // adding it leaves the biased exponent in the low bits
-    floats shifted = x + shift, r = x - (shifted - shift);
+    floats shifted = x + shift, whole = shifted - shift, r = x - whole;
     floats tail = 0.05550411f + r * (0.00961813f + r * (0.00133336f + r * 0.00015404f));
-    floats whole = (floats)(((ints)shifted << 23) & (x > -72));
-    return whole * (1 + r * (0.69314718f + r * (0.24022651f + r * tail)));
+    floats part = 1 + r * (0.69314718f + r * (0.24022651f + r * tail));
+#if LANES == 16
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-72), _CMP_NLE_UQ), part, whole);
+#else
+    return part * (floats)(((ints)shifted << 23) & (x > -72));
+#endif
 }
 
 // Rounds to nearest even, as torch does.
