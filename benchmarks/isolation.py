@@ -2,8 +2,9 @@
 
     python -m benchmarks.isolation [--tokens 80] [--flood-seconds 12]
 
-One stream is read while an input is sent again and again. Exits with 1 if an input gets a 5xx, a
-replica is lost, or a request of the light client fails.
+Streams are read one after another while an input is sent again and again, and the figure is the
+median of their longest pauses. Exits with 1 if an input gets a 5xx, a replica is lost, or a request
+of the light client fails.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any
 
 import httpx
@@ -33,12 +34,15 @@ KEYS = {"FLEETSERVE_API_KEYS": "light: light-key, other: other-key"}
 SHORT = {"model": "chat", "prompt": "A list:", "max_tokens": 2}
 STALLED_CONNECTIONS = 7000
 FLOOD_THREADS = 40
+STREAMS = 5
+SERIAL = b"<serial>"  # becomes a new number in each request, so that no verdict on it is cached
 
 
 def hostile_requests() -> dict[str, tuple[str, bytes]]:
     """The route and the body of each."""
     chain = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(4000)}
     vast_array = {"type": "array", "items": {"type": "integer"}, "maxItems": 2**31 - 1}
+    vast_array["title"] = SERIAL.decode()
     fields: dict[str, dict[str, Any]] = {
         "4,000 chained $defs": {
             "guided_json": {"$ref": "#/$defs/d0", "$defs": chain | {"d4000": {"type": "null"}}}
@@ -68,6 +72,17 @@ def pauses_ms(http: httpx.Client, tokens: int) -> list[float]:
     return [1000 * (later - earlier) for earlier, later in pairwise(arrivals_s)]
 
 
+def longest_pause_ms(http: httpx.Client, tokens: int) -> float:
+    return statistics.median(max(pauses_ms(http, tokens)) for _ in range(STREAMS))
+
+
+def sender(http: httpx.Client, route: str, body: bytes) -> Callable[[], httpx.Response]:
+    if SERIAL not in body:  # searching a large body each time would hold up the reader's thread
+        return lambda: http.post(route, content=body)
+    serials = count()
+    return lambda: http.post(route, content=body.replace(SERIAL, b"%d" % next(serials)))
+
+
 @contextmanager
 def repeating(
     send: Callable[[], httpx.Response], pause_s: float, threads: int = 1
@@ -86,8 +101,8 @@ def repeating(
             yield statuses
         finally:
             done.set()
-    for sender in senders:
-        sender.result()
+    for each in senders:
+        each.result()
 
 
 @contextmanager
@@ -105,7 +120,7 @@ def stalled(port: int) -> Iterator[None]:
 
 def measure_pauses(light: httpx.Client, other: httpx.Client, port: int, tokens: int) -> bool:
     pauses_ms(light, 8)
-    alone_ms = statistics.median(max(pauses_ms(light, tokens)) for _ in range(3))
+    alone_ms = longest_pause_ms(light, tokens)
     print("| Beside | Its answers | Longest pause, ms | Ratio |\n|---|---|---|---|")
 
     def report(name: str, answers: object, longest_ms: float) -> None:
@@ -116,12 +131,12 @@ def measure_pauses(light: httpx.Client, other: httpx.Client, port: int, tokens: 
     report("Nothing", "", alone_ms)
     seen: Counter[int] = Counter()
     for name, (route, body) in hostile_requests().items():
-        with repeating(lambda r=route, b=body: other.post(r, content=b), 0.2) as statuses:
-            longest_ms = max(pauses_ms(light, tokens))
+        with repeating(sender(other, route, body), 0.2) as statuses:
+            longest_ms = longest_pause_ms(light, tokens)
         report(name, dict(statuses), longest_ms)
         seen += statuses
     with stalled(port):
-        report(f"{STALLED_CONNECTIONS:,} stalled connections", "", max(pauses_ms(light, tokens)))
+        report(f"{STALLED_CONNECTIONS:,} stalled connections", "", longest_pause_ms(light, tokens))
     return max(seen, default=0) < 500
 
 

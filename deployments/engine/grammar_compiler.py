@@ -98,7 +98,7 @@ class GrammarCompiler:
             text=True,
             # A further malloc arena would take half of a trial's address space.
             env=os.environ | {"MALLOC_ARENA_MAX": "1", "RUST_BACKTRACE": "0"},
-            start_new_session=True,  # Ctrl-C is for this process to handle
+            process_group=0,  # out of Ctrl-C's reach; in a new session, Linux would void its nice
         )
         print(json.dumps(description), file=self._server.stdin, flush=True)
 

@@ -22,6 +22,7 @@ CPU_S = 2
 MEMORY_BYTES = 256 * 2**20  # of address space, beyond the interpreter's
 STACK_BYTES = 2**20  # a fraction of what any thread that uses the grammar later has
 _WALL_S = 60  # on a very busy machine, the CPU limit alone could take minutes to reach
+_NICENESS = 5  # it gets a quarter of a core that the model wants too
 _LONGEST_CAUSE_CHARS = 300
 _TOO_LARGE = (
     "it is too large or too deeply nested to compile. Use fewer levels of nesting and references, "
@@ -88,6 +89,7 @@ def _compile(vocabulary: LLTokenizer, lark: str, verdict_fd: int) -> None:
 
 def _serve(description: dict[str, Any]) -> None:
     vocabulary = LLTokenizer(TokenizerWrapper(_ByteVocabulary(**description)))
+    os.nice(_NICENESS)
     for line in sys.stdin:
         print(json.dumps(_try_in_child(vocabulary, json.loads(line))), flush=True)
 

@@ -27,7 +27,7 @@ BODY_PAUSE_TIMEOUT_S = 10.0
 BODY_TIMEOUT_S = 120.0
 _SLICE_BYTES = 32 * 2**10  # about a millisecond's work; a larger body is parsed in a thread
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed bytes
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+_NOT_MARKS = bytes(set(range(256)) - set(b'[{]},"'))
 _COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
 _LARGE_BODIES = ThreadPoolExecutor(1, "body")  # one at a time, which bounds their memory too
 
@@ -85,10 +85,11 @@ async def _check_shape(body: bytes) -> None:
             await asyncio.sleep(0)
         text = (escape + body[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
         escape = b"\\" if text.endswith(b"\\") else b""
-        parts = text.replace(b'\\"', b"").split(b'"')
+        marks = text.replace(b'\\"', b"").translate(None, _NOT_MARKS)
+        parts = marks.replace(b'""', b"").split(b'"')  # most strings are empty by now
         outside = b"".join(parts[in_string::2])
         in_string ^= len(parts) % 2 == 0
-        steps = outside.translate(_DEPTH_STEPS, _NOT_BRACKETS)
+        steps = outside.translate(_DEPTH_STEPS, b",")
         depths = list(accumulate(memoryview(steps).cast("b"), initial=depth))
         depth = depths[-1]
         containers += steps.count(1)
@@ -104,7 +105,8 @@ async def _check_shape(body: bytes) -> None:
 def _parse(body: bytes, validator: SchemaValidator) -> Any:
     """As strict JSON: no NaN and no lone surrogate."""
     try:
-        value = from_json(body, allow_inf_nan=False)
+        # This holds the GIL, and with the cache of strings a large object takes half as long again.
+        value = from_json(body, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         raise _invalid(str(error)) from None
     try:
@@ -140,6 +142,9 @@ def _fail_fast(schema: Any) -> Any:
     }
     if kind in _COLLECTIONS:
         copy["fail_fast"] = True
+    if kind == "dict" and "max_length" in copy:  # pydantic would count after checking every item
+        counted = core_schema.dict_schema(max_length=copy["max_length"])
+        return core_schema.chain_schema([counted, copy])
     if kind == "model-fields":  # a Python call for each object lets other threads have the GIL
         return core_schema.no_info_before_validator_function(lambda value: value, copy)
     return copy
