@@ -70,7 +70,7 @@ class Batcher(Generic[Input, Result]):
     ) -> None:
         """`forward` runs one batch, and blocks until it has a result for each row.
 
-        `lanes` is how many batches run at once: more than 1 only if `forward` just waits.
+        `lanes` is how many batches run at once, each on a thread of its own.
         """
         self.limits = limits
         self._forward = forward
@@ -126,6 +126,11 @@ class Batcher(Generic[Input, Result]):
                 batch_size=len(self._running[-1].places) if self._running else 0,
                 aborted=self._aborted,
             )
+
+    def has_one_batch(self) -> bool:
+        """Whether one batch is running, and nothing waits."""
+        with self._changed:
+            return len(self._running) == 1 and not self._schedule
 
     def check_health(self) -> None:
         if self._stopped:

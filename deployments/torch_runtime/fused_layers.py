@@ -6,6 +6,7 @@ model's dtype, which is that of its weights and its KV cache.
 """
 
 import ctypes
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -47,7 +48,7 @@ class Layer:
 
 
 class FusedLayers:
-    """One thread uses it at a time."""
+    """Several threads may encode at once."""
 
     def __init__(
         self,
@@ -73,7 +74,7 @@ class FusedLayers:
             "inner": max(layer.up.out_features for layer in layers),
             "room": max(linear.room_features for layer in layers for linear in layer.linears),
         }
-        self._scratch: dict[str, Tensor] = {}
+        self._scratch = threading.local()
         uses_dot = cache_dtype is torch.bfloat16 and has_dot_products(self._kernels)
         self._stack = abi.Stack(
             layers=(abi.Layer * len(layers))(*map(self._describe, layers)),
@@ -112,9 +113,11 @@ class FusedLayers:
         width = self._widths["spare"]
         if x.dtype is not torch.float32 or x.shape[1] != width or not x.is_contiguous():
             raise ValueError(f"expected contiguous float32 rows of {width}")
-        if not self._scratch or len(self._scratch["spare"]) < len(x):  # kept: fresh pages are slow
-            self._scratch = {name: x.new_empty(len(x), n) for name, n in self._widths.items()}
-        for name, tensor in {"x": x, "wanted": wanted, **self._scratch}.items():
+        scratch: dict[str, Tensor] = vars(self._scratch)
+        if not scratch or len(scratch["spare"]) < len(x):  # kept: fresh pages are slow
+            scratch.clear()
+            scratch |= {name: x.new_empty(len(x), n) for name, n in self._widths.items()}
+        for name, tensor in {"x": x, "wanted": wanted, **scratch}.items():
             setattr(step, name, tensor.data_ptr())
         step.spans, step.rows, step.wanted_count = layout.spans, len(x), len(wanted)
         self._kernels.run_layers(self._stack, step, torch.get_num_threads())

@@ -8,6 +8,7 @@ import torch
 
 from deployments.backends.hf.fused_encoder import accelerate_encoder
 from deployments.backends.hf.score import padded_tensors
+from deployments.backends.hf.split_batcher import SplitBatcher
 from deployments.backends.hf.weights import load_pretrained
 from deployments.scoring.batcher import Batcher
 from deployments.scoring.embedder import BatchingEmbedder
@@ -35,7 +36,7 @@ def load(spec: EmbeddingSpec, share: Share) -> Embedder:
             return head.project(fused.states(*join(texts), first_only=True))
         return head(fused.states(*join(texts)), texts)
 
-    limits = BATCH_LIMITS[share.device]
-    batcher = Batcher(forward, limits.unpadded() if fused else limits, StepHealth(share.device))
+    limits, health = BATCH_LIMITS[share.device], StepHealth(share.device)
+    batcher = (SplitBatcher if fused else Batcher)(forward, limits, health)
     info = replace(checkpoint.info(), kernels=report.kernels, kernels_reason=report.reason)
     return BatchingEmbedder(checkpoint, batcher, info)

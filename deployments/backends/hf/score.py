@@ -14,6 +14,7 @@ from transformers import (
 
 from deployments.backends.hf.fused_encoder import FusedEncoder, accelerate_encoder
 from deployments.backends.hf.kalm import Kalm
+from deployments.backends.hf.split_batcher import SplitBatcher
 from deployments.backends.hf.weights import load_pretrained
 from deployments.budgets import KALM_CACHE_BYTES
 from deployments.scoring.batcher import Batcher
@@ -43,13 +44,14 @@ def load(spec: RerankerSpec, share: Share) -> Scorer:
     elif isinstance(layout, Qwen3Format):
         forward = YesNoDecoder(model, layout)
     elif fused:
-        forward, limits = FusedCrossEncoder(fused), limits.unpadded()
+        forward = FusedCrossEncoder(fused)
     else:
         forward = CrossEncoder(model, layout.pad_id)
     info = replace(
         checkpoint.info(limits.rows), kernels=report.kernels, kernels_reason=report.reason
     )
-    return BatchingScorer(layout, Batcher(forward, limits, StepHealth(share.device)), info)
+    batcher = SplitBatcher if isinstance(forward, FusedCrossEncoder) else Batcher
+    return BatchingScorer(layout, batcher(forward, limits, StepHealth(share.device)), info)
 
 
 def _auto_class(checkpoint: Checkpoint) -> Any:

@@ -139,6 +139,17 @@ def test_logits_are_the_same_to_the_bit_in_any_chunks_and_beside_any_others(kern
     assert torch.equal(runner.forward([*decodes, branch]), alone[[*lengths, 150]])
 
 
+def test_logits_are_the_same_to_the_bit_on_any_number_of_threads(kernels):
+    model, _ = bfloat16_model("llama")
+    found = []
+    for threads in (1, 2, 3, 7):  # with 200 rows, up to four have rows of their own
+        torch.set_num_threads(threads)
+        runner = PagedRunner(FusedDecoder(model), 128, 256, "cpu")
+        chunks = [Chunk(0, 0, random_tokens(0, 200), 200), Chunk(1, 0, [5], 1)]
+        found.append(torch.cat([runner.forward([chunk]) for chunk in chunks]))
+    assert all(torch.equal(each, found[0]) for each in found)
+
+
 def test_the_native_gpt(kernels, tmp_path):
     text = random_tokens(0, 70)
     expected = plain_logits(save_gpt2(tmp_path), text)
