@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 import subprocess
 import sys
@@ -33,6 +34,13 @@ def reference_chain(length):
 
 def array(most):
     return schema({"type": "array", "items": {"type": "integer"}, "maxItems": most})
+
+
+async def test_trials_yield_to_the_model(compiler):
+    await compiler.compile(array(3))
+    pid = compiler._server.pid
+    assert os.getpriority(os.PRIO_PROCESS, pid) == min(os.nice(0) + 5, 19)
+    assert os.getsid(pid) == os.getsid(0) and os.getpgid(pid) != os.getpgid(0)
 
 
 @pytest.mark.parametrize(

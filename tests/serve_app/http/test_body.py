@@ -58,6 +58,12 @@ def test_every_collection_of_every_route_stops_at_its_first_bad_item():
                     assert error.error_count() < 30, (body_type, name)
 
 
+async def test_a_map_is_counted_before_its_items_are_checked(http):
+    bias = dict.fromkeys(map(str, range(limits.MAX_LOGIT_BIAS + 1)), "no number")
+    response = await http.post("/v1/chat/completions", json=CHAT | {"logit_bias": bias})
+    assert f"at most {limits.MAX_LOGIT_BIAS} items" in response.json()["error"]["message"]
+
+
 async def test_brackets_are_counted_as_a_parser_would_across_any_slicing(monkeypatch):
     rng = random.Random(0)
 
