@@ -1,6 +1,7 @@
 """The batching engine: one thread owns the runner, steps every sequence and waits for no client."""
 
 import logging
+import math
 import queue
 import threading
 import time
@@ -38,7 +39,9 @@ class BatchingEngine:
         share: Share,
         step_tokens: int | None = None,
         cheap_rows: int | None = None,
+        cheap_context: float = math.inf,
     ) -> None:
+        """A sequence longer than `cheap_context` gets no guesses: its rows cost too much."""
         self._runner = runner
         self._vocab_size = runner.vocab_size
         self._grammars = GrammarCompiler(tokenizer, runner.vocab_size)
@@ -46,6 +49,7 @@ class BatchingEngine:
             runner, share.max_concurrency, share.kv_tokens, step_tokens or STEP_TOKENS[share.device]
         )
         self._cheap_rows = cheap_rows or _CHEAP_ROWS[share.device]
+        self._cheap_context = cheap_context
         self._jobs: dict[Sequence, JobState] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._written: list[Outbox] = []  # since their readers were last woken
@@ -188,7 +192,8 @@ class BatchingEngine:
         busy = len(running) + len(self._scheduler.waiting)
         spare_rows = max(0, self._cheap_rows - busy) // max(1, len(running))
         for sequence in running:
-            sequence.draft = self._jobs[sequence].draft(spare_rows)
+            is_cheap = len(sequence.tokens) <= self._cheap_context
+            sequence.draft = self._jobs[sequence].draft(spare_rows if is_cheap else 0)
 
     def _step(self) -> None:
         if self._runner.rewinds:  # else a wrong draft could not be taken back

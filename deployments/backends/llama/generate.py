@@ -32,6 +32,8 @@ from deployments.specs import Share, TextSpec
 
 _GPU_PASS_TOKENS = 512  # fills a GPU; more only takes memory
 _CPU_CHEAP_ROWS = 4  # a step of more rows is bound by arithmetic
+_CHEAP_CONTEXT_DIVISOR = 16  # at that context a row's attention takes half as long as the weights
+_LEAST_CHEAP_CONTEXT = 256  # a tiny model's step is mostly overhead
 _CACHE_SLOTS = 32  # beyond max_concurrency, for prefixes that no request is using
 _PROMPT_TOKENS = 16  # a chunk of this many is worth a pass over the weights of its own
 _SHARED_PASS_CELLS = 768  # up to this many, attending to other sequences' cells costs less
@@ -64,9 +66,16 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
         kernels_reason="llama.cpp has kernels of its own",
         batches=True,
     )
-    cheap_rows = _CPU_CHEAP_ROWS if share.device == "cpu" else None
-    engine = BatchingEngine(runner, tokenizer, share, cheap_rows=cheap_rows)
+    limits = _cpu_draft_limits(model) if share.device == "cpu" else {}
+    engine = BatchingEngine(runner, tokenizer, share, **limits)
     return LoadedModel(engine, tokenizer, model.vocab_size, info)
+
+
+def _cpu_draft_limits(model: LlamaModel) -> dict[str, int]:
+    """Rows share a pass over the weights, but llama.cpp attends for each of a few on its own."""
+    width = llama_cpp.llama_model_n_layer(model.handle) * llama_cpp.llama_model_n_embd(model.handle)
+    context = llama_cpp.llama_model_n_params(model.handle) // (width * _CHEAP_CONTEXT_DIVISOR)
+    return {"cheap_rows": _CPU_CHEAP_ROWS, "cheap_context": max(context, _LEAST_CHEAP_CONTEXT)}
 
 
 class LlamaRunner:

@@ -108,6 +108,15 @@ async def test_wrong_guesses_stop_being_made(start):
     assert 0 < len(drafting) < 60
 
 
+async def test_guesses_stop_where_the_context_makes_rows_dear():
+    runner = LedgerRunner(lambda tokens: certain(tokens[-7]), 4096, True)
+    engine = loop.BatchingEngine(runner, ByteTokenizer(), cpu_share(), cheap_context=40)
+    assert (await whole(engine, Job(b"abcdefg", 70, GREEDY))).text == "abcdefg" * 10
+    engine.close()
+    drafted_at = [chunk.start for [chunk] in runner.steps[1:] if len(chunk.tokens) > 1]
+    assert drafted_at and max(drafted_at) < 40
+
+
 async def test_prefix_reuse_can_be_turned_off(start):
     engine, _ = start()
     job = Job(b"the same prompt", 2, GREEDY)
