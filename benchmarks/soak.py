@@ -201,7 +201,7 @@ class Soak:
             self.expected[key] = await self.ask(*key)
         for route, body in hostile_requests().values():  # what they load once is no leak
             await self.http.post(route, content=body)
-        before_bytes = memory_bytes()
+        before = memory_bytes()
 
         self.ends_s = (started_s := time.monotonic()) + self.seconds
         steady = [("chat", 0.5), ("gpt", 1), ("reranker", 0.5), ("action", 0.2)]
@@ -219,24 +219,28 @@ class Soak:
         await asyncio.sleep(5)  # for a drained replica to exit
         plan = await self.settled()
         sizes = [each["replicas"] for each in plan["scalings"] if each["deployment"] == "chat"]
+        after = memory_bytes()
         return {
             **{key: self.counts[key] for key in OUTCOMES},
             "resumes": sum(model["load"]["resumes"] for model in plan["models"].values()),
             "scale_downs": sizes.count(1),
             "slowest_s": round(self.slowest_s, 1),
             "kv_used_tokens": sum(m["load"]["kv_used_tokens"] for m in plan["models"].values()),
-            "memory_before_gb": round(before_bytes / 1e9, 2),
-            "memory_after_gb": round(memory_bytes() / 1e9, 2),
+            "memory_before_gb": round(before.total() / 1e9, 2),
+            "memory_after_gb": round(after.total() / 1e9, 2),
+            "grown_mb": {name: size // 10**6 for name, size in (after - before).most_common(12)},
         }
 
 
-def memory_bytes() -> int:
-    """Of all the processes of the cluster, with shared pages counted once."""
-    total = 0
+def memory_bytes() -> Counter[str]:
+    """Of the cluster's processes by their titles, with shared pages counted once."""
+    sizes: Counter[str] = Counter()
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total
+            title = " ".join(process.cmdline()).strip()
+            name = title if title.startswith("ray::") else process.name()
+            sizes[name] += process.memory_full_info().pss
+    return sizes
 
 
 def main() -> None:
