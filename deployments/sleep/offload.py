@@ -21,6 +21,8 @@ import torch
 from huggingface_hub import cached_assets_path
 
 from deployments.hardware import cpu_count
+from deployments.sleep.mapped_weights import MappedRegion, maps_huge_pages
+from deployments.torch_runtime.weight_memory import WeightMemory
 
 _LEAST_BYTES = 64 << 10
 _BLOCK_BYTES = 16 << 20  # copied at a time, by one thread
@@ -31,20 +33,27 @@ _libc.memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 class FileOffload:
-    """For a CPU, on Linux. The packed weights wait in a file, and return to the same addresses.
+    """For a CPU, on Linux. The weights wait in files, and return to the same addresses.
 
-    They are read back and not mapped: the kernels read huge pages a fifth faster, and a mapped file
-    has none. The file has no name, so it goes with the process.
+    Packed ones are mapped where a file gets huge pages, and all others are read back. The files
+    have no names, so they go with the process.
     """
 
     def __init__(self, model: object) -> None:
         self._model = model
-        self._file = tempfile.TemporaryFile(dir=cached_assets_path("fleetserve", "sleep"))  # noqa: SIM115
+        self._folder = cached_assets_path("fleetserve", "sleep")
+        self._mapped: list[MappedRegion] = []
+        self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
         self._blocks: list[tuple[int, int]] = []  # address and size, in the file's order
         self._arrays: list[object] = []  # keeps that memory allocated while it is empty
 
     def offload(self) -> None:
         """Raises OSError, with the weights intact, if the file cannot be written."""
+        if not self._mapped and maps_huge_pages(self._folder):
+            memories = [each for each in _held(self._model) if type(each) is WeightMemory]
+            self._mapped = [MappedRegion(r, self._folder) for m in memories for r in m.regions]
+        for region in self._mapped:
+            region.release()
         self._arrays = list(_arrays(self._model))
         blocks = _writable_blocks(self._arrays)
         # Those of the last sleep keep their places, and are written again only if they differ.
@@ -73,6 +82,7 @@ class FileOffload:
                 raise OSError("the file of a sleeping model's weights was cut short")
 
         with ThreadPoolExecutor(cpu_count()) as threads:
+            list(threads.map(MappedRegion.populate, self._mapped))
             list(threads.map(read, self._blocks, self._offsets()))
         self._arrays = []
 
@@ -120,7 +130,14 @@ class HostOffload:
 
 
 def _arrays(model: object) -> Iterator[torch.Tensor | np.ndarray]:
-    """The large tensors that the model holds, through any attribute, container or closure."""
+    """The large tensors that the model holds."""
+    for each in _held(model):
+        if type(each) in (torch.Tensor, torch.nn.Parameter, np.ndarray) and _extent(each)[1]:
+            yield each  # type: ignore[misc]
+
+
+def _held(model: object) -> Iterator[object]:
+    """What it holds through any attribute, container or closure."""
     seen, todo = set(), [model]
     while todo:
         each = todo.pop()
@@ -131,8 +148,7 @@ def _arrays(model: object) -> Iterator[torch.Tensor | np.ndarray]:
             todo += each.__closure__ or ()
             continue
         todo += gc.get_referents(each)
-        if type(each) in (torch.Tensor, torch.nn.Parameter, np.ndarray) and _extent(each)[1]:
-            yield each  # type: ignore[misc]
+        yield each
 
 
 def _extent(array: object) -> tuple[int, int]:

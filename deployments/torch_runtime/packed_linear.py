@@ -5,9 +5,7 @@ Packing frees the original weights, so each format has its trial against torch b
 
 import ctypes
 import logging
-import mmap
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -21,22 +19,20 @@ from deployments.kernels.cpu.build import load_kernels, why_no_kernels
 from deployments.specs import Share
 from deployments.torch_runtime.quantization import Int8Linear
 from deployments.torch_runtime.trial import KernelReport, mismatch
+from deployments.torch_runtime.weight_memory import WeightMemory
 
 logger = logging.getLogger(__name__)
 
-_REGION_BYTES = 256 << 20
-_ALIGNMENT_BYTES = 64
-
 
 class Packer:
-    """Packs one model's layers side by side in huge pages, which are read a fifth faster."""
+    """Packs the layers of one model."""
 
     def __init__(self, kernels: ctypes.CDLL, dot_products: bool = False) -> None:
         """With `dot_products`, a bfloat16 layer rounds its input to bfloat16 too."""
         self._kernels = kernels
         self._bfloat16 = Format.BFLOAT16_DOT if dot_products else Format.BFLOAT16
         self._columns = ctypes.c_int.in_dll(kernels, "panel_columns").value
-        self._free = memoryview(b"")
+        self._memory = WeightMemory()
 
     def pack(
         self, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None
@@ -67,7 +63,7 @@ class Packer:
             outputs=outputs,
             format=layout,
         )
-        return PackedLinear(self._kernels, weights, panels, bias, scales)
+        return PackedLinear(self._kernels, weights, panels, bias, scales, self._memory)
 
     def _paired_panels(self, matrix: Tensor) -> Tensor:
         """The same with the weights of two inputs side by side."""
@@ -79,18 +75,8 @@ class Packer:
         if padding := -len(matrix) % self._columns:
             matrix = pad(matrix, (0, 0, 0, padding))
         ordered = matrix.unflatten(0, (-1, self._columns)).transpose(1, 2)
-        room = torch.frombuffer(self._take(matrix.nbytes), dtype=matrix.dtype)
+        room = torch.frombuffer(self._memory.take(matrix.nbytes), dtype=matrix.dtype)
         return room.view(ordered.shape).copy_(ordered)
-
-    def _take(self, size_bytes: int) -> memoryview:
-        if len(self._free) < size_bytes:  # what is left was never touched, so it takes no memory
-            region = mmap.mmap(-1, max(size_bytes, _REGION_BYTES), flags=mmap.MAP_PRIVATE)
-            with suppress(OSError):  # a kernel without huge pages
-                region.madvise(mmap.MADV_HUGEPAGE)
-            self._free = memoryview(region)
-        taken = self._free[:size_bytes]
-        self._free = self._free[size_bytes + -size_bytes % _ALIGNMENT_BYTES :]
-        return taken
 
 
 class PackedLinear(nn.Module):
@@ -103,6 +89,7 @@ class PackedLinear(nn.Module):
         panels: Tensor,
         bias: Tensor,
         scales: Tensor | None,
+        memory: WeightMemory,
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = weights.inputs, weights.outputs
@@ -111,6 +98,7 @@ class PackedLinear(nn.Module):
         self.panels, self.bias, self.scales = panels, bias, scales  # `weights` has their addresses
         self.kernels, self.format = kernels, Format(weights.format)
         self._weights = weights
+        self._memory = memory  # sleep finds it here
         self.address = ctypes.addressof(weights)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Real models give back their weights, and compute the same afterwards."""
 
+import gc
+
 import psutil
 import pytest
 import torch
@@ -18,12 +20,20 @@ def resident_bytes():
     return psutil.Process().memory_info().rss
 
 
-async def test_a_chat_model_gives_back_its_weights_and_replies_as_before():
+def mapped_bytes():
+    return sum(m.rss for m in psutil.Process().memory_maps() if "/fleetserve/sleep/" in m.path)
+
+
+@pytest.mark.parametrize("is_mapped", [True, False])
+async def test_a_chat_model_gives_back_its_weights_and_replies_as_before(is_mapped, monkeypatch):
+    monkeypatch.setattr("deployments.sleep.offload.maps_huge_pages", lambda folder: is_mapped)
     spec = ChatSpec(source=SMOL, max_context=256)
     loaded = load_model(spec, [standalone_share(spec, "cpu")])
     model = TextModel(loaded.model, spec, loaded.share)
     request = GenerateRequest("The sea is", {"temperature": 0}, max_tokens=6, logprobs=2)
     before = await model.complete(request)
+    gc.collect()
+    earlier_bytes = mapped_bytes()
     suspension = suspension_of(loaded.model, loaded.share)
     for _ in range(2):
         awake_bytes = resident_bytes()
@@ -32,6 +42,7 @@ async def test_a_chat_model_gives_back_its_weights_and_replies_as_before():
         suspension.wake()
         after = await model.complete(request)
         assert (after.logprobs, after.cached_tokens) == (before.logprobs, 0)
+        assert (mapped_bytes() - earlier_bytes > loaded.model.facts.parameters) == is_mapped
     model.engine.close()
 
 
