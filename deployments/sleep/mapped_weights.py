@@ -46,7 +46,7 @@ class MappedRegion:
 def maps_huge_pages(folder: Path) -> bool:
     """Whether this kernel and file system do. Without them, a mapped model would be slower."""
     with mmap.mmap(-1, _PROBE_BYTES, flags=mmap.MAP_PRIVATE) as probe:
-        probe.seek(_PROBE_BYTES)
+        probe.write(bytes(_PROBE_BYTES))  # a file written from untouched pages gets small ones
         try:
             before_kb = _huge_file_pages_kb()
             MappedRegion(probe, folder).populate()
