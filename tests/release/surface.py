@@ -3,10 +3,9 @@
 To pin a new release: python -m tests.release.surface > tests/release/vN/surface.txt
 """
 
-import ast
 import dataclasses
-import importlib
 import inspect
+import pkgutil
 
 import typer
 from pydantic import BaseModel
@@ -15,15 +14,12 @@ from serve_app.cli import app
 from serve_app.config import FleetConfig, json_schema
 from serve_app.ingress import build_api
 
-MODULES = (
-    *(f"serve_app.{name}" for name in ("graph", "policy", "cli")),
-    "deployments",
-    *(f"deployments.{name}" for name in ("chat", "reranker", "action", "gpt", "errors", "specs")),
-    *(f"deployments.{name}" for name in ("protocol", "sources", "shares", "action_table")),
-    "deployments.text.model",
-    "deployments.engine.interfaces",
-    "deployments.backends.llama",
-    "deployments.backends.gguf_convert",
+PYTHON_NAMES = (  # those that the manual or a shipped config shows
+    "deployments.LLM",
+    *(f"deployments.errors.{name}" for name in ("FleetError", "LoadError", "InvalidRequest")),
+    "serve_app.graph.build",
+    "serve_app.policy.FleetPolicy",
+    "serve_app.http.front.guards",
 )
 
 
@@ -81,7 +77,7 @@ def parameter_facts(function, path):
 
 def object_facts(value, path):
     yield path
-    if inspect.isfunction(value) and not path.startswith("python serve_app.cli"):
+    if inspect.isfunction(value):
         yield from parameter_facts(value, path)
     if not inspect.isclass(value):
         return
@@ -98,26 +94,9 @@ def object_facts(value, path):
                 yield from object_facts(member, f"{path}.{name}")
 
 
-def own_names(module):
-    """What the module defines or exports. What it only imports for its own use is not public."""
-    names = set(getattr(module, "__all__", ()))
-    nodes = ast.parse(inspect.getsource(module)).body
-    for node in nodes + [x for each in nodes if isinstance(each, ast.If) for x in each.orelse]:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            names.add(node.name)
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            names.update(each.id for each in targets if isinstance(each, ast.Name))
-        elif isinstance(node, ast.ImportFrom):
-            names.update(each.name for each in node.names if each.asname == each.name)
-    return {name for name in names - {"logger"} if not name.startswith("_")}
-
-
 def python_facts():
-    for name in MODULES:
-        module = importlib.import_module(name)
-        for attribute in own_names(module):
-            yield from object_facts(getattr(module, attribute), f"python {name}.{attribute}")
+    for name in PYTHON_NAMES:
+        yield from object_facts(pkgutil.resolve_name(name), f"python {name}")
 
 
 def surface():

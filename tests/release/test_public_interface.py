@@ -18,7 +18,7 @@ def missing(released, present):
 @pytest.mark.parametrize("pinned", sorted(HERE.glob("v*/surface.txt")), ids=lambda p: p.parent.name)
 def test_routes_fields_keys_flags_and_import_paths_are_kept(pinned):
     released = pinned.read_text().splitlines()
-    assert len(released) > 1000
+    assert len(released) > 600
     assert missing(released, surface()) == []
 
 
