@@ -107,7 +107,7 @@ class Fleet:
 
     async def views(self, names: Sequence[str]) -> list[ModelView]:
         await self._post_counts()  # so that a client sees its own requests
-        return await asyncio.gather(*(self._stats.call("view", name) for name in names))
+        return await self._stats.call("views", names)
 
     async def latest_scalings(self) -> list[Scaling]:
         with suppress(Unavailable):
@@ -168,7 +168,8 @@ class Fleet:
     async def _post_counts(self) -> None:
         counts = {name: model.meter.take(model.in_flight) for name, model in self.models.items()}
         ingress = self._context.replica_id.unique_id
-        if await self._stats.call("post_counts", ingress, counts) < self.table.planned_at:
+        planned_at, _ = await self._stats.call("post_counts", ingress, counts)
+        if planned_at < self.table.planned_at:
             await self._stats.call("post_plan", self.plan, self.table.planned_at)
 
     async def _keep_posting(self) -> None:

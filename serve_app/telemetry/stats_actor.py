@@ -10,7 +10,7 @@ import statistics
 import time
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 # The actor is detached, so it outlives an upgrade, and it unpickles its arguments by module path.
 # Raise this when its methods or their types change: the old actor is then left to exit by itself.
-_INTERFACE = 3
+_INTERFACE = 4
 _SILENCE_S = 5  # a replica that has not posted for this long is taken to be gone
 _RATE_WINDOW_S = 10
 _LATENCY_WINDOW_S = 60
@@ -65,6 +65,7 @@ class Histogram:
 class ClientLoad:
     in_flight: int = 0
     tokens: int = 0  # since the last exchange
+    reserved_tokens: int = 0  # for its requests in flight
 
 
 @dataclass(frozen=True)
@@ -76,16 +77,22 @@ class Scaling:
 
 
 @dataclass(frozen=True)
-class ModelView:
+class ModelStatus:
     """A whole model: all its replicas, through all ingresses."""
 
-    totals: Counter[str]
     info: ModelInfo  # the latest, which outlives a scale to zero
     reporting: int  # replicas
     activity: Activity
+    in_flight: int
+
+
+@dataclass(frozen=True)
+class ModelView(ModelStatus):
+    """With its counts and latencies."""
+
+    totals: Counter[str]
     cache_size: int
     memory_percent: float
-    in_flight: int
     requests_per_s: float
     tokens_per_s: float
     latency_p50_ms: float | None
@@ -119,8 +126,10 @@ class StatsActor:
         if planned_at > self._planned_at:  # an ingress that is draining has an older one
             self._plan, self._planned_at = plan, planned_at
 
-    async def post_counts(self, ingress: str, counts: Mapping[str, Counts]) -> float:
-        """Returns when its plan was made, so that the caller can tell if that is stale."""
+    async def post_counts(
+        self, ingress: str, counts: Mapping[str, Counts]
+    ) -> tuple[float, dict[str, ModelStatus]]:
+        """Returns when its plan was made, which may be stale, and the status of those models."""
         self._posted_s = now_s = time.monotonic()
         for model, new in counts.items():
             self._totals[model].update(new.totals)
@@ -134,7 +143,7 @@ class StatsActor:
             while recent[0][0] < now_s - _LATENCY_WINDOW_S:
                 recent.popleft()
         self._reports = {w: r for w, r in self._reports.items() if r[0] > now_s - _SILENCE_S}
-        return self._planned_at
+        return self._planned_at, {model: self._status(model) for model in counts}
 
     async def share_client_loads(
         self, ingress: str, loads: Mapping[str, ClientLoad]
@@ -142,16 +151,18 @@ class StatsActor:
         """Take one ingress's load from each client, and return that of all the others."""
         now_s = time.monotonic()
         in_flight: Counter[str] = Counter()
+        reserved: Counter[str] = Counter()
         for other, (at_s, theirs) in list(self._client_loads.items()):
             if at_s < now_s - _SILENCE_S:
                 del self._client_loads[other]
                 self._unheard_tokens.pop(other, None)
             elif other != ingress:
                 in_flight.update({name: load.in_flight for name, load in theirs.items()})
+                reserved.update({name: load.reserved_tokens for name, load in theirs.items()})
                 self._unheard_tokens[other].update({n: load.tokens for n, load in loads.items()})
         self._client_loads[ingress] = now_s, loads
         tokens = self._unheard_tokens.pop(ingress, Counter())
-        return {name: ClientLoad(in_flight[name], tokens[name]) for name in loads}
+        return {name: ClientLoad(in_flight[name], tokens[name], reserved[name]) for name in loads}
 
     async def post_report(self, report: ReplicaReport) -> None:
         self._reports[report.worker] = time.monotonic(), report
@@ -164,30 +175,38 @@ class StatsActor:
     async def latest_scalings(self) -> list[Scaling]:
         return list(self._latest_scalings)
 
-    async def view(self, model: str) -> ModelView:
-        now_s = time.monotonic()
-        reports = [report for _, report in self._reports.values() if report.model == model]
+    async def views(self, models: Sequence[str]) -> list[ModelView]:
+        return [self._view(model) for model in models]
+
+    def _reports_of(self, model: str) -> list[ReplicaReport]:
+        return [report for _, report in self._reports.values() if report.model == model]
+
+    def _status(self, model: str) -> ModelStatus:
+        reports, since_s = self._reports_of(model), time.monotonic() - _RATE_WINDOW_S
         activity: Counter[str] = Counter()
         for report in reports:
             activity.update(asdict(report.activity))
+        latest = {name: each for at_s, name, each in self._recent[model] if at_s > since_s}
+        in_flight = sum(counts.in_flight for counts in latest.values())
+        info = self._infos.get(model, ModelInfo())
+        return ModelStatus(info, len(reports), Activity(**activity), in_flight)
+
+    def _view(self, model: str) -> ModelView:
+        reports, since_s = self._reports_of(model), time.monotonic() - _RATE_WINDOW_S
         rates: Counter[str] = Counter()
-        in_flight, latencies_ms = {}, []
-        for at_s, ingress, counts in self._recent[model]:
+        latencies_ms = []
+        for at_s, _, counts in self._recent[model]:
             firsts_s = counts.observations_s.get("first_token_seconds", ())
             latencies_ms += [1000 * seconds for seconds in firsts_s]
-            if at_s > now_s - _RATE_WINDOW_S:
+            if at_s > since_s:
                 rates.update(counts.totals)
-                in_flight[ingress] = counts.in_flight
         return ModelView(
+            **vars(self._status(model)),
             totals=self._totals[model],
-            info=self._infos.get(model, ModelInfo()),
-            reporting=len(reports),
-            activity=Activity(**activity),
             cache_size=sum(
                 r.facts.cache_size or 0 for r in reports if isinstance(r.facts, TextInfo)
             ),
             memory_percent=max((report.memory_percent for report in reports), default=0),
-            in_flight=sum(in_flight.values()),
             requests_per_s=rates["requests"] / _RATE_WINDOW_S,
             tokens_per_s=rates["generated_tokens"] / _RATE_WINDOW_S,
             latency_p50_ms=statistics.median(latencies_ms) if latencies_ms else None,
@@ -214,6 +233,7 @@ def find_stats_actor(app_name: str) -> Any:
         num_cpus=0,
         resources={"node:__internal_head__": 0.001},  # so that no worker node is kept up for it
         max_restarts=-1,
+        enable_task_events=False,  # or Ray's GCS keeps a record of each of the last 100,000 calls
     )
     return options.remote()
 

@@ -137,7 +137,7 @@ class StandInFleet:
     async def views(self, names):
         counts = {name: model.meter.take(model.in_flight) for name, model in self.models.items()}
         await self._stats.post_counts("ingress", counts)
-        return [await self._stats.view(name) for name in names]
+        return await self._stats.views(names)
 
 
 @cache
