@@ -1,4 +1,4 @@
-"""Which of a model folder's files are its weights, by their names alone."""
+"""Which of a model folder's files are its weights and settings, by their names alone."""
 
 import re
 from collections.abc import Collection
@@ -12,9 +12,18 @@ VOCABULARY_FILES = (
 )
 ADAPTER_CONFIG = "adapter_config.json"
 MODULES_FILE = "modules.json"  # sentence-transformers' list of pooling and dense layers
+TEMPLATES_FOLDER = "additional_chat_templates"  # those beside the default, such as `tool_use`
 
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_SIDE_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+_SIDE_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".codes", ".py")
+# The side files that transformers, peft, sentence-transformers and the quantisers read.
+_SETTINGS = (
+    *("config.json", "generation_config.json", "*processor_config.json", "*quant*config.json"),
+    *(ADAPTER_CONFIG, MODULES_FILE, "config_sentence_transformers.json", "sentence_*_config.json"),
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+    *("*vocab*.json", "vocab.txt", "merges.txt", "dict.txt", "bpe.codes"),
+    *("*.model", "*.tiktoken", "*.spm", "chat_template.*", f"{TEMPLATES_FOLDER}/*"),
+)
 # A repository often has the same weights in several formats. The first that matches is used.
 _WEIGHT_FORMATS = (
     "model*.safetensors",
@@ -76,17 +85,32 @@ def shard_index(shard: str) -> str | None:
 
 
 def side_files(names: Collection[str]) -> list[str]:
-    """Configs, vocabularies, templates and remote code."""
-    return [name for name in names if "/" not in name and name.endswith(_SIDE_SUFFIXES)]
-
-
-def module_folders(modules: list[Any]) -> list[str]:
-    """The folders that a modules.json names. A normalising module has no files."""
+    """Every file that may be a config, a vocabulary, a template or remote code."""
     return [
-        module["path"]
+        name
+        for name in names
+        if "/" not in name.removeprefix(f"{TEMPLATES_FOLDER}/") and name.endswith(_SIDE_SUFFIXES)
+    ]
+
+
+def settings_files(names: Collection[str], with_code: bool = False) -> list[str]:
+    """The side files that change results. A training log or an evaluation's scores do not."""
+    patterns = (*_SETTINGS, "*.py") if with_code else _SETTINGS
+    return [name for name in side_files(names) if any(fnmatch(name, each) for each in patterns)]
+
+
+def onnx_data_files(names: Collection[str], weights: str) -> list[str]:
+    """Where a large ONNX model keeps its tensors."""
+    return [name for name in names if name.startswith((f"{weights}_data", f"{weights}.data"))]
+
+
+def module_folders(modules: list[Any], with_optional: bool = True) -> list[str]:
+    """The folders that a modules.json names. That of a normalising module may be missing."""
+    return [
+        str(module["path"])
         for module in modules
         if isinstance(module, dict) and module.get("path")
-        if not str(module.get("type")).endswith("Normalize")
+        if with_optional or not str(module.get("type")).endswith("Normalize")
     ]
 
 

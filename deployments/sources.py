@@ -6,28 +6,20 @@ A model whose files are cached never causes a request to the hub. To move to a n
 
 import hashlib
 import json
+import os
 import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import (
-    HfApi,
-    ModelInfo,
-    constants,
-    errors,
-    get_cached_repo_tree,
-    hf_hub_download,
-    snapshot_download,
-)
-from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub import ModelInfo, errors, hf_hub_download
 
+from deployments import hub
 from deployments import source_files as files
 from deployments.adapters import linked_folder
 from deployments.errors import LoadError
-from deployments.source_files import pick_weights as pick_weights
 from deployments.specs import BaseSpec, EmbeddingSpec
 
 _BUILTIN, _BUNDLED = "builtin:", Path(__file__).with_name("bundled")
@@ -46,11 +38,15 @@ class Source:
     local_files_only: bool = False
     gguf_type: str | None = None  # such as Q4_K_M
     needs_modules: bool = False  # a snapshot without its sentence-transformers files is incomplete
+    runs_code: bool = False  # its Python files are part of the model
 
     @classmethod
     def of(cls, spec: BaseSpec) -> "Source":
-        is_embedder = isinstance(spec, EmbeddingSpec)
-        common = cls(local_files_only=spec.local_files_only, needs_modules=is_embedder)
+        common = cls(
+            local_files_only=spec.local_files_only,
+            needs_modules=isinstance(spec, EmbeddingSpec),
+            runs_code=spec.trust_remote_code,
+        )
         path = Path(spec.source).expanduser()
         if spec.source.startswith(_BUILTIN):
             path = _BUNDLED / f"{spec.source.removeprefix(_BUILTIN)}.gguf"
@@ -70,10 +66,10 @@ class Source:
                 f"{path} does not exist on this machine. On a cluster, a local path must exist on "
                 "every node: mount it, or use a hub id"
             )
-        hub = replace(common, repo_id=match[1], revision=spec.revision)
+        remote = replace(common, repo_id=match[1], revision=spec.revision)
         if (match[2] or "").endswith(files.WEIGHT_SUFFIXES):
-            return replace(hub, file=match[2])
-        return replace(hub, gguf_type=match[2])
+            return replace(remote, file=match[2])
+        return replace(remote, gguf_type=match[2])
 
     def on_disk(self) -> Path | None:
         """The folder, if everything needed to load the model is there already."""
@@ -87,7 +83,7 @@ class Source:
         """The size in bytes of each file, by name. Downloads nothing."""
         if folder := self._own_folder():
             return self._sizes(folder)
-        return {file.rfilename: file.size or 0 for file in self._hub_info().siblings or ()}
+        return _hub_sizes(self._hub_info())
 
     def weight_files(self, names: Collection[str]) -> list[str]:
         """Which of `names` hold the weights."""
@@ -98,7 +94,7 @@ class Source:
                 raise LoadError(
                     f"{self} has no GGUF file of type {self.gguf_type}; it has {others}"
                 )
-        elif not (weights := [self.file] if self.file else pick_weights(names)):
+        elif not (weights := [self.file] if self.file else files.pick_weights(names)):
             raise LoadError(f"{self} has no weight file")
         if len(weights) > 1 and weights[0].endswith((".gguf", ".onnx")):
             raise LoadError(f"{self} has several models; add one to `source`: {', '.join(weights)}")
@@ -124,7 +120,10 @@ class Source:
         if self.folder and (self.folder / name).is_dir():
             name = str(self.folder / name)
         spec = (EmbeddingSpec if self.needs_modules else BaseSpec)(
-            source=name, revision=config.get("revision"), local_files_only=self.local_files_only
+            source=name,
+            revision=config.get("revision"),
+            local_files_only=self.local_files_only,
+            trust_remote_code=self.runs_code,
         )
         try:
             base = Source.of(spec)
@@ -136,18 +135,28 @@ class Source:
             raise LoadError(f"{message}: {error}", error.transient) from error
         return base
 
-    def identity(self) -> str:
-        """Changes when the weights do: the hub's commit, or a digest of sizes and times."""
-        names = self.list_files()
+    def local_files(self) -> dict[str, Path]:
+        """The files of a local model that change its results, by name. None of a hub model's."""
+        if self.folder is None:
+            return {}
+        names = self._sizes(self.folder)
+        return {name: self.folder / name for name in sorted(self._needed(names, self.folder))}
+
+    def commit(self) -> str | None:
+        """The commit that a hub model's revision means now."""
         if self.folder:
-            read = self.weight_files(names)
-            if not read[0].endswith(".gguf"):  # which holds its own config and tokenizer
-                read += sorted(files.side_files(names))
-            stats = [(name, names[name], (self.folder / name).stat().st_mtime_ns) for name in read]
-            own = _digest(stats)
-        else:  # a snapshot is named after its commit
-            own = folder.name if (folder := self._own_folder()) else str(self._hub_info().sha)
-        return _digest([own, base.identity()]) if (base := self.base(names)) else own
+            return None
+        if folder := self._own_folder():
+            return folder.name
+        commit = str(self._hub_info().sha)
+        hub.remember_commit(self.repo_id, self.revision, commit)
+        return commit
+
+    def identity(self) -> str:
+        """Changes when the model does: the hub's commit, or a digest of sizes and times."""
+        stats = {name: path.stat() for name, path in self.local_files().items()}
+        own = self.commit() or _digest({n: (s.st_size, s.st_mtime_ns) for n, s in stats.items()})
+        return _digest([own, base.identity()]) if (base := self.base(self.list_files())) else own
 
     def public_name(self, written: str) -> str:
         """What clients see of a `source` that was written so: no directory of the server."""
@@ -186,31 +195,9 @@ class Source:
             return linked_folder(folder, base_folder, key)
         return folder
 
-    @contextmanager
-    def explaining_errors(self) -> Iterator[None]:
+    def explaining_errors(self) -> AbstractContextManager[None]:
         """Turn the hub client's errors into a LoadError with the remedy."""
-        try:
-            yield
-        except errors.GatedRepoError as error:
-            raise LoadError(
-                f"{self} is gated. Accept its licence on the hub, and set HF_TOKEN on every node"
-            ) from error
-        except errors.RevisionNotFoundError as error:
-            raise LoadError(f"{self} has no revision '{self.revision}'") from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise LoadError(
-                f"{self} is neither a local path nor on the hub. If it is private, set HF_TOKEN"
-            ) from error
-        except (errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:
-            raise LoadError(f"{self} is not in the cache, and the hub is off limits") from error
-        except errors.HfHubHTTPError as error:
-            status = error.response.status_code
-            transient = status == 429 or status >= 500
-            raise LoadError(f"the hub answered {status} for {self}", transient) from error
-        except LoadError:
-            raise
-        except Exception as error:  # the HTTP client's own, or a full disk
-            raise LoadError(f"cannot download {self}: {error}", transient=True) from error
+        return hub.explaining_errors(self.repo_id, self.revision)
 
     def __str__(self) -> str:
         return str(self.folder or self.repo_id)
@@ -219,74 +206,81 @@ class Source:
         with self.explaining_errors():
             if self.local_files_only:
                 raise errors.OfflineModeIsEnabled
-            return HfApi().model_info(self.repo_id, revision=self.revision, files_metadata=True)
+            return hub.repo_info(self.repo_id, self.revision)
 
     def _download(self) -> Path:
-        names = self.list_files()
-        wanted = self.weight_files(names)
-        if not wanted[0].endswith(".gguf"):
-            wanted += [n for n in names if n.startswith(f"{wanted[0]}_data")]  # ONNX's large form
-            wanted += files.side_files(names)
-            if files.MODULES_FILE in names:
-                for folder in files.module_folders(self.read_json(files.MODULES_FILE, list)):
-                    wanted += files.module_files(names, folder)
+        info = self._hub_info()
+        names, commit = _hub_sizes(info), str(info.sha)
+        weights = self.weight_files(names)
+        first = weights if weights[0].endswith(".gguf") else weights + files.side_files(names)
         with self.explaining_errors():
-            path = snapshot_download(self.repo_id, revision=self.revision, allow_patterns=wanted)
-        return Path(str(path))
+            folder = hub.download(self.repo_id, commit, first)
+            if rest := [name for name in self._needed(names, folder) if name not in first]:
+                hub.download(self.repo_id, commit, rest)
+        hub.remember_commit(self.repo_id, self.revision, commit)
+        return folder
+
+    def _needed(self, names: Collection[str], folder: Path) -> list[str]:
+        """Which of `names` change the results. `folder` has the side files among them."""
+        needed = self.weight_files(names)
+        if needed[0].endswith(".gguf"):  # which holds its own config and tokenizer
+            return needed
+        if (index := files.shard_index(needed[0])) and index in names:
+            shards = {*Source(folder).read_json(index).get("weight_map", {}).values()}
+            needed += [index, *sorted(shards.intersection(names))]
+        needed += files.onnx_data_files(names, needed[0])
+        needed += files.settings_files(names, self.runs_code)
+        if files.MODULES_FILE in names:
+            for module in files.module_folders(Source(folder).read_json(files.MODULES_FILE, list)):
+                needed += files.module_files(names, module)
+        return [*dict.fromkeys(needed)]
 
     def _sizes(self, folder: Path) -> dict[str, int]:
+        subfolders = [files.TEMPLATES_FOLDER]
+        if (folder / files.MODULES_FILE).is_file():
+            with suppress(ValueError, TypeError):  # whoever reads the model reports it
+                modules = json.loads((folder / files.MODULES_FILE).read_bytes())
+                subfolders += files.module_folders(modules)
+        if self.file:
+            subfolders.append(str(Path(self.file).parent))
         paths = [*folder.iterdir(), *folder.glob("*/*.gguf")]
-        paths += [folder / name for name in files.gguf_parts(self.file)] if self.file else []
-        return {str(p.relative_to(folder)): p.stat().st_size for p in paths if p.is_file()}
+        paths += [path for name in subfolders for path in (folder / name).glob("*")]
+        return {os.path.relpath(p, folder): p.stat().st_size for p in paths if p.is_file()}
 
     def _own_folder(self) -> Path | None:
         """The local folder, or a complete snapshot. An adapter's base model may be missing."""
         if self.folder is not None:
             return self.folder
         with suppress(OSError, ValueError, LookupError, LoadError):
-            repo = repo_folder_name(repo_id=self.repo_id, repo_type="model")
-            cache, revision = Path(constants.HF_HUB_CACHE, repo), self.revision or "main"
-            ref = cache / "refs" / revision
-            snapshot = cache / "snapshots" / (ref.read_text() if ref.is_file() else revision)
-            if self._is_complete(snapshot):
+            if self._is_complete(snapshot := hub.cached_snapshot(self.repo_id, self.revision)):
                 return snapshot
         return None
 
     def _is_complete(self, snapshot: Path) -> bool:
         """Whether it can be loaded: a download may have been cut short, or made for another use."""
         names = self._sizes(snapshot)
-        weights = self.weight_files(names)
+        weights, listing = self.weight_files(names), hub.cached_listing(self.repo_id, snapshot.name)
         if weights[0].endswith(".gguf"):  # the repository may have others, which were not fetched
-            return weights == self.weight_files(self._listing(snapshot) or names)
-        if weights == files.adapter_weights(names):
-            return names.keys() >= {*files.side_files(self._listing(snapshot))}
-        if "config.json" not in names or names.keys().isdisjoint(files.VOCABULARY_FILES):
-            return False
+            return weights == self.weight_files(listing or names)
         if index := files.shard_index(weights[0]):
             shards = json.loads((snapshot / index).read_bytes())["weight_map"].values()
-            if not names.keys() >= {*shards}:
+            if not all((snapshot / name).is_file() for name in {*shards}):
                 return False
-        return not self.needs_modules or self._has_modules(snapshot)
+        if listing:  # of its weights, any one format will do
+            others = {n for n in listing if "/" not in n and n.endswith(files.WEIGHT_SUFFIXES)}
+            return names.keys() >= {*self._needed({*listing} - others | {*weights}, snapshot)}
+        if weights == files.adapter_weights(names):
+            return True
+        if "config.json" not in names or names.keys().isdisjoint(files.VOCABULARY_FILES):
+            return False
+        if not self.needs_modules:
+            return True
+        modules = Source(snapshot).read_json(files.MODULES_FILE, list)
+        return all(f"{each}/config.json" in names for each in files.module_folders(modules, False))
 
-    def _has_modules(self, snapshot: Path) -> bool:
-        listing = self._listing(snapshot)
-        if not (snapshot / files.MODULES_FILE).is_file():
-            return bool(listing) and files.MODULES_FILE not in listing
-        modules = json.loads((snapshot / files.MODULES_FILE).read_bytes())
-        for folder in files.module_folders(modules):
-            wanted = files.module_files(listing, folder) if listing else [f"{folder}/config.json"]
-            if not all((snapshot / name).is_file() for name in wanted):
-                return False
-        return True
 
-    def _listing(self, snapshot: Path) -> list[str]:
-        """All the repository's files, if the download that made the snapshot recorded them."""
-        try:
-            return [
-                each.path for each in get_cached_repo_tree(self.repo_id, revision=snapshot.name)
-            ]
-        except errors.CachedRepoTreeNotFoundError:
-            return []
+def _hub_sizes(info: ModelInfo) -> dict[str, int]:
+    return {file.rfilename: file.size or 0 for file in info.siblings or ()}
 
 
 def _digest(value: object) -> str:

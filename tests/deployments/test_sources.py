@@ -1,15 +1,14 @@
-"""Sources resolve to the right files: on disk, on a stand-in hub, and from its cache offline."""
+"""Sources resolve to the right files: on disk, on a mock hub, and from its cache offline."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
 
-from deployments import sources
 from deployments.errors import LoadError
 from deployments.sources import Source
+from deployments.tokenization.hf import HfTokenizer
 from tests.support.planning import spec
+from tests.support.tiny_tokenizers import save_byte_level
 
 COMMIT = "a" * 40
 SPLIT = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
@@ -28,6 +27,8 @@ EMBEDDER = MODEL | {
     "1_Pooling/config.json": "{}",
     "2_Dense/config.json": "{}",
     "2_Dense/model.safetensors": "",
+    "3_Normalize/config.json": "{}",
+    "sentence_xlm-roberta_config.json": "{}",
 }
 
 
@@ -43,36 +44,10 @@ def adapter_for(base, **settings):
     return {"adapter_config.json": config, "adapter_model.safetensors": ""}
 
 
-class Hub:
-    """Repositories in memory, downloaded into a cache with the real layout."""
-
-    def __init__(self, cache):
-        self.cache, self.repos, self.requests = cache, {}, 0
-
-    def store(self, repo_id, files):
-        repo = write(self.cache / f"models--{repo_id.replace('/', '--')}", {"refs/main": COMMIT})
-        return write(repo / "snapshots" / COMMIT, files)
-
-    def model_info(self, repo_id, **_):
-        self.requests += 1
-        files = [SimpleNamespace(rfilename=name, size=1) for name in self.repos[repo_id]]
-        return SimpleNamespace(siblings=files, sha=COMMIT)
-
-    def download(self, repo_id, allow_patterns, **_):
-        return self.store(repo_id, {name: self.repos[repo_id][name] for name in allow_patterns})
-
-    def download_file(self, repo_id, name, **_):
-        return self.download(repo_id, [name]) / name
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    hub = Hub(tmp_path / "hub")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))
-    monkeypatch.setattr(sources, "HfApi", lambda: hub)
-    monkeypatch.setattr(sources, "snapshot_download", hub.download)
-    monkeypatch.setattr(sources, "hf_hub_download", hub.download_file)
-    return hub
+def store(hub, repo_id, files, commit=COMMIT):
+    """Into the cache as transformers leaves it: with no listing of the repository."""
+    repo = write(hub.cache / f"models--{repo_id.replace('/', '--')}", {"refs/main": commit})
+    return write(repo / "snapshots" / commit, files)
 
 
 def weights_of(source):
@@ -97,7 +72,7 @@ def files_in(folder):
     ],
 )
 def test_a_gguf_type_is_fetched_alone_and_then_works_offline(hub, written, expected):
-    hub.repos["org/repo"] = GGUF_REPO
+    hub.push("org/repo", GGUF_REPO)
     folder = Source.of(spec(written)).fetch()
     assert files_in(folder) == expected
     offline = Source.of(spec(written, local_files_only=True))
@@ -109,14 +84,14 @@ def test_a_gguf_type_is_fetched_alone_and_then_works_offline(hub, written, expec
     [("org/repo:Q2_K", "no GGUF file of type Q2_K.*m-Q4_K_M.gguf"), ("org/repo", "several models")],
 )
 def test_an_unclear_choice_lists_the_models(hub, written, message):
-    hub.repos["org/repo"] = GGUF_REPO
+    hub.push("org/repo", GGUF_REPO)
     with pytest.raises(LoadError, match=message) as error:
         Source.of(spec(written)).fetch()
     assert "mmproj" not in str(error.value)
 
 
 def test_one_gguf_beside_a_projector(hub):
-    hub.repos["org/repo"] = {"m.gguf": "", "mmproj-m-f16.gguf": "", "README.md": ""}
+    hub.push("org/repo", {"m.gguf": "", "mmproj-m-f16.gguf": "", "README.md": ""})
     assert files_in(Source.of(spec("org/repo")).fetch()) == ["m.gguf"]
     assert weights_of(Source.of(spec("org/repo", local_files_only=True))) == ["m.gguf"]
 
@@ -136,16 +111,16 @@ def test_shards_count_as_cached_once_all_are_there(hub, stem):
     shards = [f"{stem}-0000{part}-of-00002.safetensors" for part in (1, 2)]
     index = json.dumps({"weight_map": dict(zip("ab", shards, strict=True))})
     files = {"config.json": "", "tokenizer.json": "", "model.safetensors.index.json": index}
-    hub.store("org/repo", files | {shards[0]: ""})
+    store(hub, "org/repo", files | {shards[0]: ""})
     source = Source.of(spec("org/repo", local_files_only=True))
     assert source.on_disk() is None
-    assert hub.store("org/repo", {shards[1]: ""}) == source.fetch()
+    assert store(hub, "org/repo", {shards[1]: ""}) == source.fetch()
 
 
 @pytest.mark.parametrize("earlier", [MODEL, MODEL | {"modules.json": EMBEDDER["modules.json"]}])
 def test_an_earlier_snapshot_gains_its_sentence_transformers_files(hub, earlier):
-    hub.repos["org/repo"] = EMBEDDER | {"2_Dense/pytorch_model.bin": "", "onnx/model.onnx": ""}
-    hub.store("org/repo", earlier)
+    hub.push("org/repo", EMBEDDER | {"2_Dense/pytorch_model.bin": "", "onnx/model.onnx": ""})
+    store(hub, "org/repo", earlier)
     assert Source.of(spec("org/repo", "reranker")).on_disk()
     offline = Source.of(spec("org/repo", "embedding", local_files_only=True))
     with pytest.raises(LoadError, match="not in the cache"):
@@ -154,10 +129,53 @@ def test_an_earlier_snapshot_gains_its_sentence_transformers_files(hub, earlier)
     assert offline.on_disk()
 
 
+SHARDS = {"a": "model-00001-of-00001.safetensors", "b": "mtp.safetensors"}
+SHARDED = {"config.json": "{}", "tokenizer.json": "{}"} | dict.fromkeys(SHARDS.values(), "")
+SHARDED["model.safetensors.index.json"] = json.dumps({"weight_map": SHARDS})
+LORA = adapter_for("org/base") | {n: t for n, t in EMBEDDER.items() if n not in MODEL}
+
+
+@pytest.mark.parametrize(
+    ("files", "name"),
+    [
+        (MODEL, "additional_chat_templates/tool_use.jinja"),
+        (MODEL, "quantize_config.json"),
+        (MODEL, "bpe.codes"),
+        (SHARDED, "mtp.safetensors"),
+        (EMBEDDER, "3_Normalize/config.json"),
+        (EMBEDDER, "sentence_xlm-roberta_config.json"),
+        (LORA, "2_Dense/model.safetensors"),
+        ({"config.json": "{}", "tokenizer.json": "{}", "m.onnx": ""}, "m.onnx.data"),
+    ],
+)
+def test_a_file_that_changes_results_is_fetched_and_missed(hub, files, name):
+    files = {name: "{}"} | files
+    hub.push("org/base", MODEL)
+    hub.push("org/repo", files | {"README.md": "", "checkpoint-9/config.json": "{}"})
+    source = Source.of(spec("org/repo", "reranker"))
+    source.fetch()
+    snapshot = source.on_disk()
+    assert files_in(snapshot) == sorted(files)
+    assert sorted(Source(snapshot).local_files()) == sorted(files)
+    (snapshot / name).unlink()
+    assert source.on_disk() is None
+    source.fetch()
+    assert (snapshot / name).is_file()
+
+
+def test_a_hub_model_has_its_further_templates(hub, tmp_path):
+    (tmp_path / "model").mkdir()
+    save_byte_level(tmp_path / "model")
+    template = {"additional_chat_templates/tool_use.jinja": "tools", "chat_template.jinja": "plain"}
+    weights = {"config.json": '{"model_type": "llama"}', "model.safetensors": ""}
+    hub.push_folder("org/repo", write(tmp_path / "model", template | weights))
+    folder = Source.of(spec("org/repo")).fetch()
+    assert HfTokenizer.load(folder).chat_template == {"default": "plain", "tool_use": "tools"}
+
+
 def test_an_adapter_brings_its_base_and_its_own_tokenizer(hub):
-    hub.repos["org/base"] = MODEL | {"chat_template.jinja": "", "generation_config.json": "{}"}
-    hub.repos["org/lora"] = adapter_for("org/base") | {"tokenizer.json": "own"}
-    hub.store("org/lora", hub.repos["org/lora"])
+    hub.push("org/base", MODEL | {"chat_template.jinja": "", "generation_config.json": "{}"})
+    store(hub, "org/lora", adapter_for("org/base") | {"tokenizer.json": "own"})
     source = Source.of(spec("org/lora"))
     assert source.on_disk() is None
     folder = source.fetch()
@@ -187,13 +205,13 @@ def test_a_bad_adapter_is_explained(tmp_path, adapter, message):
 
 
 def test_the_identity_follows_the_weights(hub, tmp_path):
-    hub.repos["org/repo"] = MODEL
+    commit = hub.push("org/repo", MODEL)
     remote = Source.of(spec("org/repo"))
-    assert remote.identity() == COMMIT == remote.fetch().name == remote.identity()
+    assert remote.identity() == commit == remote.fetch().name == remote.identity()
     base = write(tmp_path / "base", MODEL)
     local = [Source.of(spec(each)) for each in (base, write(tmp_path / "lora", adapter_for(base)))]
     before = [each.identity() for each in local]
-    write(base, {"train.log": "1"})
+    write(base, {"train.log": "1", "eval_results.json": "{}", "notes.txt": "", "train.py": ""})
     assert [each.identity() for each in local] == before
     write(base, {"model.safetensors": "new"})
     assert {each.identity() for each in local}.isdisjoint(before)

@@ -31,3 +31,28 @@ def xlm_roberta(tmp_path_factory):
     from tests.support.tiny_rerankers import save_cross_encoder
 
     return save_cross_encoder(tmp_path_factory.mktemp("xlm-roberta"))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A MockHub in place of the real one, with an empty cache. The client's pauses are skipped."""
+    from types import SimpleNamespace
+
+    from huggingface_hub import constants, file_download
+    from huggingface_hub.utils import _http
+
+    from tests.support.mock_hub import running_hub
+
+    with running_hub() as hub:
+        hub.cache = tmp_path / "hub"
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        for module in (file_download, _http):
+            quick = SimpleNamespace(**vars(module.time) | {"sleep": lambda _: None})
+            monkeypatch.setattr(module, "time", quick)
+        yield hub
