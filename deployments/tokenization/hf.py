@@ -25,6 +25,7 @@ class HfTokenizer:
         self.control_tokens: Mapping[str, int] = {
             tokenizer.convert_ids_to_tokens(i): i for i in special
         }
+        self.added_tokens = frozenset({*self.control_tokens, *(t.content for t in added.values())})
         self._hidden = {i for text, i in self.control_tokens.items() if text not in MARKERS}
         self.eos_ids = frozenset({*eos_ids, tokenizer.eos_token_id} - {None})
         self.chat_template = tokenizer.chat_template

@@ -16,12 +16,16 @@ class PieceTokenizer(ABC):
     chat_template: str | Mapping[str, str] | None
     template_tokens: Mapping[str, str]
 
-    def __init__(self, pieces: Sequence[bytes], control_ids: Collection[int]) -> None:
+    def __init__(
+        self, pieces: Sequence[bytes], control_ids: Collection[int], added_ids: Collection[int] = ()
+    ) -> None:
         """`encode` must work by now."""
         self._pieces = pieces
         self.control_tokens: Mapping[str, int] = {
             pieces[token].decode(errors="replace"): token for token in control_ids
         }
+        added = (pieces[token].decode(errors="replace") for token in added_ids)
+        self.added_tokens = frozenset({*self.control_tokens, *added})
         self._hidden = frozenset(control_ids) - {self.control_tokens.get(text) for text in MARKERS}
         self._prefixes_space = self.piece(self.encode("a")[0]).startswith(b" ")
 

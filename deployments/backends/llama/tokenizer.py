@@ -41,9 +41,11 @@ class LlamaTokenizer(PieceTokenizer):
         bos = llama_cpp.llama_vocab_bos(vocab)
         self._bos = [bos] if llama_cpp.llama_vocab_get_add_bos(vocab) and bos in ids else []
 
-        pieces = _read_pieces(model)
+        kinds = [llama_cpp.llama_vocab_get_attr(vocab, token) for token in ids]
         super().__init__(
-            pieces, [i for i in ids if llama_cpp.llama_vocab_get_attr(vocab, i) & _CONTROL]
+            _read_pieces(model),
+            [token for token in ids if kinds[token] & _CONTROL],
+            [token for token in ids if kinds[token] & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED],
         )
         # Without the model's own list, llama.cpp adds tokens whose text looks like an ending.
         self.eos_ids = frozenset(

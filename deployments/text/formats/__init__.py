@@ -3,6 +3,7 @@
 Plain Python, since the ingress parses replies with them.
 """
 
+from deployments.protocol import Opening
 from deployments.text.formats.base import ReplyFormat
 from deployments.text.formats.gemma import Gemma4
 from deployments.text.formats.harmony import Harmony
@@ -18,3 +19,8 @@ NATIVE: tuple[ReplyFormat, ...] = (
     *(DeepSeekV3(), DeepSeekV31(), DeepSeekV32(), Mistral(), MistralArgs(), Functionary()),
 )
 FORMATS = {each.name: each for each in (*NATIVE, GENERIC)}
+
+
+def format_of(opening: Opening) -> ReplyFormat:
+    given = opening.tool_format
+    return given if isinstance(given, ReplyFormat) else FORMATS[str(given or GENERIC.name)]
