@@ -77,6 +77,17 @@ def application_configs() -> dict[str, dict[str, Any]]:
     return {name: each.get("deployed_app_config") or {} for name, each in applications.items()}
 
 
+def http_options() -> Any:
+    """The HTTPOptions that Serve was started with. A later deploy does not change them."""
+    return ray.get(_controller().get_http_config.remote(), timeout=_CONTROLLER_TIMEOUT_S)
+
+
+def has_haproxy() -> bool:
+    """Serve keeps a spare Python proxy only behind HAProxy."""
+    proxies = ray.get(_controller().get_proxies.remote(), timeout=_CONTROLLER_TIMEOUT_S)
+    return any(name.startswith("fallback-") for name in proxies)
+
+
 def redeploy(app_name: str, deploy_id: str | None, new_deploy_id: str) -> None:
     """Deploy Serve's whole config again with one application's `args.deploy_id` replaced."""
     from ray.serve.schema import ServeDeploySchema

@@ -14,6 +14,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 HEADERS_TIMEOUT_S = 10.0
 _PRINTABLE = bytes(range(0x20, 0x7F))
+_REQUEST_ID_BYTES = 128  # Serve puts it in each line of its logs
 _KEY_HEADERS = (b"authorization", b"x-api-key")
 
 
@@ -23,7 +24,10 @@ def guards() -> list[Middleware]:
 
 
 class PrintableHeaders:
-    """Percent-encodes odd bytes, on which Serve fails as it reads or echoes X-Request-Id."""
+    """Percent-encodes odd bytes, on which Serve fails as it reads or echoes X-Request-Id.
+
+    It also cuts that header short.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -31,7 +35,10 @@ class PrintableHeaders:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         for index, (name, value) in enumerate(scope.get("headers", ())):
             if value.translate(None, _PRINTABLE) and name not in _KEY_HEADERS:
-                scope["headers"][index] = name, quote_from_bytes(value, _PRINTABLE).encode()
+                value = quote_from_bytes(value, _PRINTABLE).encode()
+                scope["headers"][index] = name, value
+            if name == b"x-request-id":
+                scope["headers"][index] = name, value[:_REQUEST_ID_BYTES]
         await self._app(scope, receive, send)
 
 

@@ -27,6 +27,8 @@ def test_no_other_module_imports_a_private_name_of_ray():
         ("get_serve_instance_details", []),
         ("get_deployment_config", ["deployment_id"]),
         ("get_deployment_status", ["name", "app_name"]),
+        ("get_http_config", []),
+        ("get_proxies", []),
         ("_all_running_replicas", []),
         ("apply_config", ["config"]),
     ],
