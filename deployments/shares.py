@@ -5,21 +5,25 @@ trade its KV budget, and a context that the user left open, against the memory t
 The model's shape is passed as `anatomy`, a name that is public.
 """
 
+import logging
 import math
 from bisect import bisect_right
 from dataclasses import replace
 
 from deployments import hardware
 from deployments.budgets import USABLE_MEMORY as USABLE_MEMORY
-from deployments.errors import FleetError
+from deployments.errors import FleetError, LoadError
 from deployments.model_info import ModelInfo
 from deployments.sizing.backend_descriptor import Runtimes, descriptor_of, installed_runtimes
 from deployments.sizing.compatibility import candidates, refusal, reranker_family
 from deployments.sizing.gguf_types import gguf_type as gguf_type
+from deployments.sizing.gpu_fit import graph_obstacle, half_precision, without_bfloat16
 from deployments.sizing.memory_estimate import estimate
 from deployments.sizing.model_shape import ModelShape, read_shape
 from deployments.sizing.torch_memory import TorchBackend
 from deployments.specs import Backend, Device, Dtype, ModelSpec, Share
+
+logger = logging.getLogger(__name__)
 
 LEAST_CONTEXT = 2048
 """A context that the user left open is lowered to fit, but no further than this."""
@@ -27,7 +31,6 @@ LEAST_CONTEXT = 2048
 _CONCURRENCY = {"cpu": 32, "cuda": 64}
 _KV_TOKENS_PER_REQUEST = {"cpu": 256, "cuda": 512}
 _BFLOAT16_CAPABILITY = (8, 0)
-_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma4", "t5", "glm4", "gpt_oss")  # their activations do
 
 
 class PlanError(FleetError):
@@ -45,37 +48,55 @@ def choose_backend(
 
     `gpu_memory_bytes` is that of the largest GPU, or 0 if it is not known.
     """
+    return explain_backend(spec, anatomy, device, runtimes, gpu_memory_bytes)[0]
+
+
+def explain_backend(
+    spec: ModelSpec, shape: ModelShape, device: Device, runtimes: Runtimes, gpu_memory_bytes: int
+) -> tuple[Backend, str | None]:
+    """`choose_backend`, with a note for the plan if the usual backend runs the model badly."""
     if spec.backend != "auto":
-        return spec.backend
+        return spec.backend, None
     installed = [b for b in candidates(spec) if not b.is_optional or b.name in runtimes.on(device)]
-    readers = [b.name for b in installed if b.reads(spec, anatomy)] or [installed[0].name]
-    able = [b for b in readers if not refusal(spec, anatomy, b, device)]
-    if not able:
-        return readers[0]
-    if device == "cuda" and spec.task == "generate":
-        gpus = math.ceil(spec.gpu_fraction or 1)
-        for other in map(descriptor_of, able):
-            takes_over = other.takes_over_on_gpu and other.spans_gpus(spec, anatomy, gpus)
-            if takes_over and (gpus > 1 or _runs_badly(spec, anatomy, able[0], gpu_memory_bytes)):
-                return other.name
-    return able[0]
+    readers = [b.name for b in installed if b.reads(spec, shape)] or [installed[0].name]
+    usual = next((b for b in readers if not refusal(spec, shape, b, device)), None)
+    if not usual or device != "cuda" or spec.task != "generate":
+        return usual or readers[0], None
+    gpus = math.ceil(spec.gpu_fraction or 1)
+    for other in candidates(spec):
+        takes_over = other.takes_over_on_gpu and other.spans_gpus(spec, shape, gpus)
+        if not takes_over or other.name == usual or refusal(spec, shape, other.name, device):
+            continue
+        if fault := _runs_badly(spec, shape, usual, gpu_memory_bytes):
+            if other in installed:
+                return other.name, f"it runs on {other.name}, because on {usual} {fault}"
+            return usual, f"installing {other.name} would speed it up: on {usual} {fault}"
+    return usual, None
 
 
 def _runs_badly(
-    spec: ModelSpec, anatomy: ModelShape, backend: Backend, gpu_memory_bytes: int
-) -> bool:
-    """Whether on a GPU it would not batch, would expand its weights, or would need several."""
+    spec: ModelSpec, shape: ModelShape, backend: Backend, gpu_memory_bytes: int
+) -> str | None:
+    """What would make it slow or large on a GPU."""
+    if (spec.gpu_fraction or 0) > 1:
+        return "its GPUs take turns"
     descriptor = descriptor_of(backend)
     try:
-        share = wanted_share(spec, anatomy, backend, "cuda")
+        share = wanted_share(spec, shape, backend, "cuda")
     except PlanError:
-        return False  # the plan reports it
-    least_bytes = spec.memory or with_kv_tokens(spec, anatomy, share, 0).memory_bytes
-    return (
-        descriptor.batching_obstacle(spec, anatomy, share.max_context) is not None
-        or descriptor.expands(anatomy)
-        or 0 < gpu_memory_bytes * USABLE_MEMORY < least_bytes
-    )
+        return None  # the plan reports it
+    least_bytes = spec.memory or with_kv_tokens(spec, shape, share, 0).memory_bytes
+    if 0 < gpu_memory_bytes * USABLE_MEMORY < least_bytes:
+        return "it needs several GPUs, which take turns"
+    if obstacle := descriptor.batching_obstacle(spec, shape, share.max_context):
+        return f"it runs one sequence at a time ({obstacle})"
+    if descriptor.expands(shape):
+        return f"its {shape.quant_method} weights are expanded to floats"
+    if spec.kernels == "plain" or not isinstance(descriptor, TorchBackend):
+        return None
+    if obstacle := graph_obstacle(shape):
+        return f"it gets no CUDA graphs ({obstacle})"
+    return "its experts have no fused kernel" if shape.expert_parameters else None
 
 
 def choose_device(
@@ -125,7 +146,7 @@ def wanted_share(
     dtype = _dtype(spec, anatomy, backend, device)
     is_old_gpu = device == "cuda" and gpu_capability and gpu_capability < _BFLOAT16_CAPABILITY
     if dtype == "bfloat16" and is_old_gpu:
-        dtype = "float32" if anatomy.model_type.startswith(_OVERFLOW_FLOAT16) else "float16"
+        dtype = without_bfloat16(anatomy)
     share = Share(
         backend=backend,
         device=device,
@@ -190,6 +211,26 @@ def standalone_share(spec: ModelSpec, device: Device | None = None) -> Share:
     return fit_share(spec, anatomy, share, min(gpus) * share.num_gpus * USABLE_MEMORY)
 
 
+def fit_to_own_gpus(spec: ModelSpec, share: Share) -> Share:
+    """For a replica whose GPUs lack bfloat16, which the plan did not know. Raises LoadError."""
+    uses_bfloat16 = share.device == "cuda" and share.dtype == "bfloat16"
+    if not uses_bfloat16 or not (old := [gpu for gpu in hardware.gpus() if not gpu.has_bfloat16]):
+        return share
+    shape = read_shape(spec)
+    share = replace(share, dtype=without_bfloat16(shape))
+    change = f"the {old[0].name} has no bfloat16, so the model runs in {share.dtype}"
+    if share.dtype == "float32":
+        budget_bytes = old[0].memory_bytes * share.num_gpus * USABLE_MEMORY
+        share = fit_share(spec, shape, share, budget_bytes)
+        if share.memory_bytes > budget_bytes:
+            raise LoadError(
+                f"{change}, which does not fit its share. Give the node's `compute_capability` in "
+                "args.cluster, so that the plan allows for that"
+            )
+    logger.warning("%s: %s", spec.source, change)
+    return share
+
+
 def expected_info(spec: ModelSpec, anatomy: ModelShape, share: Share) -> ModelInfo:
     """Whether the model will batch, and on which kernels, if its trials at load pass."""
     descriptor = descriptor_of(share.backend)
@@ -206,6 +247,8 @@ def expected_info(spec: ModelSpec, anatomy: ModelShape, share: Share) -> ModelIn
         reason = "the GPU kernels are for text generation"
     else:
         reason = "the model is spread over several GPUs" if share.num_gpus > 1 else obstacle
+    if not reason and share.device == "cuda" and (obstacle := graph_obstacle(anatomy)):
+        return replace(info, kernels="triton", kernels_reason=f"no CUDA graphs: {obstacle}")
     own = "cpu" if share.device == "cpu" else "triton"
     return replace(info, kernels="plain" if reason else own, kernels_reason=reason)
 
@@ -215,6 +258,8 @@ def share_notes(spec: ModelSpec, anatomy: ModelShape, share: Share) -> list[str]
     notes = []
     if share.dtype != (wanted := _dtype(spec, anatomy, share.backend, share.device)):
         notes.append(f"it runs in {share.dtype}, because a GPU here is too old for {wanted}")
+    elif spec.dtype == "auto" and anatomy.dtype == "float32" != share.dtype:
+        notes.append(f"its float32 weights run in {share.dtype}, which is faster on a GPU")
     descriptor = descriptor_of(share.backend)
     if missing := descriptor.missing_packages(anatomy):
         notes.append(f"it loads only with {' and '.join(missing)}, which this machine lacks")
@@ -242,4 +287,5 @@ def _dtype(spec: ModelSpec, anatomy: ModelShape, backend: Backend, device: Devic
         return "float32"
     if anatomy.dtype == "float16" and reranker_family(spec, anatomy) == "kalm":
         return "bfloat16"
-    return anatomy.dtype
+    is_float32 = anatomy.dtype == "float32" and anatomy.format != "gguf"  # whose norms always are
+    return half_precision(anatomy) if is_float32 else anatomy.dtype

@@ -9,8 +9,8 @@ from deployments.errors import LoadError
 from deployments.shares import (
     USABLE_MEMORY,
     PlanError,
-    choose_backend,
     choose_device,
+    explain_backend,
     fit_share,
     wanted_share,
     with_kv_tokens,
@@ -41,6 +41,7 @@ class SizedModel:
     wanted: tuple[Share, ...]  # of its backend, then of each fallback
     cpu_reason: str | None = None  # why `device: auto` leaves the cluster's GPUs alone
     running: ModelPlan | None = None  # what it has now, in a fleet that is being changed
+    backend_note: str | None = None  # what the usual backend does badly for it on a GPU
 
     @property
     def on_gpu(self) -> bool:
@@ -145,7 +146,7 @@ def size_model(name: str, spec: ModelSpec, shape: ModelShape, cluster: Cluster) 
     if device == "cuda" and spec.gpu_fraction == 0:
         raise PlanError(f"{name}: device is cuda, so gpu_fraction cannot be 0")
     wanted = []
-    first = choose_backend(spec, shape, device, cluster.runtimes, cluster.gpu_memory_bytes)
+    first, note = explain_backend(spec, shape, device, cluster.runtimes, cluster.gpu_memory_bytes)
     for backend in (first, *spec.fallback):
         try:
             wanted.append(wanted_share(spec, shape, backend, device, cluster.compute_capability))
@@ -155,7 +156,7 @@ def size_model(name: str, spec: ModelSpec, shape: ModelShape, cluster: Cluster) 
     if device == "cpu" and may_choose_device(spec) and any(node.gpus for node in cluster.nodes):
         no_gpu = cluster.gpu_obstacle or "nvidia-smi shows no GPU"
         cpu_reason = f"{wanted[0].backend} is a CPU build" if has_gpu else no_gpu
-    return SizedModel(name, spec, shape, tuple(wanted), cpu_reason)
+    return SizedModel(name, spec, shape, tuple(wanted), cpu_reason, backend_note=note)
 
 
 def may_choose_device(spec: ModelSpec) -> bool:
@@ -166,7 +167,8 @@ def moved_to_cpu(model: SizedModel, cluster: Cluster) -> SizedModel:
     """Raises PlanError if it cannot run there."""
     spec = model.spec.model_copy(update={"device": "cpu"})
     wanted = size_model(model.name, spec, model.shape, cluster).wanted
-    return replace(model, wanted=wanted, cpu_reason="the GPUs cannot hold the whole fleet")
+    reason = "the GPUs cannot hold the whole fleet"
+    return replace(model, wanted=wanted, cpu_reason=reason, backend_note=None)
 
 
 def _read_with_retries(spec: ModelSpec) -> ModelShape:

@@ -156,6 +156,8 @@ def _model_plan(
     expected, notes = expected_info(spec, model.shape, share), share_notes(spec, model.shape, share)
     if share.max_context < (wanted := model.wanted[0].max_context):
         notes.append(f"max_context is lowered from {wanted} to {share.max_context} to fit")
+    if model.backend_note:
+        notes.append(model.backend_note)
     if model.cpu_reason:
         notes.append(f"runs on the CPU, because {model.cpu_reason}")
     return ModelPlan(
