@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from deployments.protocol import PARSED_BY_REPLICA, Conversation, Delta, ReplyEvent
-from deployments.text.formats import FORMATS, GENERIC
+from deployments.text.formats import format_of
 from deployments.text.formats.base import THINK
 from deployments.text.formats.reply import Reply
 from deployments.text.formats.stream import Parse
@@ -89,7 +89,7 @@ class ReplyParser:
             tools = self._conversation.tools if opening.tool_format else ()
             continued = self._conversation.continue_final_message
             self._reply = Reply(tools, opening.in_reasoning, continued)
-            self._reading = FORMATS[opening.tool_format or GENERIC.name].read(self._reply)
+            self._reading = format_of(opening).read(self._reply)
         if self._reading is None:
             return delta.events
         self._reply.stream.push(delta.text, ended=delta.finish_reason is not None)

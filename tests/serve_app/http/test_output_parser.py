@@ -105,7 +105,7 @@ def test_without_parallel_calls_only_the_first_is_made():
 def test_prose_and_calls_are_sent_before_the_reply_ends():
     parser = ReplyParser(Conversation([], TOOLS))
     assert parser.feed(Delta("Hi <tool", opening=Opening("", "", "hermes"))).content == "Hi"
-    assert len(parser.feed(Delta(f"_call>{NOW_JSON}")).calls) == 1
+    assert len(parser.feed(Delta(f"_call>{NOW_JSON}</tool_call>")).calls) == 1
     assert parser.finish_reason(Delta(finish_reason="stop")) == "tool_calls"
     assert parser.finish_reason(Delta(finish_reason="length")) == "length"
 
