@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from huggingface_hub import cached_assets_path
 
 from deployments.errors import LoadError
+from deployments.folders import check_owner, machine_cache, model_cache
 from deployments.sources import Source
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def cached_artifact(
     key = _key([_revision(source), source.file, version, settings])
     label = re.sub(r"[^\w.-]+", "--", source.folder.name if source.folder else source.repo_id)
     try:
-        entry = cached_assets_path("fleetserve", kind, label or "model") / key
+        entry = model_cache(kind, label if label.strip(".") else "model") / key
         _ensure(entry, build)
     except OSError as error:
         raise LoadError(
@@ -53,9 +53,7 @@ def cached_artifact(
 
 def cached_on_machine(kind: str, identity: object, build: Callable[[Path], object]) -> Path:
     """The folder that `build` filled for this JSON `identity`. Raises OSError if it cannot be."""
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    entry = Path(home, "fleetserve", kind, _key(identity))
-    entry.parent.mkdir(parents=True, exist_ok=True)
+    entry = machine_cache(kind) / _key(identity)
     _ensure(entry, build)
     return entry
 
@@ -83,6 +81,7 @@ def _ensure(entry: Path, build: Callable[[Path], object]) -> None:
             if not entry.is_dir():
                 logger.info("Writing %s", entry)
                 _publish(entry, build)
+    check_owner(entry)
 
 
 def _revision(source: Source) -> object:
@@ -99,7 +98,7 @@ def _revision(source: Source) -> object:
 def _publish(entry: Path, build: Callable[[Path], object]) -> None:
     partial = entry.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)  # left by a builder that was killed
-    partial.mkdir()
+    partial.mkdir(0o700)
     try:
         build(partial)
         for path in partial.rglob("*"):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import ray
 
+from deployments.folders import private_folder
 from deployments.sleep.ledger import GPU, RAM, Amounts, Claim
 from deployments.sleep.ledger_file import LedgerFile
 
@@ -21,7 +22,8 @@ def open_node_ledger(claim: Claim, worker: str) -> LedgerFile:
     if RAM in claim.resident and RAM not in capacity:  # the plan's nodes differ
         (node,) = (each for each in ray.nodes() if each["NodeID"] == node_id)
         capacity[RAM] = int(node["Resources"]["memory"])
-    path = Path(context.get_temp_dir(), f"fleetserve-ledger-{node_id}.json")
+    # Every user may write in Ray's own folder.
+    path = private_folder(Path(context.get_temp_dir(), f"fleetserve-{node_id}")) / "ledger.json"
     return LedgerFile(
         path, Claim(capacity, placed(claim.resident), placed(claim.releasable)), worker
     )
