@@ -152,7 +152,10 @@ def _serve_details() -> dict[str, Any]:
 
 def _controller() -> Any:
     from ray.serve.context import _get_global_client
+    from ray.serve.exceptions import RayServeException
 
+    if not ray.is_initialized():  # Serve would start a Ray, with its defaults
+        raise RayServeException("this process is not connected to Ray")
     client = _get_global_client()
     assert client is not None
     return client._controller
