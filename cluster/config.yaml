@@ -7,7 +7,7 @@ applications:
     route_prefix: /
     import_path: serve_app.graph:build
     args:
-      # The ingress refuses to start unless this variable holds at least one key.
+      # Every node needs this variable, with at least one key. docs/cluster.md makes one.
       api_keys_env: FLEETSERVE_API_KEYS
       # The workers at their most. They need not be running when the plan is made.
       cluster:
@@ -48,7 +48,9 @@ applications:
         RAY_SERVE_PROXY_USE_GRPC: "1"
         RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "268435456"
         RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.http.front.guards
-        # HAProxy in place of Ray's Python proxy. docs/access.md explains these.
+        RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: serve_app.http.haproxy_manager.install
+        RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"
+        # HAProxy in place of Ray's Python proxy. docs/security.md explains these.
         RAY_SERVE_ENABLE_HA_PROXY: "1"
         RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
         RAY_SERVE_HAPROXY_METRICS_ENABLED: "0"

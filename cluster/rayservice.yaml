@@ -149,7 +149,9 @@ spec:
             RAY_SERVE_PROXY_USE_GRPC: "1"
             RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "268435456"
             RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.http.front.guards
-            # HAProxy in place of Ray's Python proxy. docs/access.md explains these.
+            RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: serve_app.http.haproxy_manager.install
+            RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"
+            # HAProxy in place of Ray's Python proxy. docs/security.md explains these.
             RAY_SERVE_ENABLE_HA_PROXY: "1"
             RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
             RAY_SERVE_HAPROXY_METRICS_ENABLED: "0"

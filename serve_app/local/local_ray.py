@@ -18,16 +18,15 @@ from typing import Any, Self
 import httpx
 from huggingface_hub import constants as hub
 
+from deployments.folders import machine_cache, write_private
 from serve_app.config import FAST_PATH
 from serve_app.deploying import stop_channel
 from serve_app.local import haproxy, worker_stub
+from serve_app.local.machine import FOLDER_PREFIX, FOLDERS, end_session, start_session
 from serve_app.local.machine import HOST as HOST
 from serve_app.local.machine import LaunchError as LaunchError
-from serve_app.local.machine import end_session, start_session
 from serve_app.local.machine import free_port as free_port
 
-FOLDERS = Path("/tmp")  # TMPDIR can be too long for the socket paths that Ray puts in it
-FOLDER_PREFIX = "fleetserve-"
 _LOCAL_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",  # a report is sent even when they are off
@@ -95,21 +94,22 @@ class LocalRay:
         self.address = f"{HOST}:{free_port()}"
         self.dashboard_url = f"http://{HOST}:{self._dashboard_port}"
         self.folder = Path(tempfile.mkdtemp(prefix=FOLDER_PREFIX, dir=FOLDERS))
+        # Ray opens its own folder to every user, so that one lies inside the private one.
+        (self.folder / "session_latest").symlink_to("ray/session_latest")
         self.logs = self.folder / "session_latest" / "logs"
         self.token_path = self.folder / "token"
-        self.token_path.write_text(token := secrets.token_hex(32))
+        write_private(self.token_path, token := secrets.token_hex(32))
         self.dashboard = dashboard_client(self.dashboard_url, token)
         # Finding this file in its home stops the dashboard from probing cloud metadata addresses.
-        (self.folder / "ray_bootstrap_config.yaml").write_text("{}")
+        write_private(self.folder / "ray_bootstrap_config.yaml", "{}")
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith(("RAY_AUTH", "RAY_API"))
         }
-        proxy = (haproxy.environment if with_haproxy else haproxy.private_names)(
-            self.folder, free_port
-        )
+        proxy = haproxy.environment(with_haproxy, free_port)
         self.env = _user_folders() | _FOR_ONE_MACHINE | proxy | inherited | _LOCAL_ONLY
         self.env |= {
             "HOME": str(self.folder),
+            "TMPDIR": str(self.folder),
             "RAY_ADDRESS": self.address,
             "DASHBOARD_METRIC_PORT": str(free_port()),
             "AUTOSCALER_METRIC_PORT": str(free_port()),
@@ -128,7 +128,7 @@ class LocalRay:
             "include_dashboard": True,
             "dashboard_host": HOST,
             "dashboard_port": self._dashboard_port,
-            "temp_dir": str(self.folder),
+            "temp_dir": str(self.folder / "ray"),
         }
         try:
             self._start_node(head | self._head_resources)
@@ -248,10 +248,11 @@ def put_config(dashboard: httpx.Client, document: dict[str, Any]) -> None:
 
 def _user_folders() -> dict[str, str]:
     """Caches and installs that would otherwise be looked for in the private home."""
-    cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
-    return {
+    folders = {
         "HF_HOME": hub.HF_HOME,
-        "XDG_CACHE_HOME": cache,
-        "TRITON_CACHE_DIR": str(Path(cache, "fleetserve", "triton")),
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
         "PYTHONUSERBASE": site.getuserbase(),
     }
+    with suppress(OSError):  # Triton's cache is then in the private home, and goes with it
+        folders["TRITON_CACHE_DIR"] = str(machine_cache("triton"))
+    return folders

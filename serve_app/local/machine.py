@@ -17,6 +17,8 @@ import psutil
 from deployments.errors import FleetError
 
 HOST = "127.0.0.1"
+FOLDERS = Path("/tmp")  # TMPDIR can be too long for the socket paths that Ray puts in it
+FOLDER_PREFIX = "fleetserve-"
 _STOP_TIMEOUT_S = 10
 _PORTS = range(20000, 31000)
 _UNUSED_PORTS = iter(random.SystemRandom().sample(_PORTS, len(_PORTS)))

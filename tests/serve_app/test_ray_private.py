@@ -8,6 +8,7 @@ import pytest
 from ray import serve
 from ray.serve._private.common import RunningReplicaInfo
 from ray.serve._private.controller import ServeController
+from ray.serve.exceptions import RayServeException
 
 import deployments
 import serve_app
@@ -18,7 +19,7 @@ def test_no_other_module_imports_a_private_name_of_ray():
     roots = [Path(package.__path__[0]) for package in (serve_app, deployments)]
     private = re.compile(r"^\s*(from|import) ray\S*\._\w", re.MULTILINE)
     users = {p.name for root in roots for p in root.rglob("*.py") if private.search(p.read_text())}
-    assert users == {"ray_private.py"}
+    assert users == {"ray_private.py", "haproxy_manager.py"}
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,13 @@ def test_no_other_module_imports_a_private_name_of_ray():
 )
 def test_the_controller_has_the_methods_that_are_called(method, parameters):
     inspect.signature(getattr(ServeController, method)).bind(None, **dict.fromkeys(parameters))
+
+
+def test_asking_the_controller_starts_no_ray(monkeypatch):
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("a Ray was started"))
+    with pytest.raises(RayServeException):
+        ray_private.http_options()
 
 
 def test_replicas_have_metadata_and_a_handle_needs_no_check():

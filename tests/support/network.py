@@ -1,0 +1,80 @@
+"""A network namespace for a test, in which every listening socket is its fleet's."""
+
+import functools
+import ipaddress
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import grpc
+import httpx
+import psutil
+import pytest
+
+OUTSIDE = "192.0.2.1"
+"""The namespace's address beyond loopback. Nothing leads out of the namespace."""
+
+_INSIDE_VARIABLE = "FLEETSERVE_TEST_NETWORK"
+_SETUP = f"ip link set lo up && ip address add {OUTSIDE}/32 dev lo"
+_UNSHARE = ["unshare", "--map-root-user", "--net", "sh", "-c", f'{_SETUP} && exec "$@"', "sh"]
+
+
+def in_own_network(test):
+    """Runs the test again in a pytest of its own, in a new namespace."""
+
+    @functools.wraps(test)
+    def run(**fixtures):
+        if _INSIDE_VARIABLE in os.environ:
+            return test(**fixtures)
+        if sys.platform != "linux" or subprocess.run([*_UNSHARE, "true"]).returncode:
+            pytest.skip("this user cannot make a network namespace")
+        name = os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0]
+        inner = subprocess.run(
+            [*_UNSHARE, sys.executable, "-m", "pytest", "-q", "--tb=short", name],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {_INSIDE_VARIABLE: "1", "HF_HUB_OFFLINE": "1"},
+        )
+        assert inner.returncode == 0
+
+    return run
+
+
+def assert_only_keys_open_ports(folder):
+    """Each socket is on loopback, in the private `folder`, or refuses a caller who has no secret.
+
+    Returns the ports that ask for one over HTTP.
+    """
+    for each in psutil.net_connections("unix"):
+        assert not each.laddr or Path(each.laddr).is_relative_to(folder), each
+    for each in psutil.net_connections("udp"):  # the launcher's lock on a port, which never reads
+        assert _is_loopback(each) or "up" in psutil.Process(each.pid).cmdline(), each
+    listeners = [c for c in psutil.net_connections("tcp") if c.status == psutil.CONN_LISTEN]
+    ports = {each.laddr.port for each in listeners if not _is_loopback(each)}
+    assert ports, "a replica's gRPC port is on every interface"
+    statuses = {port: _http_statuses(port) for port in ports}
+    for port in ports:
+        assert statuses[port] == {401} or (not statuses[port] and _grpc_wants_a_token(port)), port
+    return {port for port in ports if statuses[port]}
+
+
+def _is_loopback(connection):
+    address = ipaddress.ip_address(connection.laddr.ip)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def _http_statuses(port):
+    for scheme in ("http", "https"):
+        try:
+            with httpx.Client(verify=False, trust_env=False, timeout=60) as client:
+                urls = (f"{scheme}://{OUTSIDE}:{port}{p}" for p in ("/metrics", "/stats", "/plan"))
+                return {client.get(url).status_code for url in urls}
+        except httpx.TransportError:
+            continue
+    return set()
+
+
+def _grpc_wants_a_token(port):
+    with grpc.insecure_channel(f"{OUTSIDE}:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        call = channel.unary_unary("/ray.serve.ASGIService/HandleRequest").future(b"", timeout=60)
+        return call.code() == grpc.StatusCode.UNAUTHENTICATED
