@@ -6,17 +6,22 @@ changes in place travels in `user_config`.
 
 import logging
 import math
+import os
 import pkgutil
 from typing import Any
 
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve.config import RequestRouterConfig
+from ray.serve.exceptions import RayServeException
 
+from deployments.errors import Unavailable
 from deployments.kinds import KINDS
 from serve_app import ray_private
-from serve_app.config import INGRESS, FleetConfig
+from serve_app.config import HAPROXY_VARIABLE, INGRESS, FleetConfig
 from serve_app.deploying.digests import CODE_DIGEST, digest
 from serve_app.deploying.table import FleetTable, RunningFleet, find_running, next_table
+from serve_app.http import https
 from serve_app.ingress import Ingress
 from serve_app.planning.plan import Rollout
 from serve_app.telemetry.stats_actor import StatsClient
@@ -27,6 +32,9 @@ logger = logging.getLogger("ray.serve")
 _OVERBOOKING = 1.25
 # The ingress bounds each model's queue itself. Ray's one limit would let a flood fill them all.
 _INGRESS_REQUESTS = 100_000
+_CONTROLLER_TRIES = 4
+# What a private name of Ray raises once it has changed.
+_CHANGED_IN_RAY = (ImportError, AttributeError, LookupError, TypeError, ValueError, RuntimeError)
 _ROUTER = "serve_app.routing.replica_router:ReplicaRouter"
 _ROLLOUTS: dict[Rollout, dict[str, Any]] = {
     "surge": {"max_surge_percent": 1},  # rounded up to one replica
@@ -39,8 +47,8 @@ def build(args: dict[str, Any]) -> serve.Application:
     """The `import_path` of a fleet's config."""
     try:
         ray_private.pin_version(serve.deployment(Ingress), "a trial")
-        running, warning = find_running(args), None
-    except Exception as error:  # Serve's own version then applies, which no edit escapes
+        running, warning = _ask_controller(args), None
+    except _CHANGED_IN_RAY as error:  # Serve's own version then applies, which no edit escapes
         warning = (
             "every deploy restarts the whole fleet, because Fleetserve does not know this version "
             f"of Ray: {type(error).__name__}: {error}"
@@ -62,6 +70,31 @@ def build(args: dict[str, Any]) -> serve.Application:
     if not warning:
         ray_private.pin_version(ingress, digest(CODE_DIGEST, table.config.cors_origins))
     return ingress.bind(table, models)
+
+
+def _ask_controller(args: dict[str, Any]) -> RunningFleet:
+    """Without its answer nothing is built: the deploy would restart every model."""
+    for _ in range(_CONTROLLER_TRIES):
+        try:
+            running = find_running(args)
+            if running.table is None:  # Serve's HTTP settings never change afterwards
+                _check_front()
+            return running
+        except RayError as error:
+            logger.warning("Serve's controller did not answer: %s", error)
+            cause = type(error).__name__
+    raise Unavailable(
+        f"Serve's controller does not answer ({cause}), so nothing was changed. Deploy again with "
+        "another args.deploy_id"
+    )
+
+
+def _check_front() -> None:
+    try:
+        http_options, has_haproxy = ray_private.http_options(), ray_private.has_haproxy()
+    except RayServeException:  # no controller yet, as under `serve run`
+        return
+    https.check(dict(http_options), has_haproxy or os.environ.get(HAPROXY_VARIABLE) == "1")
 
 
 def _bind_model(name: str, table: FleetTable) -> serve.Application:

@@ -1,0 +1,85 @@
+"""What the shipped configs open under `serve deploy`."""
+
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+import yaml
+
+from serve_app.config import HAPROXY_VARIABLE, fleet_application
+from serve_app.local.local_ray import LocalRay
+from tests.support.certificates import make_certificate
+from tests.support.fleet import wait_for
+from tests.support.network import assert_only_keys_open_ports, in_own_network
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+KEY = "sk-5d20f7e91c4f1d9c0b7ae82a66d013"
+PATIENCE_S = 400
+
+
+def shipped(name):
+    """That config, with only the smallest model."""
+    document = yaml.safe_load((ROOT / name).read_text())
+    args = fleet_application(document)["args"]
+    args.pop("cluster", None)
+    args["models"] = {"action": {"kind": "action", "source": "builtin:sumobot"}}
+    return document
+
+
+def env_vars(document):
+    return fleet_application(document)["runtime_env"]["env_vars"]
+
+
+def wait_until_it_acts(ray):
+    def acts():
+        application = ray.applications().get("fleet", {})
+        assert application.get("status") != "DEPLOY_FAILED", application
+        with suppress(httpx.TransportError):
+            request = {"json": {"state": "AngleToEnemy=8.11"}, "headers": {"X-API-Key": KEY}}
+            response = httpx.post("http://127.0.0.1:8000/query", **request, trust_env=False)
+            return response.is_success and response.json()["action"]
+
+    wait_for(acts, PATIENCE_S)
+
+
+@in_own_network
+def test_the_root_config_opens_nothing_beyond_loopback_and_is_refused_with_https(tmp_path):
+    os.umask(0o022)
+    document = shipped("config.yaml")
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(document))
+    with LocalRay(num_cpus=2, num_gpus=0, env_vars=env_vars(document)) as ray:
+        document["http_options"] |= make_certificate(tmp_path)
+        ray.deploy(document)
+        wait_for(lambda: ray.applications()["fleet"]["status"] == "DEPLOY_FAILED", PATIENCE_S)
+        assert f'{HAPROXY_VARIABLE} to "0"' in ray.applications()["fleet"]["message"]
+        ray.dashboard.delete("/api/serve/applications/", timeout=PATIENCE_S).raise_for_status()
+
+        serve = Path(sys.executable).with_name("serve")
+        command = [serve, "deploy", tmp_path / "config.yaml", "--address", ray.dashboard_url]
+        subprocess.run(command, env=ray.env, check=True)
+        wait_until_it_acts(ray)
+        assert "haproxy" in {each.name() for each in psutil.Process().children(recursive=True)}
+        assert assert_only_keys_open_ports(ray.folder) == set()
+
+
+@in_own_network
+def test_every_port_of_the_cluster_config_needs_a_key_or_the_token(monkeypatch):
+    monkeypatch.setenv("FLEETSERVE_API_KEYS", KEY)
+    document = shipped("cluster/config.yaml")
+    env_vars(document)["RAY_SERVE_HAPROXY_METRICS_PORT"] = "9101"
+    with LocalRay(num_cpus=2, num_gpus=0, env_vars=env_vars(document)) as ray:
+        ray.deploy(document)
+        wait_until_it_acts(ray)
+        ingress, spare_proxy = (
+            int(ray.env[f"RAY_SERVE_{name}_HTTP_PORT"])
+            for name in ("DIRECT_INGRESS_MIN", "FALLBACK_PROXY")
+        )
+        assert assert_only_keys_open_ports(ray.folder) == {8000, 9101, ingress, spare_proxy}
+        assert "haproxy_backend" in ray.dashboard.get("http://127.0.0.1:9101/metrics").text

@@ -1,0 +1,42 @@
+import pytest
+from ray.exceptions import GetTimeoutError, RayActorError
+
+from deployments.errors import Unavailable
+from serve_app import graph, ray_private
+from serve_app.deploying.table import RunningFleet
+
+RUNNING = RunningFleet({}, table="the running fleet's")
+
+
+class Planned(Exception):
+    """Ends a build, with the fleet that it took to be running."""
+
+
+def build_after(errors, monkeypatch):
+    def find_running(_):
+        if errors:
+            raise errors.pop()
+        return RUNNING
+
+    def next_table(_, running):
+        raise Planned(running)
+
+    monkeypatch.setattr(graph, "find_running", find_running)
+    monkeypatch.setattr(graph, "next_table", next_table)
+    with pytest.raises(Planned) as planned:
+        graph.build({})
+    return planned.value.args[0]
+
+
+def test_a_controller_that_is_slow_or_restarting_is_asked_again(monkeypatch):
+    assert build_after([GetTimeoutError(), RayActorError()], monkeypatch) is RUNNING
+
+
+def test_a_controller_that_never_answers_changes_nothing(monkeypatch):
+    with pytest.raises(Unavailable, match="nothing was changed"):
+        build_after([GetTimeoutError()] * 10, monkeypatch)
+
+
+def test_an_unknown_ray_still_gets_a_fleet(monkeypatch):
+    monkeypatch.delattr(ray_private, "pin_version")
+    assert build_after([], monkeypatch) == RunningFleet({})
