@@ -13,7 +13,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import metadata, util
@@ -75,6 +75,13 @@ def gpus(visible_only: bool = True) -> list[Gpu]:
 
 def gpu_memory_bytes(visible_only: bool = True) -> list[int]:
     return [gpu.memory_bytes for gpu in gpus(visible_only)]
+
+
+def gpu_bytes_of(pids: Collection[int]) -> int:
+    """What these processes hold of all GPUs, as far as the driver lists them."""
+    table = _nvidia_smi("--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits")
+    rows = re.findall(r"^(\d+), (\d+)$", table, re.MULTILINE)
+    return sum(int(mib) << 20 for pid, mib in rows if int(pid) in pids)
 
 
 def gpu_obstacle(gpu: Gpu) -> str | None:

@@ -57,6 +57,7 @@ class BatchingEngine:
         self._activity = Activity()
         self._aborted = 0
         self._asleep = self._closed = False
+        self._lost: str | None = None  # in the latest wake
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -87,8 +88,9 @@ class BatchingEngine:
     def sleep(self) -> None:
         self._call_on_thread(self._sleep)
 
-    def wake(self) -> None:
+    def wake(self) -> str | None:
         self._call_on_thread(self._wake)
+        return self._lost
 
     def close(self) -> None:
         self._closed = True
@@ -184,7 +186,7 @@ class BatchingEngine:
 
     def _wake(self) -> None:
         if self._asleep:
-            getattr(self._runner, "restore", lambda: None)()
+            self._lost = getattr(self._runner, "restore", lambda: None)()
             self._asleep = False
 
     def _draft(self) -> None:

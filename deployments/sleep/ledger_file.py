@@ -7,6 +7,8 @@ replicas post their entries again, and nothing is granted until they have had ti
 
 import os
 import time
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -16,7 +18,7 @@ from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
 from deployments.errors import Unavailable
-from deployments.sleep.ledger import Claim, Holder, Ledger, State
+from deployments.sleep.ledger import Amounts, Claim, Holder, Ledger, State
 
 Phase = Literal["asleep", "waiting", "waking", "awake"]
 """What a replica says of itself."""
@@ -39,19 +41,28 @@ _FORMAT = TypeAdapter(_Contents)
 class LedgerFile:
     """One replica's way to the ledger. Its calls block briefly."""
 
-    def __init__(self, path: Path, claim: Claim, worker: str) -> None:
+    def __init__(
+        self, path: Path, claim: Claim, worker: str, measure_kept: Callable[[], Amounts] = dict
+    ) -> None:
+        """`measure_kept` tells, after each sleep, how much of `releasable` was not released."""
         self.has_room = True  # whether it could wake at once, as of its latest post
         self._path = path
         self._lock = FileLock(path.with_suffix(".lock"))
         self._claim = claim
         self._key = f"{os.getpid()}:{worker}"
         self._is_admitted = False
+        self._measure_kept = measure_kept
+        self._kept: Counter[str] = Counter()
+        self._phase: Phase = "waiting"
 
     def post(self, phase: Phase, priority: int, idle_since_s: float | None, wake_s: float) -> State:
         """Returns what the ledger now says of this replica.
 
         After a sleep, post `asleep` before `waiting`. Raises Unavailable to one that can never fit.
         """
+        if (self._phase, phase) == ("awake", "asleep"):
+            self._kept = Counter(self._measure_kept())
+        self._phase = phase
         with self._lock.acquire(poll_interval=0.002):
             now_s, before = time.monotonic(), self._read()
             try:
@@ -61,8 +72,9 @@ class LedgerFile:
             ledger = contents.ledger
             ledger.capacity.update(self._claim.capacity)
             ledger.holders = {k: each for k, each in ledger.holders.items() if _is_alive(k)}
-            new = Holder(self._claim.resident, self._claim.releasable, state="asleep")
-            holder = ledger.holders.setdefault(self._key, new)
+            holder = ledger.holders.setdefault(self._key, Holder({}, {}, state="asleep"))
+            holder.resident = Counter(self._claim.resident) + self._kept
+            holder.releasable = Counter(self._claim.releasable) - self._kept
             holder.priority, holder.idle_since_s, holder.wake_s = priority, idle_since_s, wake_s
             holder.is_admitted |= self._is_admitted
             enter(holder, phase, now_s)
@@ -78,7 +90,10 @@ class LedgerFile:
                 partial.write_bytes(after)
                 partial.replace(self._path)
         if is_hopeless:
-            raise Unavailable("replicas that never sleep leave this one no room on its node")
+            raise Unavailable(
+                "what other replicas keep, asleep or because they never sleep, leaves this one no "
+                "room on its node"
+            )
         return holder.state
 
     def _read(self) -> bytes:

@@ -5,6 +5,7 @@ from pathlib import Path
 import ray
 
 from deployments.folders import private_folder
+from deployments.sleep.kept_memory import kept_of_gpu
 from deployments.sleep.ledger import GPU, RAM, Amounts, Claim
 from deployments.sleep.ledger_file import LedgerFile
 
@@ -24,6 +25,5 @@ def open_node_ledger(claim: Claim, worker: str) -> LedgerFile:
         capacity[RAM] = int(node["Resources"]["memory"])
     # Every user may write in Ray's own folder.
     path = private_folder(Path(context.get_temp_dir(), f"fleetserve-{node_id}")) / "ledger.json"
-    return LedgerFile(
-        path, Claim(capacity, placed(claim.resident), placed(claim.releasable)), worker
-    )
+    on_node = Claim(capacity, placed(claim.resident), placed(claim.releasable))
+    return LedgerFile(path, on_node, worker, lambda: placed(kept_of_gpu(claim)))

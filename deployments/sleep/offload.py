@@ -109,7 +109,12 @@ class HostOffload:
             copy = host[start : (start := start + storage.nbytes())]
             self._copies.append((storage, copy.copy_(storage)))
             storage.resize_(0)
-        torch.cuda.empty_cache()
+        if torch.cuda.is_initialized():
+            # transformers loads all weights into one block of torch's allocator, which is given
+            # back only when it is empty. cuBLAS's workspace may have settled in a gap there.
+            torch._C._cuda_clearCublasWorkspaces()
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def restore(self) -> None:
         while self._copies:

@@ -20,6 +20,7 @@ class Suspension:
     def __init__(self, model: object, weights: Offload | None) -> None:
         self._engine = model.engine if isinstance(model, LoadedModel) else None
         self._weights = weights
+        self.lost: str | None = None  # what the latest wake had to do without
 
     def sleep(self) -> None:
         if self._engine:
@@ -31,7 +32,7 @@ class Suspension:
         if self._weights:
             self._weights.restore()
         if self._engine:
-            self._engine.wake()
+            self.lost = self._engine.wake()
 
 
 def suspension_of(model: object, share: Share) -> Suspension | None:

@@ -1,11 +1,13 @@
 """Captures a function of static tensors as a CUDA graph, which replays it in one launch."""
 
+import weakref
 from collections.abc import Callable
-from functools import cache
 
 import torch
 
 Step = Callable[[], None]
+
+_idle_streams: list[torch.cuda.Stream] = []  # torch has 32, and hands them out in turn
 
 
 def bucket_sizes(max_rows: int) -> list[int]:
@@ -15,16 +17,27 @@ def bucket_sizes(max_rows: int) -> list[int]:
 
 
 class GraphRecorder:
-    """Its graphs share one memory pool, so they must not run at the same time."""
+    """Its graphs share one memory pool, so they must not run at the same time.
+
+    It has a stream to itself, and must outlive its graphs: they use that stream's cuBLAS workspace,
+    which torch frees along with any graph that was captured there.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self._stream: torch.cuda.Stream | None = None
+        if device.type == "cuda":
+            self._stream = _idle_streams.pop() if _idle_streams else torch.cuda.Stream()
+            weakref.finalize(self, _idle_streams.append, self._stream)
+
+    def start_pool(self) -> None:
+        """Call before each set of graphs. A pool ends with its last graph."""
+        self._pool = None if self._stream is None else torch.cuda.graph_pool_handle()
 
     def capture(self, step: Step) -> Step:
         """On a CPU, where tests run the logic around graphs, the replay is the step itself."""
-        if self._pool is None:
+        if self._stream is None:
             return step
-        graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
+        graph, stream = torch.cuda.CUDAGraph(), self._stream
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):  # `torch.cuda.graph` does not restore it after a failure
             _warm_up(step)
@@ -45,9 +58,3 @@ def _warm_up(step: Step) -> None:
     finally:
         torch.cuda.set_sync_debug_mode(mode)
         torch.cuda.synchronize()
-
-
-@cache
-def _capture_stream() -> torch.cuda.Stream:
-    """One for the process, because each stream keeps a cuBLAS workspace for good."""
-    return torch.cuda.Stream()

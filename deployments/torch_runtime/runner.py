@@ -56,5 +56,6 @@ class PagedRunner:
         """Empty every slot, and free all memory but the weights'. Call `restore` before a step."""
         self.pool.release()
 
-    def restore(self) -> None:
-        """Undo `release`, once the weights are back. The pool allocates itself on first use."""
+    def restore(self) -> str | None:
+        """Undo `release`, once the weights are back. Returns what it must now do without."""
+        return None  # the pool allocates itself on first use

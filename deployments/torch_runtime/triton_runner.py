@@ -46,6 +46,7 @@ class TritonRunner(PagedRunner):
         self._graphs: dict[int, tuple[Tensor, Step]] = {}  # by rows: the static input, the replay
         self._logits: Tensor | None = None  # the static output of all graphs
         self._tables: CellTables | None = None
+        self._recorder = GraphRecorder(self._device)
         self.restore()
 
     @torch.inference_mode()
@@ -83,8 +84,9 @@ class TritonRunner(PagedRunner):
     @torch.inference_mode()
     def capture(self, max_rows: int) -> None:
         """Give steps of up to this many rows a graph. If it raises, the runner has no graphs."""
-        self.drop_graphs()
-        recorder, nothing = GraphRecorder(self._device), np.empty(0, np.int64)
+        self._graphs, self._logits = {}, None
+        self._recorder.start_pool()
+        nothing = np.empty(0, np.int64)
         graphs: dict[int, tuple[Tensor, Step]] = {}
         for size in reversed(bucket_sizes(max_rows)):  # smaller graphs reuse the largest's memory
             packed = self._pack_padded([], nothing, StepIndexes(*[nothing] * 4), size)
@@ -92,7 +94,7 @@ class TritonRunner(PagedRunner):
             step = partial(self._compute_static, inputs, size)
             if not graphs:
                 step()  # allocates the pool and the output, outside the graphs' memory
-            graphs[size] = inputs, recorder.capture(step)
+            graphs[size] = inputs, self._recorder.capture(step)
         self._graphs, self._graph_rows = graphs, max_rows
 
     def drop_graphs(self) -> None:
@@ -103,7 +105,7 @@ class TritonRunner(PagedRunner):
         super().release()
 
     @torch.inference_mode()
-    def restore(self) -> None:
+    def restore(self) -> str | None:
         """Graphs hold the addresses of the weights and the pool, so they are captured again."""
         self._tables = CellTables(*self._limits, self._device)
         (cells,) = self.pool.write([Chunk(_PADDING_SLOT, 0, [0], 0)])
@@ -113,6 +115,9 @@ class TritonRunner(PagedRunner):
                 self.capture(self._graph_rows)
             except torch.OutOfMemoryError as error:
                 logger.warning("There is no room for CUDA graphs after the wake: %s", error)
+                self._logits = None
+                return "no CUDA graphs: there was no room for them at the latest wake"
+        return None
 
     def _pack_padded(
         self, spans: Sequence[Span], row_tables: Cells, indexes: StepIndexes, size: int

@@ -1,4 +1,4 @@
-"""A stand-in for nvidia-smi, which answers `--query-gpu` and `-L` as the real one does."""
+"""A stand-in for nvidia-smi, which answers its queries and `-L` as the real one does."""
 
 import os
 import sys
@@ -10,6 +10,8 @@ H100 = _DRIVER | {"name": "NVIDIA H100 80GB HBM3", "memory.total": "81559", "com
 
 _PROGRAM = """
 import sys
+if sys.argv[1] == "--query-compute-apps=pid,used_memory":
+    sys.exit(print(*(f"{pid}, {mib}" for pid, mib in apps), sep="\\n"))
 for index, gpu in enumerate(gpus):
     gpu = gpu | {"index": str(index), "uuid": f"GPU-{index}a2b"}
     if sys.argv[1] == "-L":
@@ -23,10 +25,10 @@ for index, gpu in enumerate(gpus):
 """
 
 
-def install_nvidia_smi(folder, monkeypatch, gpus, visible=None, mig=()):
-    """`mig` partitions the first GPU."""
+def install_nvidia_smi(folder, monkeypatch, gpus, visible=None, mig=(), apps=()):
+    """`mig` partitions the first GPU. `apps` has the pid and the MiB of each process."""
     program = folder / "nvidia-smi"
-    program.write_text(f"#!{sys.executable} -S\ngpus, mig = {gpus!r}, {mig!r}\n{_PROGRAM}")
+    program.write_text(f"#!{sys.executable} -S\ngpus, mig, apps = {gpus, mig, apps}\n{_PROGRAM}")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

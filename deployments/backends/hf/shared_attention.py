@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedModel
 
 from deployments.torch_runtime.batch import Batch
 
 _NAME = "fleetserve"
+_PADDING_CHECK = "warn_if_padding_and_no_attention_mask"
 
 
 def use_shared_attention(model: Any) -> ExitStack:
@@ -18,6 +19,9 @@ def use_shared_attention(model: Any) -> ExitStack:
     undo.callback(model.set_attn_implementation, model.config._attn_implementation)
     model.set_attn_implementation(_NAME)
     for module in model.modules():
+        if isinstance(module, PreTrainedModel):  # it reads the ids, so it would wait for a GPU
+            setattr(module, _PADDING_CHECK, lambda *_: None)
+            undo.callback(delattr, module, _PADDING_CHECK)
         if getattr(module, "attn_temperature_tuning", False):  # it would take rows for positions
             module.attn_temperature_tuning = False
             undo.callback(setattr, module, "attn_temperature_tuning", True)

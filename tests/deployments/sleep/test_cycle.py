@@ -143,5 +143,24 @@ def test_a_lost_ledger_grants_nothing_until_the_holders_have_posted_again(
 
 def test_a_replica_that_can_never_fit_is_told_so(path):
     post(LedgerFile(path, Claim({"ram": 2}, {"ram": 2}, {}), "pinned"), "waiting")
-    with pytest.raises(Unavailable, match="never sleep leave this one no room"):
+    with pytest.raises(Unavailable, match="never sleep, leaves this one no room"):
         post(LedgerFile(path, ONE_OF_TWO, "sleeper"), "waiting")
+
+
+def test_only_memory_that_was_measured_as_freed_is_handed_out(path):
+    kept = {"ram": 2}
+    leaky = LedgerFile(path, Claim({"ram": 4}, {}, {"ram": 3}), "leaky", kept.copy)
+    large, small = (LedgerFile(path, Claim({}, {}, {"ram": n}), str(n)) for n in (3, 2))
+
+    def wake_and_sleep():
+        states = [post(leaky, phase) for phase in ("waiting", "waking", "awake", "asleep")]
+        assert states == ["awake", "awake", "awake", "asleep"]
+
+    wake_and_sleep()
+    with pytest.raises(Unavailable, match="no room"):
+        post(large, "waiting")
+    assert post(small, "waiting") == "awake"
+    post(small, "asleep")
+    kept.clear()
+    wake_and_sleep()
+    assert post(large, "waiting") == "awake"

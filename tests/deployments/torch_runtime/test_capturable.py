@@ -27,7 +27,7 @@ class Operations(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("name", ["native", "llama", "qwen3", "soft-capped", "shared-kv"])
+@pytest.mark.parametrize("name", ["native", "llama", "qwen3", "gpt2", "soft-capped", "shared-kv"])
 def test_a_bucket_step_stays_on_the_device(monkeypatch, name):
     monkeypatch.setattr(triton_attention, "paged_attention", lambda query, *_, **__: query)
     if name == "native":

@@ -3,17 +3,21 @@
 import multiprocessing
 import os
 import signal
+from contextlib import closing
 
 import pytest
 import torch
 
 from deployments import hardware
-from deployments.engine.interfaces import Chunk
+from deployments.engine.interfaces import Chunk, LoadedModel
+from deployments.engine.loop import BatchingEngine
+from deployments.sleep.suspension import Suspension
 from deployments.specs import Share
 from deployments.torch_runtime import crash_guard, fast_path
 from deployments.torch_runtime.cuda_graphs import GraphRecorder
 from deployments.torch_runtime.cuda_setup import fit_to_gpu
 from deployments.torch_runtime.fast_path import serving_runner, try_fast_path
+from tests.support.byte_tokenizer import ByteTokenizer
 from tests.support.nvidia_smi import H100, T4, install_nvidia_smi
 from tests.support.runner_suite import KV_TOKENS, SLOTS, RunnerSuite, random_tokens
 from tests.support.stand_in_attention import stand_in_attention
@@ -88,6 +92,26 @@ def test_release_frees_all_and_restore_captures_again(runner, reference):
     runner.restore()
     assert sorted(runner._graphs) == [1, 2, 4, 8, 16, 32]
     torch.testing.assert_close(runner.forward([Chunk(0, 0, TEXT, 12)]), reference(TEXT))
+
+
+def test_a_wake_with_no_room_for_graphs_says_so_and_the_next_has_them_again(
+    runner, reference, monkeypatch
+):
+    def run_out(self, step):
+        raise torch.OutOfMemoryError
+
+    engine = BatchingEngine(runner, ByteTokenizer(), gpt_share("cpu"))
+    suspension = Suspension(LoadedModel(engine, ByteTokenizer(), VOCAB_SIZE), None)
+    with closing(engine):
+        with monkeypatch.context() as full:
+            full.setattr(GraphRecorder, "capture", run_out)
+            suspension.sleep()
+            suspension.wake()
+        assert suspension.lost.startswith("no CUDA graphs")
+        torch.testing.assert_close(runner.forward([Chunk(0, 0, TEXT, 12)]), reference(TEXT))
+        suspension.sleep()
+        suspension.wake()
+    assert (suspension.lost, len(runner._graphs)) == (None, 6)
 
 
 @pytest.mark.parametrize("limits", [(256, 8, 256), (3, 1, 3), (10, 64, 10)])
