@@ -10,6 +10,7 @@ of the light client fails.
 import argparse
 import json
 import resource
+import secrets
 import socket
 import statistics
 import sys
@@ -30,7 +31,8 @@ from tests.support.models import SMOL
 
 ROUTE = "/v1/completions"
 MODELS = {"chat": {"kind": "chat", "source": SMOL, "max_concurrency": 8, "max_queue": 16}}
-KEYS = {"FLEETSERVE_API_KEYS": "light: light-key, other: other-key"}
+KEY_OF = {name: secrets.token_hex() for name in ("light", "other")}
+KEYS = {"FLEETSERVE_API_KEYS": ", ".join(f"{name}: {key}" for name, key in KEY_OF.items())}
 SHORT = {"model": "chat", "prompt": "A list:", "max_tokens": 2}
 STALLED_CONNECTIONS = 7000
 FLOOD_THREADS = 40
@@ -60,7 +62,7 @@ def hostile_requests() -> dict[str, tuple[str, bytes]]:
 
 def client_of(url: str, name: str) -> httpx.Client:
     return httpx.Client(
-        base_url=url, headers={"X-API-Key": f"{name}-key"}, timeout=300, trust_env=False
+        base_url=url, headers={"X-API-Key": KEY_OF[name]}, timeout=300, trust_env=False
     )
 
 
@@ -110,7 +112,8 @@ def stalled(port: int) -> Iterator[None]:
     """Connections of which two in five send half a body, and the rest nothing."""
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2**14), most_files))
-    head = "POST /query HTTP/1.1\r\nHost: x\r\nX-API-Key: other-key\r\nContent-Length: 99\r\n\r\n{"
+    key = KEY_OF["other"]
+    head = f"POST /query HTTP/1.1\r\nHost: x\r\nX-API-Key: {key}\r\nContent-Length: 99\r\n\r\n{{"
     with ExitStack() as stack:
         for n in range(STALLED_CONNECTIONS):
             connection = stack.enter_context(socket.create_connection(("127.0.0.1", port)))

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,8 @@ class ClientLimits(Settings):
     """Its requests in flight, over all models."""
     tokens_per_minute: int | None = Field(None, ge=1)
     """Tokens read and written for it, over all models."""
+    admin: bool = False
+    """Whether it sees every model, and every client's status and counts."""
 
 
 class FleetConfig(Settings):
@@ -57,6 +60,10 @@ class FleetConfig(Settings):
     """A file that must hold API keys, one per line."""
     clients: dict[str, ClientLimits] = Field(default_factory=dict)
     """Limits, by the name of a key."""
+    allow_anonymous: bool = False
+    """Serve beyond loopback with no API keys."""
+    allowed_hosts: tuple[str, ...] = ()
+    """Further `Host` names that a fleet without keys answers. `*` stands for any text."""
     dashboard_url: str | None = Field(None, pattern="^https?://")
     """Where browsers reach the Ray dashboard, for the console's link. `fleetserve up` sets it."""
     drain_timeout_s: float = Field(600, ge=0)
@@ -90,9 +97,20 @@ class FleetConfig(Settings):
 
 def parse_args(args: Any) -> FleetConfig:
     try:
-        return FleetConfig.model_validate(args)
+        config = FleetConfig.model_validate(args)
     except ValidationError as error:
         raise _explain(error, "args") from None
+    _refuse_blanks("args", config, ("api_keys_env", "api_keys_file"))
+    for name, limits in config.clients.items():
+        _refuse_blanks(f"args.clients.{name}", limits, ClientLimits.model_fields)
+    return config
+
+
+def _refuse_blanks(where: str, settings: Settings, keys: Iterable[str]) -> None:
+    """A value that was deleted or commented out would switch a protection off."""
+    for key in settings.model_fields_set.intersection(keys):
+        if getattr(settings, key) in (None, ""):
+            raise ConfigError(f"{where}.{key}: has no value. Give it one, or remove the key")
 
 
 def _explain(error: ValidationError, *outer_keys: str) -> ConfigError:

@@ -21,8 +21,7 @@ from serve_app.api import (
 )
 
 AT_ROOT = (
-    status.probes,
-    status.routes,
+    *status.ROUTERS,
     console.routes,
     docs.routes,
     metrics.routes,  # before the native GPT's, which has the same path

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from serve_app.config import ConfigError, FleetConfig
+from serve_app.config import FleetConfig
 from serve_app.deploying.stop_channel import obey_launcher
 from serve_app.deploying.table import FleetTable
 from serve_app.dialects import AT_ROOT, PER_MODEL
@@ -30,11 +30,7 @@ class Ingress:
     async def reconfigure(self, user_config: Mapping[str, Any]) -> None:
         """Serve calls this after the constructor and on each deploy. Raising would end it."""
         table = FleetTable.model_validate(user_config)
-        try:
-            apply_config(self._api, table.config)
-        except ConfigError as error:
-            refusal = table.refusal or f"the keys and clients stay as they were: {error}"
-            table = table.model_copy(update={"refusal": refusal})
+        apply_config(self._api, table.config, table.has_keys)
         self._fleet.update(table)
 
     def __serve_build_asgi_app__(self) -> FastAPI:

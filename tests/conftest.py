@@ -24,6 +24,13 @@ def torch_threads():
         torch.set_num_threads(threads)
 
 
+@pytest.fixture(autouse=True)
+def no_default_ray(monkeypatch):
+    """Serve starts a Ray if it finds none, and that one's defaults contact outside addresses."""
+    if ray := sys.modules.get("ray"):
+        monkeypatch.setattr(ray, "init", lambda **_: pytest.fail("start Ray through LocalRay"))
+
+
 @pytest.fixture(scope="session")
 def fleet():
     """One real fleet with a model of each kind, shared by the tests that do it no harm."""

@@ -17,6 +17,7 @@ from starlette.routing import Match
 from starlette.types import Scope
 
 from serve_app.http.dialect import dialect, fleet_of
+from serve_app.routing.clients import Caller, current_caller
 from serve_app.telemetry.request_metrics import COUNTERS, HISTOGRAMS
 from serve_app.telemetry.stats_actor import BOUNDARIES_S, ModelView
 
@@ -55,27 +56,30 @@ def _asks_for_prometheus(headers: Headers) -> bool:
 @routes.get("/metrics", include_in_schema=False)
 async def prometheus_metrics(request: Request) -> Response:
     fleet = fleet_of(request)
-    names = list(fleet.models)
+    names = [name for name in fleet.visible() if name in fleet.models]
     views = dict(zip(names, await fleet.views(names), strict=True))
     encode, content_type = choose_encoder(request.headers["accept"])
-    return Response(encode(_Collector(views)), media_type=content_type)
+    return Response(encode(_Collector(views, current_caller())), media_type=content_type)
 
 
 @dataclass(frozen=True)
 class _Collector:
     views: Mapping[str, ModelView]
+    caller: Caller
 
     def collect(self) -> Iterator[Metric]:
         yield from map(self._counter, COUNTERS)
-        yield from map(self._histogram, HISTOGRAMS)
-        yield from map(self._gauge, _GAUGES)
+        if self.caller.is_admin:  # these are of all clients together
+            yield from map(self._histogram, HISTOGRAMS)
+            yield from map(self._gauge, _GAUGES)
 
     def _counter(self, name: str) -> Metric:
         family = CounterMetricFamily(
             f"fleetserve_{name}", COUNTERS[name], labels=("model", "client")
         )
         for model, view in self.views.items():
-            for client in sorted({client for client, _ in view.by_client} or {""}):
+            clients = {client for client, _ in view.by_client} or {self.caller.client.name}
+            for client in sorted(clients):
                 family.add_metric((model, client), view.by_client[client, name])
         return family
 

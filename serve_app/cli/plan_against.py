@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from deployments.errors import FleetError
+from serve_app.cli.status_view import is_whole
 from serve_app.config import parse_args
 from serve_app.deploying.changes import ModelChange, list_changes, next_plan
 from serve_app.planning.nodes import declared_cluster
@@ -16,6 +17,8 @@ def plan_against(
 ) -> tuple[Plan, dict[str, ModelChange]]:
     """`answer` is the fleet's `/plan`. Its nodes are those of its latest deploy."""
     config = parse_args(application["args"])
+    if not is_whole(answer):
+        raise FleetError("--against needs an admin's key: this one sees only its own models")
     try:
         running = Plan.model_validate(answer)
     except ValidationError:

@@ -1,5 +1,6 @@
 """`fleetserve status`: a running fleet's `/plan` as a table."""
 
+import ssl
 import time
 from typing import Any
 
@@ -12,15 +13,23 @@ from rich.text import Text
 from deployments.errors import FleetError
 
 
-def fetch_plan(url: str, api_key: str | None) -> dict[str, Any]:
+def fetch_plan(url: str, api_key: str | None, tls: ssl.SSLContext | bool = True) -> dict[str, Any]:
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     try:
-        response = httpx.get(f"{url.rstrip('/')}/plan", headers=headers, timeout=30)
+        response = httpx.get(f"{url.rstrip('/')}/plan", headers=headers, timeout=30, verify=tls)
         if response.status_code == 401:
             raise FleetError(f"{url} needs a valid API key: pass --api-key")
         return response.raise_for_status().json()
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        raise FleetError(f"no fleet answers at {url}: {str(error).splitlines()[0]}") from None
+        cause = str(error).partition("\n")[0]
+        if "CERTIFICATE_VERIFY_FAILED" in cause:
+            cause += "; name the certificate to trust with --ca-file"
+        raise FleetError(f"no fleet answers at {url}: {cause}") from None
+
+
+def is_whole(plan: dict[str, Any]) -> bool:
+    """Whether the key that asked may see the whole fleet."""
+    return (plan.get("client") or {}).get("admin", True)
 
 
 def list_problems(plan: dict[str, Any]) -> list[str]:
@@ -32,7 +41,7 @@ def list_problems(plan: dict[str, Any]) -> list[str]:
             )
     leads = {
         "deploy_error": "The latest deploy failed",
-        "keys_error": "The old keys still apply",
+        "keys_error": "API keys",
         "warning": "Warning",
     }
     return problems + [f"{lead}: {plan[key]}" for key, lead in leads.items() if plan.get(key)]
@@ -44,9 +53,11 @@ def render_status(plan: dict[str, Any]) -> RenderableType:
         "Model", "Status", *figures, box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1)
     )
     notes = [Text(problem, "red") for problem in list_problems(plan)]
+    if not is_whole(plan):
+        notes.append(Text("These are one client's models and counts. An admin's key shows all."))
     for name, model in plan["models"].items():
         load = model.get("load", {})
-        queued = max(0, load.get("in_flight", 0) - load.get("running", 0))
+        queued = max(0, load["in_flight"] - load["running"]) if "running" in load else None
         values = [load.get("running"), queued]
         values += map(load.get, ("tokens_per_s", "latency_p50_ms", "latency_p90_ms", "errors"))
         replicas = f"{model['replicas']} ({model['min_replicas']}-{model['max_replicas']})"
@@ -55,7 +66,7 @@ def render_status(plan: dict[str, Any]) -> RenderableType:
         table.add_row(name, status, replicas, *cells)
         if model.get("sleep_after_s") is not None:
             notes.append(Text(f"{name}: {_describe_sleep(model)}"))
-    for name, each in {**plan["models"], "ingress": plan["ingress"]}.items():
+    for name, each in {**plan["models"], "ingress": plan.get("ingress", {})}.items():
         if change := each.get("last_scaling"):
             when = time.strftime("%H:%M:%S", time.localtime(change["at"]))
             notes.append(Text(f"{when} {name} to {change['replicas']}: {change['reason']}"))

@@ -9,12 +9,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import ray
 from pydantic import BaseModel, ConfigDict, ValidationError
 from ray.serve.exceptions import RayServeException
 
 from deployments.errors import FleetError
 from deployments.specs import ModelSpec
 from serve_app import ray_private
+from serve_app.access.api_keys import check_access
 from serve_app.config import IMPORT_PATH, INGRESS, FleetConfig, parse_args
 from serve_app.deploying import kuberay
 from serve_app.deploying.changes import next_plan
@@ -24,6 +26,8 @@ from serve_app.planning.plan import ModelPlan, Plan
 from serve_app.ray_private import DeploymentState
 
 logger = logging.getLogger("ray.serve")
+
+_LOOPBACK = "127.0.0.1"
 
 
 class ModelVersion(BaseModel):
@@ -41,6 +45,8 @@ class FleetTable(BaseModel):
     deploy_id: str | None = None  # of the latest deploy, even if it was refused
     refusal: str | None = None  # why the latest deploy changed nothing
     warning: str | None = None  # why a deploy restarts everything
+    has_keys: bool = False  # so an ingress that finds none lets nobody in
+    keys_error: str | None = None  # the lines that granted nothing when it was deployed
 
     def serving(self, name: str, state: DeploymentState | None) -> ModelVersion:
         """The version whose replicas answer a model's requests, or are about to."""
@@ -58,12 +64,14 @@ class RunningFleet:
     runtime_env: Mapping[str, Any]
     table: FleetTable | None = None
     states: Mapping[str, DeploymentState] | None = None
+    host: str = _LOOPBACK  # that Serve listens on; this is its default under `serve run`
 
 
 def find_running(args: Mapping[str, Any]) -> RunningFleet:
     """A builder is not told its application's name, so that is found by its `args`."""
     try:
         configs = ray_private.application_configs()
+        host = (ray_private.http_options().host or "") if ray.is_initialized() else _LOOPBACK
     except RayServeException:  # no controller yet, as under `serve run`
         return RunningFleet({})
     ours = [
@@ -72,13 +80,13 @@ def find_running(args: Mapping[str, Any]) -> RunningFleet:
         if config.get("import_path") == IMPORT_PATH and config.get("args", {}) == args
     ]
     if len(ours) != 1:
-        return RunningFleet({})
+        return RunningFleet({}, host=host)
     runtime_env = configs[ours[0]].get("runtime_env") or {}
     try:
         table = FleetTable.model_validate(ray_private.user_config(ours[0], INGRESS))
     except ValidationError:  # a first deploy, or one over another release
-        return RunningFleet(runtime_env)
-    return RunningFleet(runtime_env, table, ray_private.deployment_states(ours[0]))
+        return RunningFleet(runtime_env, host=host)
+    return RunningFleet(runtime_env, table, ray_private.deployment_states(ours[0]), host)
 
 
 def next_table(args: Mapping[str, Any], running: RunningFleet) -> FleetTable:
@@ -98,6 +106,9 @@ def next_table(args: Mapping[str, Any], running: RunningFleet) -> FleetTable:
 
 def _accept(config: FleetConfig, running: RunningFleet) -> FleetTable:
     table, states = running.table, running.states or {}
+    keys = check_access(
+        config, running.host, running=table.config if table and table.has_keys else None
+    )
     serving, failed_versions, running_plan = {}, {}, None
     if table:
         for name, model in table.plan.models.items():
@@ -133,6 +144,8 @@ def _accept(config: FleetConfig, running: RunningFleet) -> FleetTable:
         planned_at=time.time(),
         replaced=replaced,
         deploy_id=config.deploy_id,
+        has_keys=bool(keys),
+        keys_error=keys.problem,
     )
 
 

@@ -15,6 +15,7 @@ logger = logging.getLogger("ray.serve")
 
 _FLUSH_AFTER_S = 1.0
 _MAX_PATH_CHARS = 200
+_MAX_ID_CHARS = 128
 
 
 class AccessLog:
@@ -28,7 +29,7 @@ class AccessLog:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        caller = Caller(request_id=Headers(scope=scope).get("x-request-id", ""))
+        caller = Caller(request_id=Headers(scope=scope).get("x-request-id", "")[:_MAX_ID_CHARS])
         started_s = time.monotonic()
         status = 499  # unless a response starts before the client hangs up
 

@@ -12,9 +12,10 @@ from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from serve_app.access.api_keys import ApiKeys
+from serve_app.access.hosts import OwnHosts
 from serve_app.config import FleetConfig
 from serve_app.http.access_log import AccessLog
-from serve_app.http.auth import ApiKeys
 from serve_app.http.missing_routes import no_such_route
 from serve_app.http.openapi import with_security
 from serve_app.routing.clients import Clients
@@ -31,7 +32,7 @@ def create_app(
         strict_content_type=False,
         lifespan=_sharing_client_loads,
     )
-    api.state.clients = Clients()
+    api.state.clients, api.state.keys = Clients(), None
     apply_config(api, config)
     for routes in (*at_root, *per_model):
         api.include_router(routes)
@@ -57,9 +58,10 @@ def create_app(
     return api
 
 
-def apply_config(api: FastAPI, config: FleetConfig) -> None:
-    """Take a config's keys and client limits, or raise ConfigError and change nothing."""
-    api.state.keys = ApiKeys(config)
+def apply_config(api: FastAPI, config: FleetConfig, has_keys: bool = False) -> None:
+    """Take a config's keys, host names and client limits. `has_keys` is what its deploy found."""
+    api.state.keys = ApiKeys(config, required=has_keys, replacing=api.state.keys)
+    api.state.hosts = OwnHosts(config)
     api.state.clients.set_limits(config.clients)
 
 

@@ -3,15 +3,15 @@
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
-from deployments.errors import InvalidRequest, UnknownModel
+from deployments.errors import InvalidRequest
 from deployments.specs import Kind
 from serve_app.http.body import ValidatedRequest
 from serve_app.http.errors import Json, Problem, detail_error, to_problem
-from serve_app.routing.clients import Forbidden, current_caller
+from serve_app.routing.clients import current_caller
 from serve_app.routing.model_table import Fleet, public_source
 from serve_app.routing.router import Model
 
@@ -29,7 +29,7 @@ def dialect(
 
             async def guarded(request: Request) -> Response:
                 try:
-                    _identify(request, public)
+                    await _identify(request, public)
                     if self.body_field:
                         request = ValidatedRequest(request.scope, request.receive)
                         await request.read(self.body_field.field_info.annotation)
@@ -50,14 +50,10 @@ def fleet_of(request: Request) -> Fleet:
 
 def model_for(request: Request, *kinds: Kind, name: str | None = None) -> Model:
     """The model named in the path, else the one that the body names, else the default."""
+    require_key()
     caller, fleet = current_caller(), fleet_of(request)
     in_path = request.path_params.get("name")
-    try:
-        model = fleet.find(in_path or name, kinds)
-    except UnknownModel:
-        if caller.is_known:
-            raise
-        raise UnknownModel("unknown model", "model", "model_not_found") from None
+    model = fleet.find(in_path or name, kinds)
     if (
         in_path
         and name
@@ -65,9 +61,6 @@ def model_for(request: Request, *kinds: Kind, name: str | None = None) -> Model:
     ):
         raise InvalidRequest(f"is '{name[:100]}', but the path names '{in_path}'", "model")
     caller.model = model.name
-    if not caller.client.may_use(model.name, model.spec):
-        allowed = ", ".join(caller.client.limits.models or ()) or "none"
-        raise Forbidden(f"this key may not use model '{model.name}'; its models are: {allowed}")
     return model
 
 
@@ -75,10 +68,18 @@ def may_use(request: Request, model_name: str) -> bool:
     return current_caller().client.may_use(model_name, fleet_of(request).specs[model_name])
 
 
-def _identify(request: Request, public: bool) -> None:
-    """On a public route a key only lets errors name the models. No limit of its client applies."""
+def require_key() -> None:
+    if not current_caller().is_known:
+        raise HTTPException(401, "send a valid API key as `Authorization: Bearer KEY`")
+
+
+async def _identify(request: Request, public: bool) -> None:
     caller, state = current_caller(), request.app.state
-    if public:
-        caller.is_known = state.keys.name_of(request) is not None
-    else:
-        caller.client, caller.is_known = state.clients[state.keys.check(request)], True
+    keys = state.keys
+    if not keys:
+        state.hosts.check(request.headers)
+    if (name := await keys.name_of(request.headers)) is not None:
+        caller.client, caller.is_known = state.clients[name], True
+        caller.is_admin = keys.is_admin(name)
+    if not public:
+        require_key()

@@ -22,6 +22,8 @@ _KEY_SCHEMES = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "header": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
 }
+OPTIONAL_KEY: dict[str, Any] = {"security": [*({name: []} for name in _KEY_SCHEMES), {}]}
+"""The `openapi_extra` of a public route that tells more to the holder of a key."""
 
 
 class DetailError(BaseModel):
@@ -59,5 +61,5 @@ def with_security(document: dict[str, Any], public_paths: Collection[str]) -> di
     document["security"] = [{name: []} for name in _KEY_SCHEMES]
     for path in document["paths"].keys() & public_paths:
         for operation in document["paths"][path].values():
-            operation["security"] = []
+            operation.setdefault("security", [])
     return document

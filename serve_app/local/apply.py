@@ -21,7 +21,7 @@ _POLL_S = 1.0
 def apply(
     document: dict[str, Any], fleet: LaunchRecord, show: Callable[[Mapping[str, ModelChange]], None]
 ) -> None:
-    """Raises LaunchError if the config is refused, or a model cannot load."""
+    """Raises LaunchError if the config or a line of its keys is refused, or a model cannot load."""
     document, deploy_id = fleet.adapt(document), secrets.token_hex(4)
     application = fleet_application(document)
     if application.get("name", "default") != fleet.app_name:
@@ -41,14 +41,14 @@ def apply(
                 show(list_changes(before.plan, table.plan))
             while _is_updating(deployments := look()["deployments"]):
                 time.sleep(_POLL_S)
-        # The ingress alone knows whether it could read the keys.
-        health = httpx.get(f"{fleet.url}/health", timeout=60, trust_env=False).json()
     except (httpx.HTTPError, OSError, ValueError) as error:
         raise LaunchError(f"the fleet at {fleet.url} has stopped answering: {error}") from None
     causes = {name: load_failure(d["status"], d["message"]) for name, d in deployments.items()}
     failures = [f"{n} cannot load: {why}" for n, why in (causes | table.plan.failed).items() if why]
-    if failures or health.get("deploy_error"):
-        raise LaunchError("\n".join(failures) or health["deploy_error"])
+    if table.keys_error:
+        failures.append(f"the config is applied, but {table.keys_error}")
+    if failures:
+        raise LaunchError("\n".join(failures))
 
 
 def _wait_for_build(look: Callable[[], dict[str, Any]], deploy_id: str) -> FleetTable:

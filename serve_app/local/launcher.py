@@ -16,6 +16,7 @@ from deployments import hardware
 from deployments.errors import FleetError, LoadError
 from deployments.kinds import KINDS
 from deployments.sources import Source
+from serve_app.access.api_keys import check_access
 from serve_app.config import (
     HAPROXY_VARIABLE,
     INGRESS,
@@ -25,7 +26,6 @@ from serve_app.config import (
     with_defaults,
 )
 from serve_app.deploying.failures import last_error, load_failure
-from serve_app.http.auth import OPEN_WARNING, ApiKeys, is_loopback
 from serve_app.local import doctor, haproxy
 from serve_app.local.fork_server import modules_for
 from serve_app.local.launch_record import LaunchRecord
@@ -82,7 +82,7 @@ class _Launch:
         prefix = (application.get("route_prefix") or "").rstrip("/")
         self._url = f"http://{f'[{host}]' if ':' in host else host}:{self._port}{prefix}"
         self._env_vars = application["runtime_env"]["env_vars"]
-        self._keys = ApiKeys(self._config, os.environ | self._env_vars)
+        self._keys = check_access(self._config, self._host, os.environ | self._env_vars)
         self._drain_timeout_s = self._config.drain_timeout_s
         self._is_serving = False
         self._ready: set[str] = set()
@@ -92,8 +92,8 @@ class _Launch:
         if problem := claim_port(self._host, self._port, held):
             where = f"port {self._port} of {self._host}"
             raise LaunchError(f"cannot listen on {where}: {problem}. Choose another with --port")
-        if not self._keys and not is_loopback(self._host):
-            self._console.print(f"[yellow]Warning:[/] {OPEN_WARNING}")
+        if self._keys.problem:
+            self._console.print(f"[yellow]Warning:[/] {escape(self._keys.problem)}")
         is_taken = claim_port(HOST, _USUAL_DASHBOARD_PORT, held)
         obstacle = haproxy.obstacle(self._host)
         if os.environ.get(HAPROXY_VARIABLE) == "0":

@@ -41,6 +41,7 @@ class Call:
         self.replica: str | None = None  # set by the replica router
         self.was_on_trial = False  # when it failed
         self.answers = 0
+        self.on_answer: Callable[[Any], None] | None = None  # as each arrives, read or not
         self._model = model
         self._loop = asyncio.get_running_loop()
         self._inbox: list[Any] = []
@@ -128,6 +129,8 @@ class Call:
     def _put(self, item: Any, is_last: bool) -> None:
         self._inbox.append(item)
         self.answers += 1
+        if self.on_answer:
+            self.on_answer(item)
         if is_last:
             self._finished = True
             self.close()

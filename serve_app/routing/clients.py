@@ -5,15 +5,15 @@ Each ingress replica enforces the whole of a limit, and learns once a second wha
 
 import asyncio
 import math
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from deployments.errors import FleetError, Overloaded, Unavailable
+from deployments.errors import FleetError, InvalidRequest, Overloaded, Unavailable
 from deployments.specs import ModelSpec
 from serve_app.config import ClientLimits
+from serve_app.routing.token_bucket import TokenBucket
 from serve_app.telemetry.stats_actor import ClientLoad, StatsClient
 
 _SHARE_PERIOD_S = 1.0
@@ -38,11 +38,12 @@ class Client:
     def __init__(self, name: str = "") -> None:
         self.name = name
         self.limits = _NO_LIMITS
+        self.tokens = TokenBucket()
         self._in_flight = 0
         self._in_flight_elsewhere = 0
-        self._unshared_tokens = 0
-        self._debt_tokens = 0.0  # a leaky bucket, which drains at `tokens_per_minute`
-        self._drained_s = time.monotonic()
+
+    def set_limits(self, limits: ClientLimits) -> None:
+        self.limits, self.tokens.per_minute = limits, limits.tokens_per_minute or 0
 
     def may_use(self, name: str, spec: ModelSpec) -> bool:
         allowed = self.limits.models
@@ -50,36 +51,37 @@ class Client:
 
     @contextmanager
     def admitted(self) -> Iterator[None]:
-        most, rate = self.limits.max_concurrency, self.limits.tokens_per_minute
+        most = self.limits.max_concurrency
         if most and self._in_flight + self._in_flight_elsewhere >= most:
             raise RateLimited(f"client '{self.name}' is at its max_concurrency of {most}")
-        if rate and (excess := self._add_debt(0) - rate) > 0:
-            message = f"client '{self.name}' is over its tokens_per_minute of {rate}"
-            raise RateLimited(message, math.ceil(60 * excess / rate))
+        self.check_room(1)
         self._in_flight += 1
         try:
             yield
         finally:
             self._in_flight -= 1
 
-    def charge(self, tokens: int) -> None:
-        if self.limits.tokens_per_minute:
-            self._unshared_tokens += tokens
-            self._add_debt(tokens)
+    def check_room(self, tokens: int) -> None:
+        """Raises unless the client may use this many tokens now."""
+        if not (rate := self.tokens.per_minute):
+            return
+        if tokens > rate:
+            raise InvalidRequest(
+                f"this request needs at least {tokens} tokens, and can never fit the "
+                f"tokens_per_minute of {rate} of client '{self.name}'. Split it, or ask for a "
+                "higher limit",
+                code="over_token_limit",
+            )
+        if (excess := tokens - self.tokens.room) > 0:
+            message = f"client '{self.name}' would be over its tokens_per_minute of {rate}"
+            raise RateLimited(message, math.ceil(60 * excess / rate))
 
     def take_load(self) -> ClientLoad:
-        tokens, self._unshared_tokens = self._unshared_tokens, 0
-        return ClientLoad(self._in_flight, tokens)
+        return ClientLoad(self._in_flight, self.tokens.take_unshared(), self.tokens.reserved)
 
     def hear_of(self, elsewhere: ClientLoad) -> None:
         self._in_flight_elsewhere = elsewhere.in_flight
-        self._add_debt(elsewhere.tokens)
-
-    def _add_debt(self, tokens: int) -> float:
-        now_s = time.monotonic()
-        drained = (now_s - self._drained_s) / 60 * (self.limits.tokens_per_minute or 0)
-        self._debt_tokens, self._drained_s = max(0, self._debt_tokens - drained) + tokens, now_s
-        return self._debt_tokens
+        self.tokens.hear_of(elsewhere.tokens, elsewhere.reserved_tokens)
 
 
 class Clients:
@@ -94,7 +96,7 @@ class Clients:
     def set_limits(self, limits: Mapping[str, ClientLimits]) -> None:
         """What each client has used so far still counts."""
         for name in {*self._by_name, *limits}:
-            self[name].limits = limits.get(name, _NO_LIMITS)
+            self[name].set_limits(limits.get(name, _NO_LIMITS))
 
     async def keep_sharing(self, stats: StatsClient, ingress: str) -> None:
         """Without the stats actor, each ingress goes on with its own counts."""
@@ -120,15 +122,36 @@ class Caller:
     client: Client = field(default_factory=Client)
     request_id: str = ""
     is_known: bool = False  # it sent a valid key, or the fleet has none
+    is_admin: bool = False
     model: str = ""
     prompt_tokens: int = 0
     generated_tokens: int = 0
     failed: bool = False  # even if it was answered with 200, as a stream is
+    _reserved_tokens: int = 0  # that it has not used yet
+
+    def may_see(self, name: str, spec: ModelSpec) -> bool:
+        return self.is_admin or (self.is_known and self.client.may_use(name, spec))
+
+    @contextmanager
+    def reserving(self, tokens: int) -> Iterator[None]:
+        """Hold tokens of the client's limit until they are charged, or the work ends."""
+        self._reserved_tokens += tokens
+        self.client.tokens.reserved += tokens
+        try:
+            yield
+        finally:
+            self._release(tokens)
 
     def charge(self, prompt_tokens: int, generated_tokens: int) -> None:
         self.prompt_tokens += prompt_tokens
         self.generated_tokens += generated_tokens
-        self.client.charge(prompt_tokens + generated_tokens)
+        self.client.tokens.charge(prompt_tokens + generated_tokens)
+        self._release(prompt_tokens + generated_tokens)
+
+    def _release(self, tokens: int) -> None:
+        tokens = min(tokens, self._reserved_tokens)
+        self._reserved_tokens -= tokens
+        self.client.tokens.reserved -= tokens
 
 
 CALLER: ContextVar[Caller] = ContextVar("caller")

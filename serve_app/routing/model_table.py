@@ -19,9 +19,11 @@ from deployments.specs import Kind, ModelSpec
 from serve_app import ray_private
 from serve_app.deploying import kuberay
 from serve_app.deploying.table import FleetTable, ModelVersion
+from serve_app.routing.clients import Client, Forbidden, current_caller
 from serve_app.routing.health import FleetHealth, ModelHealth, read_health
+from serve_app.routing.own_view import own_status, own_view
 from serve_app.routing.router import Model
-from serve_app.telemetry.stats_actor import ModelView, Scaling, StatsClient
+from serve_app.telemetry.stats_actor import ModelStatus, ModelView, Scaling, StatsClient
 
 logger = logging.getLogger("ray.serve")
 
@@ -30,7 +32,8 @@ _POST_PERIOD_S = 1.0
 # Asking the controller costs tens of milliseconds of CPU.
 _STATUS_MAX_AGE_S = 0.5
 _QUEUEING_MAX_AGE_S = 3
-_IN_USE_MAX_AGE_S = 30
+_QUIET_MAX_AGE_S = 30
+_PROBE_WAIT_S = 0.2
 
 
 class Fleet:
@@ -46,6 +49,7 @@ class Fleet:
         self._health: FleetHealth | None = None
         self._reading: asyncio.Task[None] | None = None
         self._read_s = 0.0
+        self._statuses: dict[str, ModelStatus] = {}
         self.config = table.config
         self.update(table)
         self._posting = asyncio.create_task(self._keep_posting())
@@ -69,45 +73,86 @@ class Fleet:
             removed.close()
         self._route_to({n: table.replaced.get(n) or table.serving(n, None) for n in self.models})
 
+    def visible(self) -> dict[str, ModelSpec]:
+        """The models that the current request's client may know of."""
+        caller = current_caller()
+        return {name: spec for name, spec in self.specs.items() if caller.may_see(name, spec)}
+
     def find(self, name: str | None, kinds: Sequence[Kind]) -> Model:
-        """The model with that name, alias or source; without one, the first kind's default."""
-        if not name:
-            if (name := self._first_of(kinds, self.specs)) is None:
-                raise UnknownModel(
-                    f"this fleet has no {kinds[0]} model", "model", "model_not_found"
-                )
-        elif name in self._aliases:
-            name = self._aliases[name]
-        elif name not in self.specs:
-            same = {n: spec for n, spec in self.specs.items() if public_source(spec) == name}
-            if not same:
-                message = f"unknown model '{name[:100]}'; the models are: {', '.join(self.specs)}"
-                raise UnknownModel(message, "model", "model_not_found")
-            name = self._first_of(kinds, same) or next(iter(same))
-        if (kind := self.specs[name].kind) not in kinds:
-            raise InvalidRequest(
-                f"model '{name}' is of kind {kind}: use {KINDS[kind].routes}", "model"
-            )
+        """The model that `resolve` names, if the client may use it."""
+        name, client = self.resolve(name, kinds), current_caller().client
+        if not client.may_use(name, self.specs[name]):
+            raise _forbidden(client)
         if name not in self.models:
             raise Unavailable(f"model '{name}' could not be loaded")
         return self.models[name]
 
+    def resolve(self, name: str | None, kinds: Sequence[Kind]) -> str:
+        """The model with that name, alias or source; without one, the first kind's default.
+
+        A client's own models come first, and no error names another.
+        """
+        caller = current_caller()
+        if not name:
+            meant = {n: spec for n, spec in self.specs.items() if spec.kind in kinds}
+        elif (owner := self._aliases.get(name, name)) in self.specs:
+            meant = {owner: self.specs[owner]}
+        else:
+            meant = {n: spec for n, spec in self.specs.items() if public_source(spec) == name}
+        if not meant:
+            message = "unknown model" if name else f"this fleet has no {kinds[0]} model"
+            if name and caller.is_known:
+                message += f" '{name[:100]}'; the models are: {', '.join(self.visible())}"
+            raise UnknownModel(message, "model", "model_not_found")
+        own = {n: spec for n, spec in meant.items() if caller.client.may_use(n, spec)}
+        if not (own or caller.is_admin):
+            raise _forbidden(caller.client)
+        name = self._first_of(kinds, own) or next(iter(own or meant))
+        if (kind := self.specs[name].kind) not in kinds:
+            raise InvalidRequest(
+                f"model '{name}' is of kind {kind}: use {KINDS[kind].routes}", "model"
+            )
+        return name
+
     async def health(self) -> FleetHealth:
         """From Ray Serve's controller, which is asked at most twice a second."""
-        is_stale = time.monotonic() - self._read_s > _STATUS_MAX_AGE_S
+        is_stale = self._health_age_s > _STATUS_MAX_AGE_S
         while is_stale or self._health is None or self._health.table is not self.table:
-            if self._reading is None or self._reading.done():
-                self._reading = asyncio.create_task(self._read_health())
-            await asyncio.shield(self._reading)
+            await asyncio.shield(self._start_reading())
             is_stale = False
+        return self._health
+
+    async def known_health(self) -> FleetHealth:
+        """From memory, for probes. It is read again meanwhile, so that the next one is current."""
+        if self._health is None:
+            return await self.health()
+        if self._health_age_s > _STATUS_MAX_AGE_S or self._health.table is not self.table:
+            reading = self._start_reading()
+            if self._is_unsettled(self._health):  # whoever waits for a start asks as it ends
+                await asyncio.wait([reading], timeout=_PROBE_WAIT_S)
         return self._health
 
     async def healths(self) -> dict[str, ModelHealth]:
         return (await self.health()).models
 
+    def status_of(self, name: str) -> ModelStatus | None:
+        """From memory, as of the last second, and as far as the client may know it."""
+        status, caller = self._statuses.get(name), current_caller()
+        if status is None or caller.is_admin:
+            return status
+        return own_status(status, self._own_in_flight(name))
+
     async def views(self, names: Sequence[str]) -> list[ModelView]:
+        """Current figures. Those of a client that is no admin count only its own requests."""
         await self._post_counts()  # so that a client sees its own requests
-        return await self._stats.call("views", names)
+        views, caller = await self._stats.call("views", names), current_caller()
+        if caller.is_admin:
+            return views
+        uptime_s = max(1, time.time() - self.started_at)
+        return [
+            own_view(view, caller.client.name, self._own_in_flight(name), uptime_s)
+            for name, view in zip(names, views, strict=True)
+        ]
 
     async def latest_scalings(self) -> list[Scaling]:
         with suppress(Unavailable):
@@ -125,6 +170,10 @@ class Fleet:
 
     def count_in_flight(self) -> int:
         return sum(model.in_flight for model in self.models.values())
+
+    def _own_in_flight(self, name: str) -> int:
+        model = self.models.get(name)
+        return model.in_flight_by_client[current_caller().client.name] if model else 0
 
     def _first_of(self, kinds: Sequence[Kind], specs: Mapping[str, ModelSpec]) -> str | None:
         """A model that was added becomes its kind's default only once it is warm."""
@@ -145,6 +194,16 @@ class Fleet:
             for alias in spec.aliases
             for before in [self._aliases.get(alias, name)]
         }
+
+    @property
+    def _health_age_s(self) -> float:
+        return time.monotonic() - self._read_s
+
+    def _start_reading(self) -> asyncio.Task[None]:
+        if self._reading is None or self._reading.done():
+            self._reading = asyncio.create_task(self._read_health())
+            self._reading.add_done_callback(_log_failure)
+        return self._reading
 
     async def _read_health(self) -> None:
         health = await asyncio.to_thread(read_health, self._context.app_name, self.table)
@@ -168,7 +227,7 @@ class Fleet:
     async def _post_counts(self) -> None:
         counts = {name: model.meter.take(model.in_flight) for name, model in self.models.items()}
         ingress = self._context.replica_id.unique_id
-        planned_at, _ = await self._stats.call("post_counts", ingress, counts)
+        planned_at, self._statuses = await self._stats.call("post_counts", ingress, counts)
         if planned_at < self.table.planned_at:
             await self._stats.call("post_plan", self.plan, self.table.planned_at)
 
@@ -181,21 +240,47 @@ class Fleet:
                     for name, health in (await self.healths()).items():
                         if health.error and not health.replicas and name in self.models:
                             self.models[name].give_up()
+            elif self._health_age_s > self._max_health_age_s():
+                self._start_reading()
             await asyncio.sleep(_POST_PERIOD_S)
+
+    def _max_health_age_s(self) -> float:
+        """Replicas report every few seconds, so their count shows a change at no cost."""
+        if self._health is None or self._health.table is not self.table:
+            return 0
+        states = self._health.models
+        is_off = self._is_unsettled(self._health) or any(
+            name in states and status.reporting != states[name].replicas
+            for name, status in self._statuses.items()
+        )
+        return _QUEUEING_MAX_AGE_S if is_off else _QUIET_MAX_AGE_S
+
+    def _is_unsettled(self, health: FleetHealth) -> bool:
+        states = health.models.values()
+        return health.table is not self.table or any(
+            state.status == "starting" or state.is_updating for state in states
+        )
 
     def _is_changing(self) -> bool:
         """Whether routing waits for a new model or a new version to load."""
         if not (self._warming or self.table.replaced or kuberay.is_in_use()):
             return False
-        if self._health is None or self._health.table is not self.table:
-            return True
-        return any(state.is_updating for state in self._health.models.values())
+        return self._health is None or self._is_unsettled(self._health)
 
     def _needs_a_look(self, model: Model) -> bool:
         """Whether its requests depend on a count of replicas that may have changed."""
         is_queueing = model.in_flight > model.plan.share.max_concurrency * min(1, model.replicas)
-        max_age_s = _QUEUEING_MAX_AGE_S if is_queueing else _IN_USE_MAX_AGE_S
-        return model.in_flight > 0 and time.monotonic() - self._read_s > max_age_s
+        return is_queueing and self._health_age_s > _QUEUEING_MAX_AGE_S
+
+
+def _forbidden(client: Client) -> Forbidden:
+    allowed = ", ".join(client.limits.models or ()) or "none"
+    return Forbidden(f"this key may not use that model; its models are: {allowed}")
+
+
+def _log_failure(reading: asyncio.Task[None]) -> None:
+    if not reading.cancelled() and (error := reading.exception()):
+        logger.warning("Serve's controller does not say how the models are: %r", error)
 
 
 def public_source(spec: ModelSpec) -> str:

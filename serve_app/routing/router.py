@@ -5,7 +5,7 @@ import hashlib
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, aclosing, contextmanager
 from dataclasses import replace
 from itertools import count
@@ -14,7 +14,7 @@ from typing import Any
 import ray
 from ray.serve.handle import DeploymentHandle
 
-from deployments.errors import DeadlineExceeded, FleetError, Overloaded, Unavailable
+from deployments.errors import DeadlineExceeded, FleetError, InvalidRequest, Overloaded, Unavailable
 from deployments.kinds import KINDS
 from deployments.protocol import (
     Conversation,
@@ -31,9 +31,15 @@ from deployments.specs import ModelSpec
 from deployments.step_stream import StepReceiver, StreamAddress
 from serve_app.planning.plan import ModelPlan
 from serve_app.routing.call import Call, ReplicaLost
-from serve_app.routing.clients import Caller, current_caller
+from serve_app.routing.clients import Caller, Client, current_caller
 from serve_app.routing.interleave import interleave
 from serve_app.routing.losses import Losses
+from serve_app.routing.reservation import (
+    Ask,
+    estimate_texts,
+    reserve_for_replies,
+    reserve_for_texts,
+)
 from serve_app.telemetry.request_metrics import Meter, Timing
 
 logger = logging.getLogger(__name__)
@@ -53,7 +59,7 @@ class Model:
         self.in_flight = 0
         self.replicas = 0  # running, as last seen
         self._handle = handle
-        self._in_flight_by_client: Counter[str] = Counter()
+        self.in_flight_by_client: Counter[str] = Counter()
         self._timers: dict[Call, asyncio.TimerHandle] = {}  # one for each open call
         self._losses = Losses(name)
         self._refusal: str | None = None
@@ -70,8 +76,10 @@ class Model:
         refusal comes before any output.
         """
         width = min(len(requests), self.plan.share.max_concurrency)
-        with self._admitted(width) as caller:
+        with self._admitted(width) as caller, ExitStack() as held:
             common = self._common_fields(caller, deadline_ms)
+            tokens = await self._reserve(reserve_for_replies, requests, caller, common["deadline"])
+            held.enter_context(caller.reserving(tokens))
             replies = [self._reply(replace(request, **common), caller) for request in requests]
             if len(replies) == 1:
                 async with aclosing(replies[0]) as deltas:
@@ -103,7 +111,7 @@ class Model:
     async def call(self, method: str, *args: Any) -> Any:
         """Any other method of a replica, such as `tokenize`."""
         with self._admitted(1) as caller:
-            return await self._call(method, args, args, caller, None)
+            return await self._call(method, args, args, caller, None, [])
 
     def update(self, spec: ModelSpec, plan: ModelPlan, start_wait_s: float) -> None:
         self.spec, self.plan, self.start_wait_s = spec, plan, start_wait_s
@@ -132,11 +140,39 @@ class Model:
     async def _read_texts(
         self, method: str, request: ScoreRequest | EmbedRequest, deadline_ms: float | None
     ) -> Any:
-        with self._admitted(1) as caller, self._timing(caller) as timing:
+        with self._admitted(1) as caller:
             request = replace(request, **self._common_fields(caller, deadline_ms))
-            results = await self._call(method, (request,), request, caller, request.deadline)
-            timing.scored(sum(result.tokens for result in results))
-            return results
+            tokens = await self._reserve(reserve_for_texts, request, caller, request.deadline)
+            calls: list[Call] = []
+            with caller.reserving(tokens), self._timing(caller) as timing:
+                try:
+                    results = await self._call(
+                        method, (request,), request, caller, request.deadline, calls
+                    )
+                except BaseException as error:  # a hang-up too
+                    # A replica does not say how far it got, so begun texts count in full.
+                    if any(c.replica for c in calls) and not isinstance(error, InvalidRequest):
+                        context = self.plan.share.max_context
+                        timing.abandoned(tokens or estimate_texts(request, context))
+                    raise
+                timing.scored(sum(result.tokens for result in results))
+                return results
+
+    async def _reserve(
+        self,
+        reserve: Callable[[Client, Any, int, Ask], Awaitable[int]],
+        work: Any,
+        caller: Caller,
+        deadline: float | None,
+    ) -> int:
+        async def ask(method: str, *args: Any) -> Any:
+            return await self._call(method, args, args, caller, deadline, [])
+
+        try:
+            return await reserve(caller.client, work, self.plan.share.max_context, ask)
+        except FleetError:
+            self.meter.refused(caller.client.name)
+            raise
 
     async def _call(
         self,
@@ -145,10 +181,12 @@ class Model:
         request: Any,
         caller: Caller,
         deadline: float | None,
+        calls: list[Call],
     ) -> Any:
+        """Each attempt is added to `calls`."""
         self._losses.check(request)
         for attempt in count(1):
-            call = Call(self.name, caller.client.name)
+            calls.append(call := Call(self.name, caller.client.name))
             with self._attempt(call, request, attempt, deadline):
                 self._send(call, method, args, attempt)
                 return (await call.take())[0]
@@ -161,10 +199,12 @@ class Model:
         with self._timing(caller) as timing:
             self._losses.check(request)
             for attempt in count(1):
-                streamed = request.stream or attempt > 1  # a trial ends at the first token
+                # A named client is charged as its reply is made. A trial ends at the first token.
+                streamed = request.stream or bool(request.client) or attempt > 1
                 endpoint = await self._steps.endpoint() if streamed else None
                 call = Call(self.name, request.client, prefix)
                 call.version = opening.version if opening else None
+                call.on_answer = timing.saw
                 address = endpoint and StreamAddress(endpoint, call.id)
                 rest = replace(request, stream=streamed, resume_ids=tuple(sent_ids))
                 with self._attempt(call, request, attempt, request.deadline):
@@ -176,7 +216,6 @@ class Model:
                             delta = replace(delta, opening=None)
                         opening = opening or delta.opening
                         sent_ids += delta.token_ids
-                        timing.saw(delta)
                         yield delta
                         if delta.finish_reason:
                             return
@@ -216,7 +255,7 @@ class Model:
                 self.meter.refused(client)
                 raise
             self.in_flight += width
-            self._in_flight_by_client[client] += width
+            self.in_flight_by_client[client] += width
             stack.callback(self._leave, client, width)
             yield caller
 
@@ -226,14 +265,14 @@ class Model:
             raise Unavailable(self._refusal)
         room = self.plan.share.max_concurrency * max(1, self.replicas) + self.spec.max_queue
         if self.in_flight + width > room:
-            held = self._in_flight_by_client[client]
-            clients = len(self._in_flight_by_client) + (not held)
+            held = self.in_flight_by_client[client]
+            clients = len(self.in_flight_by_client) + (not held)
             if held + width > max(1, room // clients):
                 raise Overloaded(f"the queue of model '{self.name}' is full")
 
     def _leave(self, client: str, width: int) -> None:
         self.in_flight -= width
-        self._in_flight_by_client -= Counter({client: width})
+        self.in_flight_by_client -= Counter({client: width})
         if self._closed:
             self.close()
 

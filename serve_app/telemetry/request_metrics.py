@@ -82,6 +82,7 @@ class Timing:
         self._charge = charge
         self._started_s = time.monotonic()
         self._prompt_is_counted = False
+        self._generated_tokens = 0
 
     def __enter__(self) -> Self:
         self._add("requests")
@@ -100,8 +101,14 @@ class Timing:
         self._count_prompt(tokens)
         self._meter.observe("first_token_seconds", self.elapsed_s)
 
+    def abandoned(self, tokens: int) -> None:
+        """A replica had begun on these texts."""
+        self._count_prompt(tokens)
+
     def saw(self, delta: Delta) -> None:
-        meter, tokens = self._meter, len(delta.token_ids)
+        """A reply that starts again on another replica counts each of its tokens once."""
+        meter, tokens = self._meter, max(0, delta.completion_tokens - self._generated_tokens)
+        self._generated_tokens += tokens
         meter.add("generated_tokens", tokens, self._client)
         self._charge(0, tokens)
         if not self._prompt_is_counted and delta.prompt_tokens:

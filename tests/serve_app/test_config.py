@@ -12,7 +12,6 @@ from serve_app.config import (
     read_document,
     with_defaults,
 )
-from serve_app.http.auth import ApiKeys
 from tests.support.fleet import document_for
 
 ROOT = Path(__file__).parents[2]
@@ -110,13 +109,6 @@ def test_a_broken_file_is_explained(tmp_path, text, message):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(ConfigError, match=message):
         read_document(tmp_path / "c.yaml")
-
-
-def test_keys_that_are_asked_for_and_missing_are_an_error_not_an_open_door(tmp_path):
-    (tmp_path / "empty").write_text("# none\n")
-    for args in ({"api_keys_env": "UNSET"}, {"api_keys_file": str(tmp_path / "empty")}):
-        with pytest.raises(ConfigError, match=next(iter(args))):
-            ApiKeys(parse_args({"models": {}} | args), {})
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from ray.exceptions import ActorDiedError
 from ray.serve._private.common import DeploymentHandleSource, DeploymentID, RequestMetadata
 from ray.serve.request_router import PendingRequest, ReplicaID
 
-from deployments.errors import UnknownModel
 from deployments.protocol import Delta, Opening, PairScore
 from deployments.specs import ChatSpec, Share
 from deployments.step_stream import StepSender
@@ -19,6 +18,7 @@ from serve_app.config import parse_args
 from serve_app.http.app import apply_config
 from serve_app.ingress import build_api
 from serve_app.routing.clients import Clients
+from serve_app.routing.model_table import Fleet
 from serve_app.routing.replica_router import ReplicaRouter
 from serve_app.routing.router import Model
 from serve_app.telemetry.stats_actor import StatsActor
@@ -63,7 +63,14 @@ class CountingReplica:
 
     async def score(self, request):
         self.requests.append(request)
+        await until(lambda: self.hold_at is None)
         return [PairScore(0.0, PROMPT_TOKENS) for _ in request.pairs]
+
+    async def tokenize(self, prompt, add_bos):
+        return [0] * PROMPT_TOKENS
+
+    async def count_tokens(self, request, most):
+        return PROMPT_TOKENS * len(request.pairs)
 
     async def _generate(self, request):
         opening = Opening(self.replica_id.unique_id, version=self.version)
@@ -113,31 +120,26 @@ class StandInHandle:
             self.router.decrement_queue_len_cache(replica.replica_id)
 
 
-def model_on(*replicas, name="chat", **settings):
+def model_on(*replicas, name="chat", spec_type=ChatSpec, **settings):
     slots = replicas[0].max_ongoing_requests if replicas else 4
     plan = SimpleNamespace(share=Share("transformers", "cpu", "float32", 4096, slots, 4096))
-    spec = ChatSpec(source="org/model", **settings)
+    spec = spec_type(source="org/model", **settings)
     model = Model(name, spec, plan, StandInHandle(list(replicas)))
     model.replicas = len(replicas)
     return model
 
 
-class StandInFleet:
+class StandInFleet(Fleet):
+    """The real model table, with no Ray behind it."""
+
     def __init__(self, models):
         self.models = {model.name: model for model in models}
         self.specs = {model.name: model.spec for model in models}
-        self.started_at = 0
-        self._stats = StatsActor()
-
-    def find(self, name, kinds):
-        if model := self.models.get(name or next(iter(self.models))):
-            return model
-        raise UnknownModel(f"the models are: {', '.join(self.models)}")
-
-    async def views(self, names):
-        counts = {name: model.meter.take(model.in_flight) for name, model in self.models.items()}
-        await self._stats.post_counts("ingress", counts)
-        return await self._stats.views(names)
+        self.started_at, self._aliases, self._warming = 0, {}, set()
+        self.table = SimpleNamespace(planned_at=0)
+        self._context = SimpleNamespace(replica_id=ReplicaID("ingress", DEPLOYMENT))
+        actor = StatsActor()
+        self._stats = SimpleNamespace(call=lambda method, *args: getattr(actor, method)(*args))
 
 
 @cache
@@ -150,7 +152,7 @@ async def serving(*models, http="auto", **args):
     """An HTTP client of the ingress's application, which is its `api`."""
     entries = {model.name: {"kind": "chat", "source": "org/model"} for model in models}
     api = _api()
-    api.state.fleet, api.state.clients = StandInFleet(models), Clients()
+    api.state.fleet, api.state.clients, api.state.keys = StandInFleet(models), Clients(), None
     apply_config(api, parse_args({"models": entries, **args}))
     config = uvicorn.Config(api, port=0, http=http, log_config=None, lifespan="off")
     server = uvicorn.Server(config)

@@ -103,7 +103,7 @@ async def answer_to(port, sent):
 
 async def test_half_a_body_times_out_with_408(http, monkeypatch):
     monkeypatch.setattr(body, "BODY_PAUSE_TIMEOUT_S", 0.05)
-    sent = b"POST /query HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{"
+    sent = b"POST /query HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{"
     assert (await answer_to(http.port, sent)).startswith(b"HTTP/1.1 408")
 
 

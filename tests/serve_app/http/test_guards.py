@@ -1,12 +1,15 @@
 """One fleet of tiny models behind API keys, some of them broken: access, limits and overload."""
 
+import itertools
 import json
 import os
+import re
 import resource
 import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -21,13 +24,16 @@ import pytest
 import yaml
 from pydantic_core import to_json
 
+from serve_app.config import FleetConfig
 from serve_app.http import limits
 from serve_app.http.messages import ConversationBody
+from serve_app.ingress import build_api
 from serve_app.local.local_ray import free_port
 from tests.support.fleet import running_fleet, wait_for
 from tests.support.models import save_tiny_chat_model, save_tiny_reranker
 
-KEY, FILE_KEY, ANN_KEY = "key-from-the-environment", "key-from-the-file", "key-of-ann"
+KEY, FILE_KEY, ANN_KEY = "sk-4f1d9c0b7a", "sk-e82a66d013", "sk-90bb27c5fe"
+SEARCH_KEY, SPARE_KEY = "sk-17c3a4d8e0", "sk-5d20f7e91c"
 ORIGIN = "https://game.example"
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"prompt": "x", "max_tokens": 30_000, "ignore_eos": True, "stream": True}
@@ -41,7 +47,8 @@ def fleet():
         holed = save_tiny_chat_model(folder / "holed")
         config = json.loads((holed / "config.json").read_text())
         (holed / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
-        (folder / "keys").write_text(f"\ufeff# staff\r\n{FILE_KEY}\r\nann: {ANN_KEY}\r\n")
+        lines = ["\ufeff# staff", f"ops: {FILE_KEY}", f"ann: {ANN_KEY}", f"search: {SEARCH_KEY}"]
+        (folder / "keys").write_text("\r\n".join(lines))
         narrow = {"max_concurrency": 1, "max_queue": 1, "max_context": 32768}
         unusable = {"backend": "onnx", "providers": ["NoSuchExecutionProvider"]}
         models = {
@@ -52,8 +59,13 @@ def fleet():
             "absent": {"kind": "gpt", "source": str(folder / "absent")},
         }
         settings = {"api_keys_file": str(folder / "keys"), "cors_origins": [ORIGIN]}
-        settings["clients"] = {"ann": {"max_concurrency": 8}}
-        with running_fleet(models, env={"FLEETSERVE_API_KEYS": f"{KEY}, other"}, **settings) as up:
+        settings["clients"] = {
+            "ann": {"max_concurrency": 8},
+            "ops": {"admin": True},
+            "search": {"models": ["reranker", "chat"], "tokens_per_minute": 1000},
+        }
+        variable = {"FLEETSERVE_API_KEYS": f"ops: {KEY}, {SPARE_KEY} # from March"}
+        with running_fleet(models, env=variable, **settings) as up:
             up.http.headers["Authorization"] = f"Bearer {KEY}"
             up.models_folder = name
             yield up
@@ -115,11 +127,119 @@ def test_every_route_but_the_probes_and_the_page_needs_a_key(fleet):
     )
 
 
+def every_request(models):
+    """To each route of the app, hidden ones too, for each model, by path and by body."""
+    fields = {"messages": HELLO, "prompt": "x", "input": "x", "state": "x", "max_tokens": 1}
+    fields |= {"query": "q", "documents": ["d"], "texts": ["d"], "inputs": "x", "tokens": [1]}
+    fields |= {"prompts": ["x"], "pairs": [{"query": "q", "document": "d"}], "stream": False}
+    fields |= {"text_1": "q", "text_2": "d", "max_output_tokens": 1}
+    for route in build_api(FleetConfig(models={})).routes:
+        for method, model in itertools.product(route.methods, models):
+            path = re.sub(r"{.*?}", model or "nope", route.path)
+            if method != "GET":
+                yield method, path, {"json": fields | ({"model": model} if model else {})}
+                continue
+            for accept in ("*/*", "text/plain"):
+                query = {"model": model} if model else {}
+                yield method, path, {"params": query, "headers": {"Accept": accept}}
+
+
+@pytest.mark.parametrize("key", [SEARCH_KEY, None])
+def test_no_route_tells_a_client_of_another_or_of_its_models(fleet, key):
+    fleet.http.post("/query", json={"state": "x"}, headers={"Authorization": f"Bearer {ANN_KEY}"})
+    others = r"\b(ann|ops|narrow|holed|absent)\b" + ("" if key else r"|\b(tiny|ranker)\b")
+    assert {"ann", "narrow"} <= set(re.findall(r"\w+", fleet.http.get("/usage").text))
+    statuses = set()
+    with httpx.Client(base_url=fleet.url, headers={"X-API-Key": key} if key else {}) as http:
+        for method, path, parts in every_request([None, "reranker", "narrow", "absent", "nope"]):
+            response = http.request(method, path, timeout=300, **parts)
+            statuses.add(response.status_code)
+            assert not re.search(others, response.text + str(response.headers)), (path, parts)
+            if not key and path.endswith("/health") and response.status_code != 404:
+                assert list(response.json()) == ["status"]
+    assert {200, 403 if key else 401, 404} <= statuses and 500 not in statuses
+
+
+def test_a_client_sees_only_its_own_counts(fleet):
+    own = {"Authorization": f"Bearer {ANN_KEY}"}
+    before = fleet.http.get("/plan", headers=own).json()["models"]["chat"]["load"]
+    assert chat(fleet).status_code == 200
+    assert fleet.http.get("/plan", headers=own).json()["models"]["chat"]["load"] == before
+
+
+def test_a_token_limit_is_held_by_the_models_own_count(fleet):
+    def rerank(documents):
+        own = {"Authorization": f"Bearer {SEARCH_KEY}"}
+        return fleet.http.post("/rerank", json={"query": "q", "documents": documents}, headers=own)
+
+    assert "never fit" in rerank(["a b c"] * 2000).json()["detail"]
+    assert rerank(["word " * 100_000]).status_code == 200  # cut to the model's length
+
+
+def test_a_hang_up_is_charged_for_the_work_that_was_done(fleet):
+    def generated():
+        return fleet.http.get("/usage").json()["models"]["chat"]["completion_tokens"]
+
+    before = generated()
+    with pytest.raises(httpx.ReadTimeout):
+        fleet.http.post(TEXT, json=ENDLESS | {"model": "chat", "stream": False}, timeout=3)
+    wait_until_idle(fleet, "chat")
+    assert generated() > before
+
+
+def test_probes_answer_while_the_controller_is_frozen(fleet):
+    children = psutil.Process(fleet.process.pid).children(recursive=True)
+    (controller,) = [p for p in children if "ServeController" in "".join(p.cmdline()[:1])]
+    expected = fleet.http.get("/health").json()["models"].keys()
+    controller.suspend()
+    try:
+        for _ in range(3):
+            time.sleep(0.3)  # until what the ingress knows is due to be read again
+            assert fleet.http.get("/ready").status_code == 200
+            assert fleet.http.get("/health").json()["models"].keys() == expected
+    finally:
+        controller.resume()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [("api_keys_file:", "# api_keys_file:", "API key"), ("search:", "serach:", "is 'search'")],
+)
+def test_apply_reports_an_edit_that_would_lift_a_limit(fleet, tmp_path, old, new, cause):
+    (config := tmp_path / "config.yaml").write_text(fleet.config.read_text().replace(old, new))
+    command = [sys.executable, "-m", "serve_app", "apply", config, "--port", str(fleet.port)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1 and cause in " ".join((result.stdout + result.stderr).split())
+    usage = fleet.http.get("/usage", headers={"Authorization": f"Bearer {SEARCH_KEY}"}).json()
+    assert usage["limits"]["tokens_per_minute"] == 1000
+
+
+@pytest.mark.slow
+def test_an_ingress_that_restarts_after_the_last_key_is_revoked_serves(fleet):
+    keys = Path(fleet.models_folder) / "keys"
+    text, (pid,) = keys.read_bytes(), fleet.pids("ingress")
+
+    def status(key):
+        with suppress(httpx.HTTPError):
+            return httpx.get(f"{fleet.url}/usage", headers={"X-API-Key": key}).status_code
+
+    keys.write_text("")
+    try:
+        assert status(ANN_KEY) == 401
+        os.kill(pid, signal.SIGKILL)
+        wait_for(lambda: fleet.pids("ingress") not in ([], [pid]) and status(KEY) == 200, 180)
+        assert status(ANN_KEY) == 401
+    finally:
+        keys.write_bytes(text)
+    assert status(ANN_KEY) == 200
+
+
 def test_keys_come_from_the_variable_and_the_file(fleet):
-    for key in (KEY, FILE_KEY):
+    for key in (KEY, SPARE_KEY, FILE_KEY):
         assert fleet.openai.with_options(api_key=key).models.list().data
     with pytest.raises(openai.AuthenticationError):
-        fleet.openai.with_options(api_key="# staff").models.list()
+        fleet.openai.with_options(api_key="March").models.list()
 
 
 def test_cors_allows_only_the_configured_origin(fleet):

@@ -1,0 +1,127 @@
+"""The probes, which answer from memory, and what the fleet and each model are."""
+
+import time
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.responses import RedirectResponse
+
+from deployments.kinds import KINDS
+from deployments.model_info import ModelInfo
+from serve_app.api.status.states import model_state, problems
+from serve_app.http.dialect import dialect, fleet_of, model_for, require_key
+from serve_app.http.errors import Json
+from serve_app.http.openapi import OPTIONAL_KEY
+from serve_app.routing.clients import current_caller
+from serve_app.routing.health import ModelHealth
+from serve_app.routing.model_table import public_source
+from serve_app.routing.router import Model
+
+routes = dialect("Fleet")
+public = dialect("Fleet", public=True)
+
+VERSION = version("fleetserve")
+_RERANKER_FIELDS = (
+    "query_max_length",
+    "document_max_length",
+    "encoder_chunk_size",
+    "max_model_len",
+    "batch_size",
+    "dtype",
+    "gpu_memory_utilization",
+    "tensor_parallel_size",
+    "supported_encoder_chunk_sizes",
+)
+
+
+@public.get("/live")
+async def live() -> Json:
+    """200 whenever the ingress is up."""
+    return Json({"status": "alive"})
+
+
+@public.get("/ready")
+async def ready(request: Request) -> Json:
+    """200 while any model can serve. For a load balancer."""
+    fleet = fleet_of(request)
+    if fleet.is_stopping:
+        return Json({"status": "stopping"}, 503)
+    can_serve = any(state.can_serve for state in (await fleet.known_health()).models.values())
+    return Json({"status": "ready" if can_serve else "unavailable"}, 200 if can_serve else 503)
+
+
+@public.get("/health", openapi_extra=OPTIONAL_KEY)
+async def health(request: Request) -> Json:
+    """200 once every model has its minimum of warmed-up replicas, and 503 until then.
+
+    A client is told of its own models. Without a key, the answer is the fleet's status alone.
+    """
+    fleet, is_known = fleet_of(request), current_caller().is_known
+    found = await fleet.known_health()
+    visible = fleet.visible() if is_known else found.models
+    states = {name: state for name, state in found.models.items() if name in visible}
+    ready = all(state.ready for state in states.values())
+    failed = any(state.status == "failed" for state in states.values())
+    body: dict[str, Any] = {"status": "healthy" if ready else "degraded" if failed else "starting"}
+    if is_known:
+        plans = {name: each.plan for name, each in found.serving.items()}
+        models = {n: model_state(s, plans.get(n), fleet.status_of(n)) for n, s in states.items()}
+        body |= {"model_loaded": ready, "models": models} | problems(request, found)
+    return Json(body, 200 if ready else 503)
+
+
+@public.get("/", openapi_extra=OPTIONAL_KEY)
+async def describe(request: Request) -> Response:
+    """A browser is sent on to the console, which asks for the API key itself."""
+    if "text/html" in request.headers.get("accept", ""):
+        return RedirectResponse("index")  # relative, to stay under a route prefix
+    require_key()
+    specs = fleet_of(request).visible()
+    models = {n: {"kind": s.kind, "model": public_source(s)} for n, s in specs.items()}
+    return Json({"name": "Fleetserve", "version": VERSION, "status": "running", "models": models})
+
+
+@routes.get("/models/{name}/")
+async def describe_model(name: str, request: Request) -> Json:
+    model = model_for(request, *KINDS)
+    state = (await fleet_of(request).healths())[model.name]
+    return Json(
+        {
+            "name": model.name,
+            "version": VERSION,
+            "kind": model.spec.kind,
+            "model": public_source(model.spec),
+            "status": "running",
+            **_capacity(model, state),
+        }
+    )
+
+
+@public.get("/models/{name}/health", openapi_extra=OPTIONAL_KEY)
+async def model_health(name: str, request: Request) -> Json:
+    """In the shape that clients of the model's kind expect. Without a key, the status alone."""
+    fleet, caller = fleet_of(request), current_caller()
+    found = await fleet.known_health()
+    name = fleet.resolve(name, tuple(KINDS))
+    state, spec = found.models.get(name, ModelHealth("starting")), fleet.specs[name]
+    status = state.status if not state.ready else "ok" if spec.kind == "reranker" else "healthy"
+    body: dict[str, Any] = {"status": status}
+    if caller.is_known:
+        caller.model, body["model_loaded"] = name, state.ready
+    if caller.is_known and (model := fleet.models.get(name)):
+        load = fleet.status_of(name)
+        info, running = (load.info, load.activity.running) if load else (ModelInfo(), 0)
+        queued = max(0, load.in_flight - running) if load else 0
+        body |= {"active_workers": running, "queue_size": queued, **_capacity(model, state)}
+        if spec.kind == "gpt":
+            body["test_generation"] = info.get("test_generation")
+        if spec.kind == "reranker":
+            body |= {key: info.get(key) for key in _RERANKER_FIELDS}
+            body |= {"uptime_seconds": time.time() - fleet.started_at, "model": public_source(spec)}
+    return Json(body, 200 if state.ready else 503)
+
+
+def _capacity(model: Model, state: ModelHealth) -> dict[str, Any]:
+    share = model.plan.share
+    return {"device": share.device, "max_workers": share.max_concurrency * state.replicas}
