@@ -5,6 +5,7 @@ answers against the imported library.
 """
 
 import ast
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -13,6 +14,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 Head = Literal["CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MASKED_LM"]
+
+# Models are sized in threads, and Python 3.11 raises SystemError when two of them parse at once.
+_PARSING = threading.Lock()
 
 
 def is_known(model_type: str) -> bool:
@@ -28,7 +32,7 @@ def config_defaults(model_type: str) -> Mapping[str, Any]:
     """The values of the keys that a config.json of this type leaves out."""
     class_name = _table("auto_mappings", "CONFIG_MAPPING_NAMES").get(model_type)
     defaults = {}
-    for node in ast.parse(_model_source(model_type, "configuration")).body:
+    for node in _parse(_model_source(model_type, "configuration")).body:
         if isinstance(node, ast.ClassDef) and node.name == class_name:
             for field in node.body:
                 if isinstance(field, ast.AnnAssign) and field.value:
@@ -64,7 +68,12 @@ def _table(module: str, name: str) -> Mapping[str, str]:
 
 @cache
 def _auto_module(module: str) -> ast.Module:
-    return ast.parse((_models() / "auto" / f"{module}.py").read_bytes())
+    return _parse((_models() / "auto" / f"{module}.py").read_bytes())
+
+
+def _parse(source: str | bytes) -> ast.Module:
+    with _PARSING:
+        return ast.parse(source)
 
 
 def _models() -> Path:
