@@ -30,6 +30,7 @@ test-full: test test-slow
 
 test-slow: .venv/with-dev
 	tests/support/install_vllm.sh
+	tests/support/install_codex.sh
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
 
 test-gpu: $(GPU_SETUP)
