@@ -21,3 +21,7 @@ class Embedding(Replica[EmbeddingSpec, Embedder, EmbeddingInfo]):
             vectors = await embedder.embed(request)
         self.record_latency(started_s)
         return vectors
+
+    async def count_tokens(self, request: EmbedRequest, most: int) -> int:
+        async with self.awake() as embedder:
+            return await embedder.count_tokens(request, most)

@@ -1,14 +1,13 @@
 """The plain data that crosses a deployment handle. No HTTP type gets this far."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from deployments.model_info import ModelInfo
 
 FinishReason = Literal["stop", "length"]
-ToolFormat = str  # the name of a reply format, or PARSED_BY_REPLICA
 PARSED_BY_REPLICA = "response_template"  # the reply's deltas carry `events`
 
 
@@ -102,7 +101,8 @@ class Opening:
 
     worker: str
     prompt_text: str = ""  # with `echo`
-    tool_format: ToolFormat | None = None  # None: the prompt is no conversation
+    # A ReplyFormat or its name, or PARSED_BY_REPLICA. None: the prompt is no conversation.
+    tool_format: Hashable = None
     in_reasoning: bool = False  # the prompt ends inside the reasoning
     from_cache: bool | None = None  # None: no response cache was asked
     version: str = ""  # of its deployment; a reply resumes only on the same
@@ -177,6 +177,7 @@ class PairScore:
     tokens: int
     query_truncated: bool = False
     document_truncated: bool = False
+    instruction_unread: bool = False  # the request had one, and the model has no place for it
 
     @property
     def score(self) -> float:
@@ -198,12 +199,16 @@ def best_first(scores: Sequence[PairScore], top_n: int | None = None) -> list[in
     return sorted(range(len(scores)), key=lambda index: -scores[index].margin)[:top_n]
 
 
+TextRole = Literal["query", "document", "classification", "clustering"]
+
+
 @dataclass(frozen=True)
 class EmbedRequest:
     inputs: Sequence[str | Sequence[int]]  # texts, or the model's own token ids
     prompt_name: str | None = None  # one of the model's prompts; None is its default
-    role: Literal["query", "document"] | None = None  # takes the prompt for this, if there is one
-    truncate: Literal["left", "right"] | None = None  # the end to cut; None refuses a long input
+    role: TextRole | None = None  # takes the prompt for this, if there is one
+    # The end to cut, where `auto` is as the model's files say. None refuses a long input.
+    truncate: Literal["left", "right", "auto"] | None = None
     normalize: bool | None = None  # None: as the model's files say
     dimensions: int | None = None
     deadline: float | None = None  # seconds since the epoch

@@ -21,3 +21,7 @@ class Reranker(Replica[RerankerSpec, Scorer, RerankerInfo]):
             scores = await scorer.score(request)
         self.record_latency(started_s)
         return scores
+
+    async def count_tokens(self, request: ScoreRequest, most: int) -> int:
+        async with self.awake() as scorer:
+            return await scorer.count_tokens(request, most)

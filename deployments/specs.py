@@ -241,6 +241,8 @@ class EmbeddingSpec(BaseSpec):
 
     matryoshka: bool = False
     """Whether the model was trained so that a request may ask for fewer `dimensions`."""
+    prompts: dict[str, str] | None = None
+    """Prompts by name, such as `query` and `document`, over those in the model's files."""
 
 
 def _kind_of(spec: Any) -> str | None:

@@ -36,6 +36,19 @@ async def _until(deadline: float | None) -> AsyncIterator[None]:
         raise DeadlineExceeded(_LATE) from None
 
 
+async def count_tokens(
+    encoders: Iterable[Callable[[], Sequence[Encoded]]], deadline: float | None, most: int
+) -> int:
+    """Tokenise as `Batcher.submit` does, but only until there are more than `most` tokens."""
+    tokens = 0
+    async with _until(deadline):
+        for encode in encoders:
+            tokens += sum(each.tokens for each in await asyncio.to_thread(encode))
+            if tokens > most:
+                break
+    return tokens
+
+
 @dataclass(eq=False)
 class _Ticket:
     inputs: Sequence[Any]

@@ -8,7 +8,7 @@ import numpy as np
 from deployments.errors import EngineFailure, InvalidRequest
 from deployments.model_info import EmbeddingInfo
 from deployments.protocol import EmbedRequest, TextVector
-from deployments.scoring.batcher import Batched, Batcher
+from deployments.scoring.batcher import Batched, Batcher, count_tokens
 from deployments.scoring.embedding_checkpoint import EmbeddingCheckpoint
 from deployments.scoring.inputs import EncodedText
 
@@ -36,6 +36,10 @@ class BatchingEmbedder(Batched[EncodedText, np.ndarray]):
         if len(results) * self.info.dimensions > _INLINE_VALUES:
             return await asyncio.to_thread(self._finish, results, request)
         return self._finish(results, request) if results else []
+
+    async def count_tokens(self, request: EmbedRequest, most: int) -> int:
+        self._check_dimensions(request.dimensions)
+        return await count_tokens(self._format.encoders(request), request.deadline, most)
 
     def _check_dimensions(self, wanted: int | None) -> None:
         full = self.info.dimensions

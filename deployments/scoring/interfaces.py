@@ -14,6 +14,9 @@ class Scorer(Protocol):
     async def score(self, request: ScoreRequest) -> list[PairScore]:
         """One score per pair, in input order. Cancelling drops the pairs that have not run."""
 
+    async def count_tokens(self, request: ScoreRequest, most: int) -> int:
+        """The tokens that `score` would report, with no model work. It stops once over `most`."""
+
     def activity(self) -> Activity: ...
 
     def check_health(self) -> None:
@@ -29,6 +32,9 @@ class Embedder(Protocol):
 
     async def embed(self, request: EmbedRequest) -> list[TextVector]:
         """One vector per input, in order. Cancelling drops the inputs that have not run."""
+
+    async def count_tokens(self, request: EmbedRequest, most: int) -> int:
+        """The tokens that `embed` would report, with no model work. It stops once over `most`."""
 
     def activity(self) -> Activity: ...
 

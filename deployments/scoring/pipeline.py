@@ -1,126 +1,104 @@
-"""Reads a folder's sentence-transformers files: pooling, Dense layers, normalisation, prompts.
+"""What a model's sentence-transformers modules compute, for an embedder and for a reranker.
 
-What they describe and Fleetserve cannot compute is refused, since the vectors would be wrong.
+What they describe and Fleetserve cannot compute is refused, since the results would be wrong.
 """
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
-from deployments.errors import LoadError
+from deployments.scoring.sentence_files import POOLING_FLAGS, Module, Section, SentenceFiles
+from deployments.scoring.transformer_settings import TransformerSettings
 
-# Older files have a flag for each mode. Several modes are concatenated, in this order.
-_POOLING_FLAGS = {
-    "pooling_mode_cls_token": "cls",
-    "pooling_mode_max_tokens": "max",
-    "pooling_mode_mean_tokens": "mean",
-    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
-    "pooling_mode_weightedmean_tokens": "weightedmean",
-    "pooling_mode_lasttoken": "lasttoken",
-}
-_AFTER_POOLING = ("Dense", "Normalize")
-# Settings of the Transformer module that change its input or output, and their usual values.
-_USUAL_TRANSFORMER = {
-    "transformer_task": "feature-extraction",
-    "module_output_name": "token_embeddings",
-    "query_expansion": None,
-    "processing_kwargs": None,
-}
+_AFTER_POOLING = ("Dense", "LayerNorm", "Normalize")
+# These give the margin or its sigmoid, and a request may ask for either.
+_SCORE_ACTIVATIONS = ("Identity", "Sigmoid")
 
 
 @dataclass(frozen=True)
-class Module:
-    kind: str  # its class in sentence-transformers
-    folder: Path
-    config: Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Pipeline:
+class EmbedPipeline:
     pooling: tuple[str, ...]
+    transformer: TransformerSettings = field(default_factory=TransformerSettings)
     include_prompt: bool = True  # whether a prompt's tokens are pooled too
     layers: tuple[Module, ...] = ()  # after the pooling, without a last Normalize
     normalize: bool = False
-    lower_case: bool = False
-    max_seq_length: int | None = None  # newer files leave it to the tokenizer
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None
     truncate_dim: int | None = None
 
-
-def read_pipeline(folder: Path, is_decoder: bool) -> Pipeline:
-    """Without `modules.json`, an encoder's tokens are averaged and a decoder's last is taken."""
-    if not (folder / "modules.json").is_file():
-        return Pipeline(("lasttoken" if is_decoder else "mean",))
-    try:
-        return _read_modules(folder)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        message = f"cannot read the sentence-transformers files in {folder}: {error!r}"
-        raise LoadError(message) from error
-
-
-def _read_modules(folder: Path) -> Pipeline:
-    modules = [_module(folder, entry) for entry in _read(folder / "modules.json")]
-    modules = [module for module in modules if module.kind != "Dropout"]
-    kinds = [module.kind for module in modules]
-    if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= set(_AFTER_POOLING):
-        raise LoadError(
-            f"modules.json lists {', '.join(kinds)}. Fleetserve runs a Transformer, a Pooling, "
-            f"and then any of {' and '.join(_AFTER_POOLING)}"
+    @classmethod
+    def read(cls, files: SentenceFiles) -> "EmbedPipeline":
+        modules = files.modules()
+        kinds = [module.kind for module in modules]
+        if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= set(_AFTER_POOLING):
+            served = f"a Transformer, a Pooling, and then any of {', '.join(_AFTER_POOLING)}"
+            raise files.other_modules(served)
+        files.model.require("model_type", "SentenceTransformer")
+        transformer, pooling, *layers = modules
+        settings = TransformerSettings.read(transformer.config, "feature-extraction")
+        if settings.template_arguments is not None:
+            raise transformer.config.section("modality_config").refusal(
+                "message",
+                "It puts texts through a chat template. If the model was trained on plain texts, "
+                "remove it from a copy",
+            )
+        for layer in layers:
+            layer.config.require("module_input_name", "sentence_embedding")
+            layer.config.require("module_output_name", "sentence_embedding")
+        normalize = kinds[-1] == "Normalize"
+        return cls(
+            pooling=_pooling_modes(pooling.config),
+            transformer=settings,
+            include_prompt=bool(pooling.config.values.get("include_prompt", True)),
+            layers=tuple(layers[:-1] if normalize else layers),
+            normalize=normalize,
+            prompts=files.prompts(),
+            default_prompt_name=files.default_prompt_name(("query", "document")),
+            truncate_dim=files.model.count("truncate_dim"),
         )
-    transformer, pooling, *layers = modules
-    _check_transformer(transformer, folder)
-    for layer in layers:
-        names = {layer.config.get(key) for key in ("module_input_name", "module_output_name")}
-        if not names <= {None, "sentence_embedding"}:
-            raise LoadError(f"{layer.folder.name} does not act on the pooled vector")
-    normalize = kinds[-1] == "Normalize"
-    model = _read(folder / "config_sentence_transformers.json", optional=True)
-    prompts = {name: text or "" for name, text in (model.get("prompts") or {}).items()}
-    if (default := model.get("default_prompt_name")) not in (None, *prompts):
-        raise LoadError(f"the default prompt, '{default}', is not among the model's prompts")
-    return Pipeline(
-        pooling=_pooling_modes(pooling.config),
-        include_prompt=pooling.config.get("include_prompt", True),
-        layers=tuple(layers[:-1] if normalize else layers),
-        normalize=normalize,
-        lower_case=bool(transformer.config.get("do_lower_case")),
-        max_seq_length=transformer.config.get("max_seq_length"),
-        prompts=prompts,
-        default_prompt_name=default,
-        truncate_dim=model.get("truncate_dim"),
-    )
 
 
-def _module(folder: Path, entry: Mapping[str, Any]) -> Module:
-    kind: str = entry["type"]
-    if kind.startswith("sentence_transformers."):  # any other class is the model's own code
-        kind = kind.rpartition(".")[2]
-    name = "sentence_bert_config.json" if kind == "Transformer" else "config.json"
-    folder /= entry["path"]
-    return Module(kind, folder, _read(folder / name, optional=kind not in ("Pooling", "Dense")))
+@dataclass(frozen=True)
+class ScorePipeline:
+    transformer: TransformerSettings = field(default_factory=TransformerSettings)
+    takes_prompts: bool = False
+    default_prompt: str = ""
+    answer_ids: tuple[int, int] | None = None  # the tokens for no and yes
+
+    @classmethod
+    def read(cls, files: SentenceFiles) -> "ScorePipeline":
+        modules = files.modules()
+        kinds = [module.kind for module in modules]
+        if kinds not in (["Transformer"], ["Transformer", "LogitScore"]):
+            raise files.other_modules("a Transformer, alone or with a LogitScore")
+        check_activation(files.model, "activation_fn")
+        transformer, *logit_score = modules
+        tasks = ("text-generation", "any-to-any") if logit_score else ("sequence-classification",)
+        prompts = files.prompts()
+        return cls(
+            transformer=TransformerSettings.read(transformer.config, *tasks),
+            takes_prompts=any(prompts.values()),
+            default_prompt=prompts.get(files.default_prompt_name() or "", ""),
+            answer_ids=_answer_ids(logit_score[0].config) if logit_score else None,
+        )
 
 
-def _check_transformer(module: Module, folder: Path) -> None:
-    if module.folder != folder:
-        raise LoadError(f"the transformer is in {module.folder.name}, not beside modules.json")
-    if "message" in module.config.get("modality_config", {}):
-        raise LoadError("its texts go through a chat template, which embedding does not support")
-    for key, usual in _USUAL_TRANSFORMER.items():
-        if (module.config.get(key) or usual) != usual:
-            raise LoadError(f"`{key}` in sentence_bert_config.json is not supported")
+def check_activation(config: Section, key: str) -> None:
+    if config.get(key, str, "Identity").rpartition(".")[2] not in _SCORE_ACTIVATIONS:
+        raise config.refusal(key, "To get the sigmoid of its output, remove it from a copy")
 
 
-def _pooling_modes(config: Mapping[str, Any]) -> tuple[str, ...]:
-    flagged = [mode for flag, mode in _POOLING_FLAGS.items() if config.get(flag)]
-    named = config.get("pooling_mode") or flagged or "mean"
+def _answer_ids(config: Section) -> tuple[int, int]:
+    config.require("module_input_name", "causal_logits")
+    for key in ("false_token_id", "true_token_id"):
+        if config.get(key, int, -1) < 0:
+            raise config.refusal(key, "Use a model that weighs one token against another")
+    return config.values["false_token_id"], config.values["true_token_id"]
+
+
+def _pooling_modes(config: Section) -> tuple[str, ...]:
+    flagged = [mode for flag, mode in POOLING_FLAGS.items() if config.values.get(flag)]
+    named = config.get("pooling_mode", (str, list)) or flagged or "mean"
     modes = (named,) if isinstance(named, str) else tuple(named)
-    if unknown := [mode for mode in modes if mode not in _POOLING_FLAGS.values()]:
-        raise LoadError(f"the pooling mode '{unknown[0]}' is not supported")
+    if any(mode not in POOLING_FLAGS.values() for mode in modes):
+        raise config.refusal("pooling_mode", f"Use any of {', '.join(POOLING_FLAGS.values())}")
     return modes
-
-
-def _read(path: Path, optional: bool = False) -> Any:
-    return {} if optional and not path.exists() else json.loads(path.read_bytes())

@@ -1,4 +1,4 @@
-"""Turns token states into one vector for each text: pooling, then the folder's Dense layers."""
+"""Turns token states into one vector for each text: pooling, then the layers that follow it."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,22 +11,29 @@ from torch.nn import functional
 
 from deployments.errors import LoadError
 from deployments.scoring.inputs import EncodedText
-from deployments.scoring.pipeline import Module, Pipeline
+from deployments.scoring.pipeline import EmbedPipeline
+from deployments.scoring.sentence_files import Module
 
 
 class Head:
     """Computes in float32. It leaves out the last normalisation, which a request may turn off."""
 
-    def __init__(self, pipeline: Pipeline, hidden_size: int) -> None:
+    def __init__(self, pipeline: EmbedPipeline, hidden_size: int) -> None:
         self._modes = pipeline.pooling
         self.dimensions = hidden_size * len(self._modes)
         self._layers: list[Callable[[Tensor], Tensor]] = []
         for module in pipeline.layers:
-            if module.kind == "Dense":
-                self._layers.append(dense := _load_dense(module, self.dimensions))
-                self.dimensions = dense.linear.out_features
-            else:
+            if module.kind == "Normalize":
                 self._layers.append(functional.normalize)
+                continue
+            layer = _load_layer(module)
+            if layer.in_features != self.dimensions:
+                raise LoadError(
+                    f"{module.config.file} takes {layer.in_features}, not {self.dimensions} "
+                    "values. Check the order of the modules in modules.json"
+                )
+            self._layers.append(layer)
+            self.dimensions = layer.out_features
 
     def reads_first_token_only(self, texts: Sequence[EncodedText]) -> bool:
         return self._modes == ("cls",) and not any(text.pooled_from for text in texts)
@@ -78,11 +85,13 @@ class _Dense(nn.Module):
 
     def __init__(self, module: Module) -> None:
         super().__init__()
-        inputs, outputs = module.config["in_features"], module.config["out_features"]
-        self.linear = nn.Linear(inputs, outputs, bias=module.config.get("bias", True))
+        config = module.config.values
+        inputs, outputs = config["in_features"], config["out_features"]
+        self.in_features, self.out_features = inputs, outputs
+        self.linear = nn.Linear(inputs, outputs, bias=config.get("bias", True))
         self.activation_function = _activation(module)
         self.residual: nn.Module | None = None
-        if module.config.get("use_residual"):
+        if config.get("use_residual"):
             same = inputs == outputs
             self.residual = nn.Identity() if same else nn.Linear(inputs, outputs, bias=False)
 
@@ -91,28 +100,39 @@ class _Dense(nn.Module):
         return out if self.residual is None else out + self.residual(x)
 
 
+class _LayerNorm(nn.Module):
+    def __init__(self, module: Module) -> None:
+        super().__init__()
+        self.in_features = self.out_features = module.config.values["dimension"]
+        self.norm = nn.LayerNorm(self.in_features)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.norm(x)
+        return out
+
+
 def _activation(module: Module) -> nn.Module:
     """The config names a class to import. Only torch's own layers are taken."""
-    path = module.config.get("activation_function", "torch.nn.Tanh")
+    path = module.config.get("activation_function", str, "torch.nn.Tanh")
     name = path.rpartition(".")[2]
-    if not path.startswith("torch.nn.") or name not in (*nn.modules.activation.__all__, "Identity"):
-        raise LoadError(f"the activation of {module.folder.name}, {path}, is not supported")
+    names = {*nn.modules.activation.__all__, "Identity"} - {"GLU"}  # which halves the vector
+    if not path.startswith("torch.nn.") or name not in names:
+        raise module.config.refusal("activation_function", "Use one of torch.nn's")
     activation: nn.Module = getattr(nn, name)()
     return activation
 
 
-def _load_dense(module: Module, inputs: int) -> _Dense:
+def _load_layer(module: Module) -> _Dense | _LayerNorm:
     try:
-        dense = _Dense(module)
+        layer = _Dense(module) if module.kind == "Dense" else _LayerNorm(module)
         if (path := module.folder / "model.safetensors").exists():
             weights = load_file(path)
         else:
             weights = torch.load(module.folder / "pytorch_model.bin", "cpu", weights_only=True)
-        dense.load_state_dict(weights)
-    except (OSError, KeyError, RuntimeError, SafetensorError) as error:
-        raise LoadError(f"cannot load the Dense layer in {module.folder}: {error}") from error
-    if dense.linear.in_features != inputs:
+        layer.load_state_dict(weights)
+    except (OSError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         raise LoadError(
-            f"{module.folder.name} takes {dense.linear.in_features}, not {inputs} values"
-        )
-    return dense.eval().requires_grad_(False)
+            f"cannot load the {module.kind} layer that {module.config.file} describes: {error}. "
+            "Save or download the model again"
+        ) from error
+    return layer.eval().requires_grad_(False)

@@ -1,22 +1,31 @@
 """The Scorer of every backend: a family's pair format in front of the backend's batcher."""
 
 import math
+from dataclasses import replace
 
 from deployments.errors import EngineFailure
 from deployments.model_info import RerankerInfo
 from deployments.protocol import PairScore, ScoreRequest
-from deployments.scoring.batcher import Batched, Batcher
+from deployments.scoring.batcher import Batched, Batcher, count_tokens
 from deployments.scoring.formats import PairFormat
 from deployments.scoring.inputs import EncodedPair
 
 
 class BatchingScorer(Batched[EncodedPair, float]):
     def __init__(
-        self, pair_format: PairFormat, batcher: Batcher[EncodedPair, float], info: RerankerInfo
+        self,
+        pair_format: PairFormat,
+        batcher: Batcher[EncodedPair, float],
+        info: RerankerInfo,
+        sign: int = 1,
     ) -> None:
         super().__init__(batcher)
         self.info = info
         self._format = pair_format
+        self._sign = sign
+
+    async def count_tokens(self, request: ScoreRequest, most: int) -> int:
+        return await count_tokens(self._format.encoders(request), request.deadline, most)
 
     async def score(self, request: ScoreRequest) -> list[PairScore]:
         encoders = self._format.encoders(request)
@@ -25,4 +34,7 @@ class BatchingScorer(Batched[EncodedPair, float]):
             raise EngineFailure(
                 "the model gave a score that is not a number; its dtype may overflow"
             )
-        return [pair.scored(margin) for pair, margin in margins]
+        scores = [pair.scored(self._sign * margin) for pair, margin in margins]
+        if request.instruction and not self._format.reads_instruction:
+            return [replace(each, instruction_unread=True) for each in scores]
+        return scores

@@ -3,6 +3,7 @@
 from deployments.errors import LoadError
 from deployments.kinds import KINDS
 from deployments.scoring.family import family_of, family_refusal, is_classifier
+from deployments.scoring.labels import labels_refusal
 from deployments.sizing.model_shape import ModelShape, read_shape
 from deployments.sizing.transformers_catalog import has_head
 from deployments.specs import BaseSpec, Kind, ModelSpec, RerankerSpec
@@ -31,7 +32,7 @@ def read_kind(source: str) -> Kind:
 
 
 def kind_of(shape: ModelShape) -> Kind | None:
-    """None for a model that no kind serves, such as T5 or a token classifier."""
+    """None for a model that no kind serves, such as T5 or a sentiment classifier."""
     config, architecture = shape.config, shape.architecture
     if shape.format == "gguf":
         if config.get("pooling_type") == _GGUF_RANK_POOLING:
@@ -39,10 +40,12 @@ def kind_of(shape: ModelShape) -> Kind | None:
         return (
             "embedding" if config.get("pooling_type") or config.get("causal") is False else "chat"
         )
-    if "Pooling" in shape.modules and not is_classifier(architecture):
-        return "embedding"
-    if is_classifier(architecture) or "LogitScore" in shape.modules:
+    if is_classifier(architecture):
+        return None if labels_refusal("", config) else "reranker"
+    if shape.sentence.is_cross_encoder:
         return "reranker"
+    if "Pooling" in shape.sentence.modules:
+        return "embedding"
     if config.get("is_encoder_decoder"):
         return "reranker" if shape.model_type == "t5gemma2" else None
     if architecture.endswith(_OTHER_HEADS):
@@ -62,7 +65,7 @@ def kind_refusal(spec: ModelSpec, shape: ModelShape) -> str | None:
     wrong += f"Set `kind: {found}`"
     is_same_task = KINDS[found].spec.task == spec.task
     if isinstance(spec, RerankerSpec):
-        is_certain = shape.architecture or shape.modules
+        is_certain = shape.architecture or shape.sentence.modules
         if found == "embedding" and is_certain and not _runs_own_code(spec, shape):
             return wrong
         if reason := family_refusal(spec, shape.model_type, shape.architecture, spec.dtype):
@@ -78,6 +81,8 @@ def _runs_own_code(spec: ModelSpec, shape: ModelShape) -> bool:
 
 
 def _no_kind(source: str, shape: ModelShape) -> str:
+    if is_classifier(shape.architecture) and (reason := labels_refusal(source, shape.config)):
+        return reason
     return (
         f"{source} is a {shape.architecture or shape.model_type} model, which no kind serves: "
         "it is not a decoder-only text generator, a reranker or an embedding model"

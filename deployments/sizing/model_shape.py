@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from deployments.errors import LoadError
-from deployments.scoring.pipeline import read_pipeline
+from deployments.scoring.family import family_of
 from deployments.sizing.model_config import (
     TOWER,
     Config,
@@ -20,11 +20,12 @@ from deployments.sizing.model_config import (
     state_elements,
     text_config,
 )
+from deployments.sizing.sentence_shape import SentenceShape, read_sentence_shape
 from deployments.sizing.tensor_headers import Header, TensorInfo, read_header
 from deployments.sizing.transformers_catalog import config_defaults
-from deployments.source_files import MODULES_FILE, module_folders
+from deployments.source_files import MODULES_FILE
 from deployments.sources import Source
-from deployments.specs import BaseSpec, Dtype
+from deployments.specs import BaseSpec, Dtype, EmbeddingSpec, RerankerSpec
 
 WeightFormat = Literal["safetensors", "pickle", "gguf", "onnx"]
 
@@ -34,10 +35,6 @@ _NOT_WEIGHTS = re.compile(r"\.(attn\.bias|masked_bias|position_ids|inv_freq)$")
 _EMBEDDING = re.compile(r"embed|wte|wpe|token_embd")
 _TOKEN_EMBEDDING = re.compile(r"embed|wte|shared")
 _TOWER_TENSOR = re.compile(rf"(model\.)?{TOWER.pattern}\.")
-_SENTENCE_LIMITS = (
-    ("sentence_bert_config.json", "max_seq_length"),
-    ("tokenizer_config.json", "model_max_length"),  # since sentence-transformers 6
-)
 _GGUF_KEYS = {
     "num_hidden_layers": "block_count",
     "hidden_size": "embedding_length",
@@ -81,8 +78,11 @@ class ModelShape:
     state_elements: int  # the recurrent state of one sequence
     config: Config = field(default_factory=dict, compare=False, repr=False)  # see `text_config`
     is_adapter: bool = False  # a PEFT adapter; all else here describes its base model
-    modules: tuple[str, ...] = ()  # the classes in sentence-transformers' modules.json
-    sentence_limit: int | None = None  # the tokens of a text that sentence-transformers reads
+    sentence: SentenceShape = field(default_factory=SentenceShape)
+
+    @property
+    def sentence_limit(self) -> int | None:
+        return self.sentence.max_tokens
 
     @property
     def is_multimodal(self) -> bool:
@@ -94,22 +94,24 @@ def read_shape(spec: BaseSpec) -> ModelShape:
     """Raises LoadError if the files cannot be found or understood."""
     source = Source.of(spec)
     sizes = source.list_files()
-    if base := source.base(sizes):
-        source, sizes = base, base.list_files()
-    shape = replace(_read_model(source, sizes), is_adapter=base is not None)
-    if source.needs_modules and "Pooling" in shape.modules:
-        _check_pipeline(source, sizes)
+    base = source.base(sizes)
+    base_sizes = base.list_files() if base else sizes
+    shape = replace(_read_model(base or source, base_sizes), is_adapter=base is not None)
+    if base and MODULES_FILE not in sizes:  # an adapter's own modules replace its base model's
+        source, sizes = base, base_sizes
+    if shape.format == "gguf" or MODULES_FILE not in sizes:
+        return shape
+    shape = replace(shape, sentence=read_sentence_shape(source, sizes))
+    if shape.sentence.refusal and _runs_modules(spec, shape):
+        raise LoadError(f"{source}: {shape.sentence.refusal}")
     return shape
 
 
-def _check_pipeline(source: Source, names: Collection[str]) -> None:
-    """Raises LoadError for sentence-transformers modules that an embedder cannot run."""
-    configs = [
-        f"{path}/config.json" for path in module_folders(source.read_json(MODULES_FILE, list))
-    ]
-    for name in {*configs, "config_sentence_transformers.json"}.intersection(names):
-        source.fetch_file(name)
-    read_pipeline(source.fetch_file(MODULES_FILE).parent, is_decoder=False)
+def _runs_modules(spec: BaseSpec, shape: ModelShape) -> bool:
+    """If not, the files are of another kind than the spec's, or KaLM's own code."""
+    if shape.sentence.is_cross_encoder:
+        return isinstance(spec, RerankerSpec) and family_of(spec, shape.model_type) != "kalm"
+    return isinstance(spec, EmbeddingSpec)
 
 
 def _read_model(source: Source, sizes: Mapping[str, int]) -> ModelShape:
@@ -129,8 +131,6 @@ def _read_model(source: Source, sizes: Mapping[str, int]) -> ModelShape:
     except (ValueError, TypeError, LookupError, AttributeError, ZeroDivisionError) as error:
         described_in = names[0] if weight_format == "gguf" else "config.json"
         raise LoadError(f"{described_in} in {source} describes no model: {error}") from error
-    if weight_format != "gguf" and MODULES_FILE in sizes:
-        shape = _with_modules(shape, source, sizes)
     if tensors:
         return _with_tensors(shape, tensors)
     if weight_format != "onnx":
@@ -225,17 +225,6 @@ def _gguf_config(header: Header, tensors: Collection[str]) -> Config:
         "vocab_size": len(header.metadata["tokenizer.ggml.tokens"]),
         "tie_word_embeddings": "output.weight" not in tensors,
     }
-
-
-def _with_modules(shape: ModelShape, source: Source, names: Collection[str]) -> ModelShape:
-    modules = [each for each in source.read_json(MODULES_FILE, list) if isinstance(each, dict)]
-    stated = (source.read_json(name).get(key) for name, key in _SENTENCE_LIMITS if name in names)
-    limit = next(filter(None, stated), None)
-    return replace(
-        shape,
-        modules=tuple(str(each.get("type")).rpartition(".")[2] for each in modules),
-        sentence_limit=limit if isinstance(limit, int) and limit > 0 else None,
-    )
 
 
 def _without_towers(

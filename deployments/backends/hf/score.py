@@ -51,7 +51,8 @@ def load(spec: RerankerSpec, share: Share) -> Scorer:
         checkpoint.info(limits.rows), kernels=report.kernels, kernels_reason=report.reason
     )
     batcher = SplitBatcher if isinstance(forward, FusedCrossEncoder) else Batcher
-    return BatchingScorer(layout, batcher(forward, limits, StepHealth(share.device)), info)
+    health = StepHealth(share.device)
+    return BatchingScorer(layout, batcher(forward, limits, health), info, checkpoint.sign)
 
 
 def _auto_class(checkpoint: Checkpoint) -> Any:
@@ -84,12 +85,19 @@ class CrossEncoder:
     def __init__(self, model: Any, pad_id: int) -> None:
         self._model = model
         self._pad_id = pad_id
+        prepare_for_batches(model, pad_id)
         skip_unread_tokens(model)
 
     @torch.inference_mode()
     def __call__(self, pairs: Sequence[EncodedPair]) -> list[float]:
         inputs = padded_tensors(pairs, self._pad_id, self._model.device)
         return read_margins(self._model(**inputs).logits)
+
+
+def prepare_for_batches(model: Any, pad_id: int) -> None:
+    """A decoder's head looks for each pair's last token, so it must know the padding."""
+    model.config.get_text_config().pad_token_id = pad_id
+    model.config.use_cache = False
 
 
 def skip_unread_tokens(model: Any) -> None:

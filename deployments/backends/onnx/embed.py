@@ -23,7 +23,7 @@ def load(spec: EmbeddingSpec, share: Share) -> Embedder:
         read=checkpoint.head,
         pad_id=layout.pad_id,
         trial=[text for encode in layout.encoders(_TRIAL) for text in encode()],
-        before_export=_keep_no_cache,
+        prepare=_keep_no_cache,
     )
     return BatchingEmbedder(checkpoint, load_batcher(spec, share, task), checkpoint.info())
 

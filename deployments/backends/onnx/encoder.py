@@ -35,7 +35,8 @@ class EncoderTask(Generic[Input, Result]):
     read: Callable[[Tensor, Sequence[Input]], Iterable[Result]]
     pad_id: int
     trial: Sequence[Input]  # of different lengths
-    before_export: Callable[[Any], None] = lambda model: None
+    prepare: Callable[[Any], None]  # before the model first runs
+    before_export: Callable[[Any], None] = lambda model: None  # after it has run the trial
 
 
 def load_batcher(
@@ -47,6 +48,7 @@ def load_batcher(
         return _Session(open_session(path, providers, share), task)
 
     def export(model: Any, path: Path) -> None:
+        task.prepare(model)
         inputs = padded_tensors(task.trial, task.pad_id, model.device)
         module = _OneOutput(model, list(inputs), task.outputs[0])
         expected = task.read(module(*inputs.values()), task.trial)

@@ -2,7 +2,7 @@
 
 from transformers import AutoModelForSequenceClassification
 
-from deployments.backends.hf.score import read_margins, skip_unread_tokens
+from deployments.backends.hf.score import prepare_for_batches, read_margins, skip_unread_tokens
 from deployments.backends.onnx.encoder import EncoderTask, load_batcher
 from deployments.errors import LoadError
 from deployments.protocol import ScoreRequest
@@ -27,7 +27,8 @@ def load(spec: RerankerSpec, share: Share) -> Scorer:
         read=lambda logits, _: read_margins(logits),
         pad_id=layout.pad_id,
         trial=layout.encode(ScoreRequest(_TRIAL_TEXTS)),
+        prepare=lambda model: prepare_for_batches(model, layout.pad_id),
         before_export=skip_unread_tokens,
     )
     batcher = load_batcher(spec, share, task)
-    return BatchingScorer(layout, batcher, checkpoint.info(batcher.limits.rows))
+    return BatchingScorer(layout, batcher, checkpoint.info(batcher.limits.rows), checkpoint.sign)

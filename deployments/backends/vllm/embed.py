@@ -21,19 +21,21 @@ from deployments.scoring.embedder import BatchingEmbedder
 from deployments.scoring.embedding_checkpoint import EmbeddingCheckpoint
 from deployments.scoring.inputs import EncodedText
 from deployments.scoring.interfaces import Embedder
-from deployments.scoring.pipeline import Pipeline
+from deployments.scoring.pipeline import EmbedPipeline
 from deployments.scoring.schedule import BATCH_LIMITS
+from deployments.scoring.sentence_files import MODEL_FILE, TRANSFORMER_FILES
+from deployments.source_files import MODULES_FILE
 from deployments.specs import EmbeddingSpec, Share
 from deployments.step_health import StepHealth
 
 _POOLING_TYPES = {"cls": "CLS", "mean": "MEAN", "lasttoken": "LAST"}
-_HIDDEN_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+_HIDDEN_FILES = (MODULES_FILE, MODEL_FILE, *TRANSFORMER_FILES)
 
 
 def load(spec: EmbeddingSpec, share: Share) -> Embedder:
     checkpoint = EmbeddingCheckpoint.fetch(spec, share)
     limits, head = BATCH_LIMITS[share.device], checkpoint.head
-    share = replace(share, max_context=checkpoint.format.max_length)
+    share = replace(share, max_context=checkpoint.format.longest)
     pooler = pooler_settings(checkpoint.pipeline)
 
     def read(outputs: list[Tensor], texts: Sequence[EncodedText]) -> np.ndarray:
@@ -54,7 +56,7 @@ def load(spec: EmbeddingSpec, share: Share) -> Embedder:
     return BatchingEmbedder(checkpoint, batcher, checkpoint.info())
 
 
-def pooler_settings(pipeline: Pipeline) -> dict[str, str]:
+def pooler_settings(pipeline: EmbedPipeline) -> dict[str, str]:
     mode, *others = pipeline.pooling
     if mode in _POOLING_TYPES and not others and (pipeline.include_prompt or mode == "lasttoken"):
         return {"task": "embed", "seq_pooling_type": _POOLING_TYPES[mode]}

@@ -10,6 +10,7 @@ from deployments.backends.vllm import launch
 from deployments.backends.vllm.pooling import VllmBatcher, batch_arguments
 from deployments.errors import LoadError
 from deployments.scoring.checkpoint import Checkpoint
+from deployments.scoring.formats import CrossEncoderFormat, Qwen3Format
 from deployments.scoring.inputs import EncodedPair
 from deployments.scoring.interfaces import Scorer
 from deployments.scoring.schedule import BATCH_LIMITS, BatchLimits
@@ -32,19 +33,25 @@ def load(spec: RerankerSpec, share: Share) -> Scorer:
     )
     llm = launch.start(arguments, share)
     batcher = VllmBatcher(llm, "classify", _margins, limits, StepHealth(share.device))
-    return BatchingScorer(checkpoint.format, batcher, info)
+    return BatchingScorer(checkpoint.format, batcher, info, checkpoint.sign)
 
 
 def pooling_arguments(checkpoint: Checkpoint, limits: BatchLimits) -> dict[str, Any]:
-    if checkpoint.format.family == "kalm":
+    layout = checkpoint.format
+    if layout.family == "kalm":
         raise LoadError("vLLM cannot run KaLM's architecture. Use `backend: transformers`")
-    arguments = batch_arguments(limits, checkpoint.format.max_length)
-    if checkpoint.format.family == "qwen3" and not checkpoint.is_classifier:
+    if isinstance(layout, CrossEncoderFormat) and layout.joins_texts and layout.ends_with_padding:
+        raise LoadError(
+            "each pair ends in the `pad_token_id` of config.json, which the model's head skips and "
+            "vLLM would read. Use `backend: transformers`"
+        )
+    arguments = batch_arguments(limits, layout.max_length)
+    if isinstance(layout, Qwen3Format) and not checkpoint.is_classifier:
         # vLLM makes a classifier out of the two rows of the language model's head.
         classifier = checkpoint.config.architectures[0].removesuffix("CausalLM")
         arguments["hf_overrides"] = {
             "architectures": [f"{classifier}SequenceClassification"],
-            "classifier_from_token": ["no", "yes"],
+            "classifier_from_token": layout.answers,
             "is_original_qwen3_reranker": True,
             "method": "from_2_way_softmax",  # which the line above implies for Qwen3 alone
         }

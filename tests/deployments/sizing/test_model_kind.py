@@ -67,6 +67,9 @@ def test_a_wrong_kind_is_refused_with_the_right_one(tmp_path, name, kind):
     "changes",
     [
         {"architectures": ["BertForTokenClassification"]},
+        {"id2label": {"0": "NEGATIVE", "1": "POSITIVE"}},
+        {"id2label": {"0": "toxicity"}},
+        {"num_labels": 3},
         {"model_type": "t5", "architectures": ["T5Model"], "is_encoder_decoder": True},
     ],
 )
@@ -74,8 +77,17 @@ def test_a_model_of_no_kind(tmp_path, changes):
     folder = write_model(tmp_path / "m", CONFIGS["bert"] | changes)
     with pytest.raises(LoadError, match="no kind serves"):
         read_kind(str(folder))
-    with pytest.raises(PlanError, match="no kind serves"):
-        standalone_share(spec(folder), "cpu")
+    for kind in ("chat", "reranker"):
+        with pytest.raises(PlanError, match="no kind serves"):
+            standalone_share(spec(folder, kind), "cpu")
+
+
+@pytest.mark.parametrize(
+    "labels", ["LABEL_0", "score", "yes", "LABEL_0 LABEL_1", "0 1", "no yes", "irrelevant relevant"]
+)
+def test_labels_that_name_no_classes_are_a_rerankers(tmp_path, labels):
+    config = CONFIGS["bert"] | {"id2label": dict(enumerate(labels.split()))}
+    assert read_kind(str(write_model(tmp_path / "m", config))) == "reranker"
 
 
 def test_an_unknown_architecture_needs_its_own_trusted_code(tmp_path):

@@ -111,6 +111,42 @@ async def test_dense_layers_and_prompts(load, prompted):
     assert_close(await vectors(embedder, normalize=False), expected.encode(TEXTS))
 
 
+async def test_e5_gets_the_prompts_of_its_model_card_once(load):
+    embedder, expected = load(E5), reference(E5)
+    assert_close(await vectors(embedder), expected.encode(TEXTS))
+    for role, prompt in [("query", "query: "), ("document", "passage: ")]:
+        wanted = expected.encode(TEXTS, prompt=prompt)
+        assert_close(await vectors(embedder, role=role), wanted)
+        assert_close(await vectors(embedder, [prompt + TEXTS[0]], role=role), wanted[:1])
+
+
+async def test_a_model_tuned_from_one_that_needs_prompts_asks_for_them(load, tmp_path):
+    folder = save_embedder(tmp_path / "e5-small-v2-legal")
+    embedder, expected = load(folder), reference(folder)
+    assert_close(await vectors(embedder), expected.encode(TEXTS))
+    with pytest.raises(InvalidRequest, match="Set `prompts` in its config"):
+        await vectors(embedder, role="query")
+    assert_close(await vectors(load(folder, prompts={}), role="query"), expected.encode(TEXTS))
+    found = await vectors(load(folder, prompts={"passage": "Tea "}), role="document")
+    assert_close(found, expected.encode(TEXTS, prompt="Tea "))
+
+
+async def test_the_configs_prompts_go_over_the_files(load, prompted):
+    embedder = load(prompted, prompts={"query": "Tea ", "Clustering": "Paris "})
+    expected = reference(prompted)
+    prompts = {None: "Tea ", "query": "Tea ", "classification": "Tea ", "clustering": "Paris "}
+    for role, prompt in (prompts | {"document": PROMPTS["document"]}).items():
+        assert_close(await vectors(embedder, role=role), expected.encode(TEXTS, prompt=prompt))
+
+
+async def test_tokens_are_counted_without_the_model_and_only_as_far_as_needed(load, prompted):
+    embedder, request = load(prompted), EmbedRequest(TEXTS, role="document")
+    tokens = sum(each.tokens for each in await embedder.embed(request))
+    assert await embedder.count_tokens(request, tokens) == tokens
+    many = replace(request, inputs=TEXTS * 1000)
+    assert tokens < await embedder.count_tokens(many, tokens) < 500 * tokens
+
+
 async def test_the_older_pooling_flags(load, tmp_path):
     flags = {"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": True}
     config = {"word_embedding_dimension": WIDTH, **flags}
@@ -174,10 +210,11 @@ async def test_token_ids_are_read_as_they_are(load, prompted):
         ),
         ("modules.json", lambda m: m[:2] + m[4:], "takes 48, not 64"),
         ("modules.json", lambda m: [m[0], m[1] | {"path": "gone"}], "cannot read"),
-        ("1_Pooling/config.json", lambda c: c | {"pooling_mode": "median"}, "'median'"),
+        ("1_Pooling/config.json", lambda c: c | {"pooling_mode": "median"}, "median"),
         ("2_Dense/config.json", lambda c: c | {"activation_function": "os.abort"}, "os.abort"),
         ("2_Dense/config.json", lambda c: c | {"out_features": 5}, "cannot load the Dense"),
         ("sentence_bert_config.json", lambda c: {"modality_config": {"message": {}}}, "template"),
+        ("modules.json", lambda m: [m[0], m[1] | {"path": "../1_Pooling"}], "path"),
     ],
 )
 def test_files_that_would_give_other_vectors_are_refused(

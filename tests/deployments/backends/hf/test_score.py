@@ -12,7 +12,7 @@ from transformers.models.t5gemma2.modeling_t5gemma2 import T5Gemma2TextEncoder
 
 from deployments.backends.hf import score as torch_scorer
 from deployments.backends.hf.kalm import StateCache
-from deployments.errors import LoadError
+from deployments.errors import InvalidRequest, LoadError
 from deployments.protocol import ScoreRequest
 from deployments.specs import EncoderChunkSize, RerankerSpec
 from tests.support import tiny_rerankers as tiny
@@ -137,6 +137,31 @@ async def test_a_decoder_classifier_is_not_given_its_texts_glued_together(load, 
     prompts = [(tiny.qwen3_prompt(*pair),) for pair in PAIRS]
     expected = tiny.direct_cross_encoder(tmp_path, prompts)
     assert await margins(load(tmp_path, family="qwen3")) == close_to(expected)
+
+
+@pytest.mark.parametrize("pad_id", [None, 7], ids=["no pad token", "not the tokenizer's"])
+@pytest.mark.parametrize("model_type", ["qwen2", "gpt2"])
+async def test_a_decoder_classifier_reads_each_pairs_last_token(
+    load, one_batch, tmp_path, model_type, pad_id
+):
+    tiny.save_qwen3(
+        tmp_path, AutoModelForSequenceClassification, model_type, num_labels=1, pad_token_id=pad_id
+    )
+    scorer = load(tmp_path, family="cross_encoder")
+    assert await margins(scorer) == close_to(tiny.direct_cross_encoder(tmp_path, PAIRS))
+    with pytest.raises(InvalidRequest, match="both empty"):
+        await margins(scorer, [("", "")])
+
+
+async def test_the_labels_say_which_logit_means_relevant(load, tmp_path):
+    def save(*names):
+        return tiny.save_cross_encoder(tmp_path, num_labels=2, id2label=dict(enumerate(names)))
+
+    expected = tiny.direct_cross_encoder(save("not_relevant", "relevant"), PAIRS)
+    assert await margins(load(tmp_path)) == close_to(expected)
+    assert await margins(load(save("Relevant", "Irrelevant"))) == close_to([-x for x in expected])
+    with pytest.raises(LoadError, match="NEGATIVE, POSITIVE"):
+        load(save("NEGATIVE", "POSITIVE"), family="cross_encoder")
 
 
 @pytest.mark.parametrize("chunk_size", get_args(EncoderChunkSize))

@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+from transformers import AutoModelForSequenceClassification
 
 from deployments.backends.onnx import score as onnx_scorer
 from deployments.errors import LoadError
@@ -44,6 +45,16 @@ def without_weights(tmp_path, two_labels):
 
 async def margins(scorer, pairs=PAIRS):
     return [score.margin for score in await scorer.score(ScoreRequest(pairs))]
+
+
+async def test_a_decoder_classifier_without_a_pad_token(load, tmp_path):
+    tiny.save_qwen3(
+        tmp_path, AutoModelForSequenceClassification, "qwen2", num_labels=1, pad_token_id=None
+    )
+    expected = tiny.direct_cross_encoder(tmp_path, PAIRS)
+    assert await margins(load(tmp_path, family="cross_encoder")) == pytest.approx(
+        expected, abs=1e-4
+    )
 
 
 async def test_minilm_gives_the_reference_margins_and_those_of_transformers(load):
