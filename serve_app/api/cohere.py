@@ -10,12 +10,20 @@ from fastapi import Request, Response
 from pydantic import AliasChoices, BaseModel, Field
 
 from deployments.errors import InvalidRequest
-from deployments.protocol import EmbedRequest, ScoreRequest, TextVector, best_first
+from deployments.protocol import EmbedRequest, TextRole, TextVector, best_first
 from deployments.settings import AnyCase
 from serve_app.http.dialect import dialect, model_for
 from serve_app.http.errors import Json, Problem
 from serve_app.http.limits import MAX_DOCUMENTS, Body
-from serve_app.http.vectors import MAX_TEXTS, TextList, base64_text, floats, vectors_response
+from serve_app.http.scoring import ScoringBody, warnings_of
+from serve_app.http.vectors import (
+    CUT_ENDS,
+    MAX_TEXTS,
+    TextList,
+    base64_text,
+    floats,
+    vectors_response,
+)
 
 MAX_RANK_FIELDS = 64
 
@@ -35,8 +43,7 @@ class RelevantSpans(BaseModel):
     mode: Literal["enabled", "disabled"]
 
 
-class CohereRerankBody(Body):
-    model: str | None = None
+class CohereRerankBody(ScoringBody):
     query: str
     documents: list[Document] = Field(min_length=1, max_length=MAX_DOCUMENTS)
     top_n: int | None = Field(None, ge=1, validation_alias=AliasChoices("top_n", "top_k"))
@@ -45,13 +52,14 @@ class CohereRerankBody(Body):
     """Null is true on `/v1/rerank`, as Jina has it, and false on `/v2/rerank`."""
     rank_fields: list[str] | None = Field(None, max_length=MAX_RANK_FIELDS)
     """The keys of an object document to read, in order. Null is `text`."""
-    max_tokens_per_doc: int | None = Field(None, ge=1)
     max_chunks_per_doc: int | None = Field(None, ge=1)
     """Only a document's start is read, so above 1 a document that does not fit is refused."""
     relevant_spans: RelevantSpans | None = None
     """Cannot be enabled."""
-    instruction: str | None = None
-    """For yes/no models. Null is the model's default."""
+    truncation: bool | None = None
+    """If false, a pair that does not fit is refused."""
+    return_embeddings: Literal[False] | None = None
+    """Cannot be true."""
 
 
 @routes.post("/v1/rerank")
@@ -72,16 +80,17 @@ async def _rerank(
         raise InvalidRequest("is not supported", "relevant_spans")
     fields = list(dict.fromkeys(body.rank_fields or ["text"]))
     pairs = [(body.query, _text(each, fields, at)) for at, each in enumerate(body.documents)]
-    call = ScoreRequest(pairs, body.instruction, body.max_tokens_per_doc)
-    scores = await model.score(call, body.deadline_ms)
+    scores = await body.scores(request, pairs)
 
+    if body.truncation is False and any(scored.truncation() for scored in scores):
+        raise InvalidRequest("is false, and a pair is too long for the model", "truncation")
     cut = [index for index, scored in enumerate(scores) if scored.document_truncated]
     if cut and (body.max_chunks_per_doc or 1) > 1:
         message = f"document {cut[0]} needs more than one chunk, and only one is supported"
         raise InvalidRequest(message, "max_chunks_per_doc")
     results = []
     for index in best_first(scores, body.top_n):
-        result: dict[str, Any] = {"index": index, "relevance_score": scores[index].score}
+        result: dict[str, Any] = {"index": index, "relevance_score": body.value(scores[index])}
         if with_documents:
             document = body.documents[index]
             result["document"] = {"text": document} if isinstance(document, str) else document
@@ -89,6 +98,7 @@ async def _rerank(
 
     tokens = sum(scored.tokens for scored in scores)
     meta = _meta(version, tokens, len(cut), f"{len(scores)} documents")
+    meta |= warnings_of(scores, *meta.get("warnings", ()))
     return Json(
         {
             "id": str(uuid.uuid4()),
@@ -134,7 +144,7 @@ class CohereEmbedBody(Body):
     input_type: (
         Literal["search_query", "search_document", "classification", "clustering"] | None
     ) = None
-    """The first two put the model's prompt for such a text before it, if the model has one."""
+    """Puts the model's prompt for such a text before it, if the model has one."""
     embedding_types: list[Literal["float", "base64", "binary", "ubinary"]] | None = None
     output_dimension: int | None = Field(None, ge=1)
     max_tokens: int | None = Field(None, ge=1)
@@ -155,11 +165,12 @@ def _sign_bits(vector: TextVector) -> np.ndarray:
     return np.packbits(floats(vector) > 0)
 
 
-_ROLES: dict[str | None, Literal["query", "document"]] = {
+_ROLES: dict[str | None, TextRole] = {
     "search_query": "query",
     "search_document": "document",
+    "classification": "classification",
+    "clustering": "clustering",
 }
-_CUT_ENDS: dict[str | None, Literal["left", "right"]] = {"start": "left", "end": "right"}
 _ENCODINGS: dict[str, Callable[[TextVector], Any]] = {
     "float": floats,
     "base64": base64_text,
@@ -174,7 +185,7 @@ async def embed(body: CohereEmbedBody, request: Request) -> Response:
     call = EmbedRequest(
         texts,
         role=_ROLES.get(body.input_type),
-        truncate=_CUT_ENDS.get(body.truncate),
+        truncate=CUT_ENDS.get(body.truncate),
         dimensions=body.output_dimension,
         max_tokens=body.max_tokens,
     )

@@ -1,20 +1,28 @@
-"""OpenAI's `/v1/embeddings`, with vLLM's fields for truncation and NVIDIA's `input_type`."""
+"""OpenAI's `/v1/embeddings`, with the fields that vLLM, NVIDIA, Jina and Voyage add to it."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import Request, Response
-from pydantic import Field, field_validator
+from pydantic import AliasChoices, Field, field_validator
 
-from deployments.protocol import EmbedRequest
+from deployments.protocol import EmbedRequest, TextRole
+from deployments.settings import AnyCase
 from serve_app.http.dialect import dialect, model_for
 from serve_app.http.errors import openai_error
 from serve_app.http.generation import TokenLimit
 from serve_app.http.limits import Body
 from serve_app.http.openapi import OPENAI_ERRORS, example
-from serve_app.http.vectors import Texts, base64_text, floats, vectors_response
+from serve_app.http.vectors import CUT_ENDS, Texts, base64_text, floats, vectors_response
 
 routes = dialect("Embeddings", openai_error)
 routes.responses = OPENAI_ERRORS
+
+_ROLES: dict[str | None, TextRole] = {
+    **dict.fromkeys(("query", "retrieval.query"), "query"),
+    **dict.fromkeys(("document", "passage", "retrieval.passage"), "document"),
+    "classification": "classification",
+    "separation": "clustering",
+}
 
 
 class EmbeddingsBody(Body):
@@ -23,23 +31,36 @@ class EmbeddingsBody(Body):
     model: str | None = None
     input: Texts
     encoding_format: Literal["float", "base64"] | None = None
-    dimensions: int | None = Field(None, ge=1)
-    """Fewer than the model's own, for a Matryoshka model."""
+    dimensions: int | None = Field(
+        None, ge=1, validation_alias=AliasChoices("dimensions", "output_dimension")
+    )
+    """Fewer than the model's own, for a Matryoshka model. Also taken as `output_dimension`."""
     input_type: Literal["query", "document", "passage"] | None = None
     """Puts the model's prompt for such a text before it, if the model has one."""
+    task: str | None = None
+    """The same, by Jina's names: `retrieval.query`, `retrieval.passage` and others."""
     prompt_name: str | None = None
     """One of the model's prompts."""
-    normalize: bool | None = None
-    """Null is as the model's files say."""
+    normalize: bool | None = Field(
+        None, validation_alias=AliasChoices("normalize", "normalized", "use_activation")
+    )
+    """Null is as the model's files say. Also taken as `normalized` or `use_activation`."""
     truncate_prompt_tokens: TokenLimit | None = None
     """Cut each text to this many tokens; -1 is the model's limit. Null refuses a longer one."""
     truncation_side: Literal["left", "right"] | None = None
-    """The end to cut. Null is `right`."""
-    # vLLM's and Jina's names for what would change the vectors
+    """The end to cut. Null is as the model's files say, which is usually `right`."""
+    truncate: Annotated[bool | Literal["none", "start", "end"] | None, AnyCase] = Field(
+        None, validation_alias=AliasChoices("truncate", "truncation")
+    )
+    """Whether to cut a text at the model's limit, or at which end. Also taken as `truncation`."""
+    # Other servers' names for what would change the vectors
     add_special_tokens: Literal[True] = True
     embed_dtype: Literal["float32"] = "float32"
     endianness: Literal["native", "little"] = "little"
     late_chunking: Literal[False] = False
+    return_multivector: Literal[False] | None = None
+    output_dtype: Literal["float"] | None = None
+    embedding_type: Literal["float"] | None = None
 
     @field_validator("input", mode="before")
     @classmethod
@@ -53,11 +74,13 @@ class EmbeddingsBody(Body):
 
     def call(self) -> EmbedRequest:
         limit = self.truncate_prompt_tokens
+        cuts = limit or self.truncate not in (None, False, "none")
+        side = self.truncation_side or CUT_ENDS.get(self.truncate)
         return EmbedRequest(
             self.input,
             self.prompt_name,
-            role="document" if self.input_type == "passage" else self.input_type,
-            truncate=(self.truncation_side or "right") if limit else None,
+            role=_ROLES.get(self.input_type or self.task),
+            truncate=(side or "auto") if cuts else None,
             normalize=self.normalize,
             dimensions=self.dimensions,
             max_tokens=None if limit == -1 else limit,

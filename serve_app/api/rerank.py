@@ -6,30 +6,22 @@ from fastapi import Request
 from pydantic import BaseModel, Field
 
 from deployments.errors import InvalidRequest
-from deployments.protocol import PairScore, ScoreRequest, best_first
-from serve_app.http.dialect import dialect, model_for
+from deployments.protocol import PairScore, best_first
+from serve_app.http.dialect import dialect
 from serve_app.http.errors import Json
-from serve_app.http.limits import MAX_DOCUMENTS, Body
+from serve_app.http.limits import MAX_DOCUMENTS
 from serve_app.http.openapi import DETAIL_ERRORS, example
+from serve_app.http.scoring import ScoringBody, warnings_of
 
 routes = dialect("Rerank")
 routes.responses = DETAIL_ERRORS
 
 
-class _ScoringBody(Body):
-    model: str | None = None
-    instruction: str | None = None
-    """For yes/no models. Null is the model's default."""
+class _MarginBody(ScoringBody):
     return_margin: bool = False
-    max_tokens_per_doc: int | None = Field(None, ge=1)
-    """Lowers the model's limit on a document."""
-
-    async def scores(self, request: Request, pairs: list[tuple[str, str]]) -> list[PairScore]:
-        call = ScoreRequest(pairs, self.instruction, self.max_tokens_per_doc)
-        return await model_for(request, "reranker", name=self.model).score(call, self.deadline_ms)
 
 
-class RerankBody(_ScoringBody):
+class RerankBody(_MarginBody):
     model_config = example(query="Who wrote Emma?", documents=["It rains.", "Austen wrote Emma."])
 
     query: str
@@ -56,7 +48,7 @@ class Pair(BaseModel):
     id: Any = None
 
 
-class ScoreBody(_ScoringBody):
+class ScoreBody(_MarginBody):
     model_config = example(pairs=[{"query": "Who wrote Emma?", "document": "Austen wrote Emma."}])
 
     pairs: list[Pair] = Field(min_length=1, max_length=MAX_DOCUMENTS)
@@ -68,11 +60,11 @@ async def rerank(body: RerankBody, request: Request) -> Json:
     scores = await body.scores(request, [(body.query, document) for document in body.documents])
     results = [
         _result(index, scores[index], body)
-        | {"relevance_score": scores[index].score}
+        | {"relevance_score": body.value(scores[index])}
         | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
         for index in best_first(scores, count)
     ]
-    return Json({"object": "rerank", "results": results})
+    return Json({"object": "rerank", "results": results} | warnings_of(scores))
 
 
 @routes.post("/score", summary="Score query and document pairs, in their order")
@@ -82,11 +74,11 @@ async def score(body: ScoreBody, request: Request) -> Json:
         _result(index, scores[index], body) | ({} if pair.id is None else {"id": pair.id})
         for index, pair in enumerate(body.pairs)
     ]
-    return Json({"object": "score", "results": results})
+    return Json({"object": "score", "results": results} | warnings_of(scores))
 
 
-def _result(index: int, scored: PairScore, body: _ScoringBody) -> dict[str, Any]:
-    result: dict[str, Any] = {"index": index, "score": scored.score}
+def _result(index: int, scored: PairScore, body: _MarginBody) -> dict[str, Any]:
+    result: dict[str, Any] = {"index": index, "score": body.value(scored)}
     if body.return_margin:
         result["margin"] = scored.margin
     return result | scored.truncation()

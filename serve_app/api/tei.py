@@ -6,11 +6,12 @@ from fastapi import HTTPException, Request, Response
 from pydantic import BeforeValidator, Field
 
 from deployments.errors import InvalidRequest
-from deployments.protocol import EmbedRequest, ScoreRequest, best_first
+from deployments.protocol import EmbedRequest, best_first
 from deployments.settings import AnyCase
 from serve_app.http.dialect import dialect, fleet_of, model_for
 from serve_app.http.errors import Json, Problem
 from serve_app.http.limits import MAX_DOCUMENTS, Body
+from serve_app.http.scoring import ScoringBody
 from serve_app.http.vectors import MAX_TEXTS, as_list, floats, vectors_response
 from serve_app.routing.model_table import public_source
 
@@ -28,14 +29,11 @@ routes = dialect("Text Embeddings Inference", _format_error)
 Direction = Annotated[Literal["left", "right"], AnyCase]
 
 
-class TeiRerankBody(Body):
-    model: str | None = None
+class TeiRerankBody(ScoringBody):
     query: str
     texts: list[str] = Field(min_length=1, max_length=MAX_DOCUMENTS)
     top_n: int | None = Field(None, ge=1)
     """Null is all."""
-    raw_scores: bool = False
-    """If true, each score is the margin."""
     return_text: bool = False
     truncate: bool | None = None
     """If false, a pair that does not fit is refused."""
@@ -45,8 +43,9 @@ class TeiRerankBody(Body):
 
 @routes.post("/tei/rerank")
 async def rerank(body: TeiRerankBody, request: Request) -> Json:
-    call = ScoreRequest([(body.query, text) for text in body.texts])
-    scores = await model_for(request, "reranker", name=body.model).score(call, body.deadline_ms)
+    scores = await body.scores(request, [(body.query, text) for text in body.texts])
+    if scores[0].instruction_unread:  # the answer is a list, with no place for a warning
+        raise InvalidRequest("the model takes none; leave it out", "instruction")
     if cut := [index for index, scored in enumerate(scores) if scored.truncation()]:
         if body.truncate is False:
             message = f"texts.{cut[0]}: too long with the query for the model; set `truncate`"
@@ -57,8 +56,7 @@ async def rerank(body: TeiRerankBody, request: Request) -> Json:
     ranks = []
     for index in best_first(scores, body.top_n):
         scored = scores[index]
-        rank: dict[str, Any] = {"index": index}
-        rank["score"] = scored.margin if body.raw_scores else scored.score
+        rank: dict[str, Any] = {"index": index, "score": body.value(scored)}
         if body.return_text:
             rank["text"] = body.texts[index]
         ranks.append(rank | scored.truncation())

@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from fastapi import Response
@@ -12,6 +12,7 @@ from pydantic_core import to_json
 from deployments.protocol import TextVector
 
 MAX_TEXTS = 2048
+CUT_ENDS: dict[object, Literal["left", "right"]] = {"start": "left", "end": "right"}
 
 
 def as_list(value: Any) -> Any:

@@ -9,6 +9,7 @@ import pytest
 from cohere.errors import BadRequestError
 from huggingface_hub import InferenceClient
 
+from serve_app.api.embeddings import EmbeddingsBody
 from serve_app.http.vectors import MAX_TEXTS
 from tests.support.models import hub_tokenizer
 from tests.support.tiny_embedders import ALL_MINILM, TEXTS, assert_close, reference
@@ -51,6 +52,32 @@ def test_a_long_text_is_refused_unless_the_request_asks_for_truncation(create, e
     assert_close(tail.embedding, create("Tea is a drink.").data[0].embedding)
 
 
+def test_other_servers_names_are_applied_and_hints_accepted(create, expected):
+    def vector(text, **fields):
+        return create(text, user="me", extra_body=fields | {"priority": 1}).data[0].embedding
+
+    for cut in ({"truncate": True}, {"truncate": "END"}, {"truncation": True}):
+        assert_close(vector(LONG, **cut), expected[-1])
+    left = vector(LONG, truncate_prompt_tokens=-1, truncation_side="left")
+    assert_close(vector(LONG, truncate="START"), left)
+    for name in ("use_activation", "normalized"):
+        assert np.linalg.norm(vector(TEXTS[0], **{name: False})) > 2
+    assert_close(vector(TEXTS[0], task="retrieval.query", input_type="query"), expected[0])
+
+
+@pytest.mark.parametrize(
+    ("fields", "role"),
+    [
+        ({"input_type": "passage"}, "document"),
+        ({"task": "retrieval.query"}, "query"),
+        ({"task": "separation"}, "clustering"),
+        ({"task": "text-matching"}, None),
+    ],
+)
+def test_the_role_of_a_text(fields, role):
+    assert EmbeddingsBody(input="tea", **fields).call().role == role
+
+
 @pytest.mark.parametrize(
     ("body", "param", "words"),
     [
@@ -59,6 +86,10 @@ def test_a_long_text_is_refused_unless_the_request_asks_for_truncation(create, e
         ({"input": []}, "input", "at least 1"),
         ({"input": ["a"] * (MAX_TEXTS + 1)}, "input", str(MAX_TEXTS)),
         ({"dimensions": 64}, "dimensions", "Matryoshka"),
+        ({"output_dimension": 64}, "dimensions", "Matryoshka"),
+        ({"output_dtype": "int8"}, "output_dtype", "float"),
+        ({"embedding_type": "binary"}, "embedding_type", "float"),
+        ({"return_multivector": True}, "return_multivector", "False"),
         ({"prompt_name": "query"}, "prompt_name", "it has none"),
         ({"model": "chat"}, "model", "/v1/chat/completions"),
     ],

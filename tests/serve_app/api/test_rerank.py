@@ -173,6 +173,38 @@ def test_vllm_score_refuses_in_openais_envelope(fleet, options, field):
     assert (response.status_code, response.json()["error"]["param"]) == (400, field)
 
 
+@pytest.mark.parametrize("path", ["/rerank", "/v1/rerank", "/v2/rerank"])
+def test_vllms_fields_count_on_its_rerank_routes_too(fleet, path):
+    def post(**options):
+        return fleet.http.post(path, json={"query": BERLIN, "documents": [POPULATION]} | options)
+
+    for raw in ({"use_activation": False}, {"raw_scores": True}):
+        [result] = post(**raw, priority=1, max_tokens_per_doc=0).json()["results"]
+        assert result["relevance_score"] == pytest.approx(8.6071, abs=1e-3)
+    for field, value in [("truncate_prompt_tokens", 33), ("max_tokens_per_query", 5)]:
+        refusal = post(**{field: value})
+        assert refusal.is_client_error
+        assert field in refusal.text
+    assert "instruction" not in post().text
+    answer = post(chat_template_kwargs={"instruction": "Find tea"}).json()
+    assert "takes no instruction" in answer.get("meta", answer)["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("path", "options"),
+    [
+        ("/v1/rerank", {"truncation": False}),
+        ("/v1/rerank", {"return_embeddings": True}),
+        ("/tei/rerank", {"instruction": "Find tea"}),
+    ],
+)
+def test_a_field_that_cannot_be_applied_is_refused(fleet, path, options):
+    body = {"query": BERLIN, "documents": [LONG], "texts": [LONG]}
+    refusal = fleet.http.post(path, json=body | options)
+    assert refusal.status_code == 400
+    assert next(iter(options)) in refusal.text
+
+
 @pytest.mark.parametrize("base", ["/tei", "/models/reranker/tei"])
 def test_teis_form(fleet, base):
     body = {"query": BERLIN, "texts": [MUSEUMS, POPULATION], "truncate": False}
