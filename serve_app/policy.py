@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import ray
@@ -82,6 +83,7 @@ class FleetPolicy:
                 return news
             if error := self._exchange.exception():
                 logger.warning("The fleet's policy cannot reach its stats actor: %r", error)
+                _stats_actor.cache_clear()
             else:
                 news = self._exchange.result()
         self._exchange = self._thread.submit(_exchange, app_name, self._unsent)
@@ -116,8 +118,14 @@ class FleetPolicy:
         return changes
 
 
+@cache
+def _stats_actor(app_name: str) -> Any:
+    """Kept, so that the controller does not ask Ray's GCS for it and build it every second."""
+    return find_stats_actor(app_name)
+
+
 def _exchange(app_name: str, changes: list[Change]) -> ClusterNews:
-    stats = find_stats_actor(app_name)
+    stats = _stats_actor(app_name)
     calls = [stats.record_scaling.remote(*change) for change in changes]
     plan = ray.get([stats.get_plan.remote(), *calls], timeout=_STATS_TIMEOUT_S)[0]
     # A policy's context does not tell a replica that is loading from one that has no place.

@@ -223,9 +223,13 @@ class StatsActor:
                 ray.kill(ray.get_runtime_context().current_actor)
 
 
+# Once, because each `ray.remote` makes a class that Ray then keeps for ever.
+_REMOTE_CLASS = ray.remote(StatsActor)
+
+
 def find_stats_actor(app_name: str) -> Any:
     """The stats actor's handle. Starts it if need be, and can block briefly."""
-    options = ray.remote(StatsActor).options(
+    options = _REMOTE_CLASS.options(
         name=f"stats-{_INTERFACE}:{app_name}",
         namespace="fleetserve",
         get_if_exists=True,
