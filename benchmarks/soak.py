@@ -1,28 +1,33 @@
 """Mixed load on a real multi-node Ray while replicas, nodes and the deployment come and go.
 
-    python -m benchmarks.soak [--minutes 10]
+    python -m benchmarks.soak [--minutes 30] [--warm-up-minutes 4] [--samples FILE]
 
 A hostile client sends the inputs of `benchmarks.isolation` throughout, and must get no 5xx.
 Every other reply is greedy or seeded and is compared with the same request's undisturbed reply.
-Exits with 1 if a request was lost, wrong or hung, memory grew, or KV use did not return to zero.
+Exits with 1 if a request was lost, wrong or hung, a process's memory kept growing (see
+`benchmarks.memory_trend`), a replica's process was left behind, or KV use did not return to zero.
 """
 
 import argparse
 import asyncio
+import csv
 import json
 import os
 import random
 import signal
 import sys
+import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
 from itertools import cycle
+from pathlib import Path
 from typing import Any
 
 import httpx
 import psutil
 
+from benchmarks import memory_trend
 from benchmarks.isolation import hostile_requests
 from serve_app.config import IMPORT_PATH, with_defaults
 from serve_app.local.local_ray import LocalRay, free_port
@@ -30,7 +35,7 @@ from tests.support.fleet import wait_for
 
 HANG_S = 240
 HOSTILE_PAUSE_S = 3
-MAX_GROWTH = 0.05
+SAMPLE_PERIOD_S = 5
 # The GPUs are logical. They keep the models on the worker nodes, which can then be lost.
 ON_WORKERS = {"device": "cpu", "gpu_fraction": 0.125, "replicas": {"min": 1, "max": 1}}
 MODELS = {
@@ -53,19 +58,24 @@ MODELS = {
 }
 OUTCOMES = ("right", "hung up", "hostile", "wrong", "lost", "hung")
 TOPICS = ("the sea", "bread", "volcanoes", "chess")
-# Each at its part of the run. Between a burst and a lull, the policy adds and drains a replica.
+# Each at its part of the warm-up. They replace most processes, whose successors are then judged.
+WARM_UP_EVENTS = (
+    (0.05, "kill gpt"),
+    (0.15, "kill action"),
+    (0.25, "kill reranker"),
+    (0.40, "lose node"),
+    (0.65, "redeploy"),
+    (0.80, "burst"),
+)
+# Each at its part of the rest. Between a burst and a lull, the policy adds and drains a replica.
 EVENTS = (
-    (0.05, "burst"),
-    (0.17, "kill chat"),
-    (0.25, "lull"),
-    (0.28, "kill gpt"),
-    (0.34, "kill action"),
-    (0.38, "kill reranker"),
-    (0.44, "lose node"),
-    (0.56, "redeploy"),
-    (0.68, "burst"),
-    (0.76, "freeze chat"),
-    (0.82, "lull"),
+    (0.02, "kill chat"),
+    (0.08, "freeze chat"),
+    (0.13, "lull"),
+    (0.40, "burst"),
+    (0.46, "lull"),
+    (0.70, "burst"),
+    (0.76, "lull"),
 )
 
 
@@ -80,9 +90,12 @@ def request_for(model: str, topic: str) -> tuple[str, dict[str, Any]]:
 
 
 class Soak:
-    def __init__(self, ray: LocalRay, seconds: float) -> None:
-        self.ray, self.seconds, self.port = ray, seconds, free_port()
-        self.http = httpx.AsyncClient(base_url=f"http://127.0.0.1:{self.port}", timeout=None)
+    def __init__(self, ray: LocalRay, warm_up_s: float, seconds: float, samples_path: Path) -> None:
+        self.ray, self.warm_up_s, self.seconds, self.port = ray, warm_up_s, seconds, free_port()
+        url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.AsyncClient(base_url=url, timeout=None, trust_env=False)
+        self.samples: list[memory_trend.Sample] = []
+        self.samples_path = samples_path
         self.rng = random.Random(0)
         self.workers: list[Any] = []
         self.counts: Counter[str] = Counter()
@@ -179,8 +192,25 @@ class Soak:
             os.kill(self.rng.choice(self.replicas(name))["pid"], how)
 
     def node_of(self, name: str) -> Any:
-        ancestors = {p.pid for p in psutil.Process(self.replicas(name)[0]["pid"]).parents()}
-        return next((worker for worker in self.workers if worker.pid in ancestors), None)
+        """By the node's id, because a forked replica is no child of its raylet."""
+        flag = f"--node_id={self.replicas(name)[0]['node_id']}"
+        for worker in self.workers:
+            for process in psutil.Process(worker.pid).children():
+                with suppress(psutil.Error):
+                    if flag in process.cmdline():
+                        return worker
+        return None
+
+    async def sample_memory(self) -> None:
+        """Each sample is saved at once, so a run that is cut short can still be judged."""
+        with self.samples_path.open("w", newline="", buffering=1) as file:
+            rows = csv.writer(file)
+            rows.writerow(memory_trend.Sample._fields)
+            while (left_s := self.ends_s - time.monotonic()) > 0:
+                taken = await asyncio.to_thread(memory_trend.take_samples, self.seconds - left_s)
+                rows.writerows(taken)
+                self.samples += taken
+                await asyncio.sleep(SAMPLE_PERIOD_S)
 
     async def settled(self) -> dict[str, Any]:
         """The plan, once each model is back at one idle replica."""
@@ -199,16 +229,16 @@ class Soak:
         await self.settled()
         for key in ((model, topic) for model in MODELS for topic in TOPICS):
             self.expected[key] = await self.ask(*key)
-        for route, body in hostile_requests().values():  # what they load once is no leak
-            await self.http.post(route, content=body)
-        before = memory_bytes()
 
-        self.ends_s = (started_s := time.monotonic()) + self.seconds
+        started_s = time.monotonic()
+        self.ends_s = started_s + self.warm_up_s + self.seconds
         steady = [("chat", 0.5), ("gpt", 1), ("reranker", 0.5), ("action", 0.2)]
         clients = [self.client(*each) for each in steady + [("chat", 0.2, True)] * 8]
-        load = asyncio.gather(*clients, self.hostile_client())
-        for part, event in EVENTS:
-            await asyncio.sleep(started_s + part * self.seconds - time.monotonic())
+        load = asyncio.gather(*clients, self.hostile_client(), self.sample_memory())
+        events = [(part * self.warm_up_s, event) for part, event in WARM_UP_EVENTS]
+        events += [(self.warm_up_s + part * self.seconds, event) for part, event in EVENTS]
+        for at_s, event in events:
+            await asyncio.sleep(started_s + at_s - time.monotonic())
             print(
                 f"{time.monotonic() - started_s:4.0f} s  {event}  {dict(self.counts)}", flush=True
             )
@@ -216,42 +246,45 @@ class Soak:
         await load
 
         await self.settled()
-        await asyncio.sleep(5)  # for a drained replica to exit
+        await asyncio.sleep(5)  # for the replicas' last reports
         plan = await self.settled()
         sizes = [each["replicas"] for each in plan["scalings"] if each["deployment"] == "chat"]
-        after = memory_bytes()
         return {
             **{key: self.counts[key] for key in OUTCOMES},
             "resumes": sum(model["load"]["resumes"] for model in plan["models"].values()),
             "scale_downs": sizes.count(1),
             "slowest_s": round(self.slowest_s, 1),
             "kv_used_tokens": sum(m["load"]["kv_used_tokens"] for m in plan["models"].values()),
-            "memory_before_gb": round(before.total() / 1e9, 2),
-            "memory_after_gb": round(after.total() / 1e9, 2),
-            "grown_mb": {name: size // 10**6 for name, size in (after - before).most_common(12)},
+            "left_behind": await asyncio.to_thread(left_behind),
         }
 
 
-def memory_bytes() -> Counter[str]:
-    """Of the cluster's processes by their titles, with shared pages counted once."""
-    sizes: Counter[str] = Counter()
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            title = " ".join(process.cmdline()).strip()
-            name = title if title.startswith("ray::") else process.name()
-            sizes[name] += process.memory_full_info().pss
-    return sizes
+def left_behind() -> list[str]:
+    """The deployments that have more than one process, even after a drained one's time to exit."""
+    for _ in range(60):
+        names = Counter(sample.name for sample in memory_trend.take_samples(0))
+        if not (extra := [n for n, count in names.items() if "ServeReplica" in n and count > 1]):
+            break
+        time.sleep(1)
+    return extra
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=10)
-    seconds = 60 * parser.parse_args().minutes
+    parser.add_argument("--minutes", type=float, default=30, help="after the warm-up")
+    parser.add_argument("--warm-up-minutes", type=float, default=4)
+    parser.add_argument("--samples", type=Path, help="the CSV file for the memory samples")
+    args = parser.parse_args()
+    path = args.samples or Path(tempfile.mkdtemp(prefix="soak-"), "memory.csv")
+    print(f"The memory samples go to {path}", flush=True)
     with LocalRay(num_cpus=4, num_gpus=0) as ray:
-        result = asyncio.run(Soak(ray, seconds).run())
-    print(json.dumps(result, indent=2))
-    grew = result["memory_after_gb"] > result["memory_before_gb"] * (1 + MAX_GROWTH)
-    sys.exit(grew or any(result[key] for key in ("wrong", "lost", "hung", "kv_used_tokens")))
+        soak = Soak(ray, 60 * args.warm_up_minutes, 60 * args.minutes, path)
+        result = asyncio.run(soak.run())
+    trends = memory_trend.trends(soak.samples)
+    print(memory_trend.table(trends), json.dumps(result, indent=2), sep="\n")
+    must_be_none = ("wrong", "lost", "hung", "kv_used_tokens", "left_behind")
+    faults = [f"{key}: {result[key]}" for key in must_be_none if result[key]]
+    sys.exit("\n".join(faults + memory_trend.faults(trends)) or None)
 
 
 if __name__ == "__main__":
