@@ -1,10 +1,13 @@
 """Talks to the hub and reads its cache. Every failure becomes a LoadError that names its cause."""
 
+import logging
 import tempfile
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from glob import escape
 from pathlib import Path
+from typing import TypeVar
 
 from huggingface_hub import (
     HfApi,
@@ -19,8 +22,26 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import httpx
 
 from deployments.errors import LoadError
+from deployments.specs import BaseSpec
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 _TRANSIENT_STATUSES = (408, 429, *range(500, 600))
+
+
+def with_retries(spec: BaseSpec, action: Callable[[], Result]) -> Result:
+    """Tries again after a transient LoadError, as often as the spec says."""
+    for _ in range(spec.load_retries):
+        try:
+            return action()
+        except LoadError as error:
+            if not error.transient:
+                raise
+            logger.warning("%s. Trying again in %g s", error, spec.load_retry_delay_s)
+        time.sleep(spec.load_retry_delay_s)
+    return action()
 
 
 def repo_info(repo_id: str, revision: str | None) -> ModelInfo:
@@ -30,7 +51,8 @@ def repo_info(repo_id: str, revision: str | None) -> ModelInfo:
 
 def download(repo_id: str, commit: str, names: Sequence[str]) -> Path:
     """By commit, so that a branch that moves meanwhile cannot mix two versions."""
-    get_session().timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT  # the listing has none of its own
+    if _bound_wait not in (hooks := get_session().event_hooks["request"]):
+        hooks.append(_bound_wait)
     try:
         folder = snapshot_download(repo_id, revision=commit, allow_patterns=[*map(escape, names)])
     except RuntimeError as error:  # how Xet, the hub's file storage, reports a failed transfer
@@ -71,6 +93,12 @@ def explaining_errors(repo_id: str, revision: str | None) -> Iterator[None]:
         yield
     except (OSError, httpx.HTTPError, errors.HFValidationError, errors.XetDownloadError) as error:
         raise _explain(error, repo_id, revision) from error
+
+
+def _bound_wait(request: httpx.Request) -> None:
+    """The client would wait for a repository's listing for ever."""
+    if request.extensions["timeout"]["read"] is None:
+        request.extensions["timeout"] = httpx.Timeout(constants.HF_HUB_DOWNLOAD_TIMEOUT).as_dict()
 
 
 def _explain(error: BaseException, repo_id: str, revision: str | None) -> LoadError:

@@ -3,7 +3,6 @@
 import gc
 import logging
 import os
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from deployments.budgets import CUDA_CONTEXT_BYTES
 from deployments.engine.interfaces import LoadedModel
 from deployments.errors import LoadError
 from deployments.hardware import cpu_count, return_freed_memory
+from deployments.hub import with_retries
 from deployments.scoring.interfaces import Embedder, Scorer
 from deployments.sizing.backend_descriptor import BackendDescriptor, descriptor_of
 from deployments.specs import EmbeddingSpec, ModelSpec, RerankerSpec, Share, TextSpec
@@ -52,9 +52,11 @@ def load_model(spec: ModelSpec, shares: Sequence[Share]) -> Loaded[AnyModel]:
             # alive, OpenMP sleeps between any two kernels, and a step has hundreds.
             with ThreadPoolExecutor(1, "load") as thread:
                 share = _fit_to_gpu(share)
-                model = thread.submit(_load_with_retries, spec, share).result()
+                model = thread.submit(_load, spec, share).result()
             return Loaded(model, share, "; ".join(failures) or None)
         except LoadError as error:
+            if error.transient:  # the hub is at fault, and no backend would do better
+                raise
             failures.append(f"{share.backend}: {error}")
         except Exception as error:
             logger.exception("%s failed to load %s", share.backend, spec.source)
@@ -62,26 +64,19 @@ def load_model(spec: ModelSpec, shares: Sequence[Share]) -> Loaded[AnyModel]:
     raise LoadError(" ".join("; ".join(failures).split()))
 
 
-def _load_with_retries(spec: ModelSpec, share: Share) -> AnyModel:
-    backend, retries = descriptor_of(share.backend), spec.load_retries
+def _load(spec: ModelSpec, share: Share) -> AnyModel:
+    backend = descriptor_of(share.backend)
     for name, value in backend.environment.items():
         os.environ.setdefault(name, value)
-    while True:
-        try:
-            _limit_torch(backend, share)
-            model: AnyModel = backend.import_loader(spec.task).load(spec, share)
-            return_freed_memory()
-            return model
-        except ModuleNotFoundError as error:
-            extra = backend.extra
-            remedy = f"; install Fleetserve with its `{extra}` extra" if extra else ""
-            raise LoadError(f"{error.name} is not installed{remedy}") from error
-        except LoadError as error:
-            if not error.transient or not retries:
-                raise
-            logger.warning("%s. Trying again in %g s", error, spec.load_retry_delay_s)
-        retries -= 1
-        time.sleep(spec.load_retry_delay_s)
+    try:
+        _limit_torch(backend, share)
+        loader = backend.import_loader(spec.task)
+        model: AnyModel = with_retries(spec, lambda: loader.load(spec, share))
+    except ModuleNotFoundError as error:
+        remedy = f"; install Fleetserve with its `{backend.extra}` extra" if backend.extra else ""
+        raise LoadError(f"{error.name} is not installed{remedy}") from error
+    return_freed_memory()
+    return model
 
 
 def _fit_to_gpu(share: Share) -> Share:

@@ -18,10 +18,13 @@ from ray import serve
 from ray.serve import metrics
 
 from deployments.engine.interfaces import Engine, LoadedModel
+from deployments.errors import LoadError, Unavailable
 from deployments.hardware import return_freed_memory
-from deployments.loading import AnyModel, load_model
+from deployments.loading import AnyModel, Loaded, load_model
 from deployments.model_info import ModelInfo, TextInfo
+from deployments.pins import MappedFiles, Pin
 from deployments.protocol import Activity, Delta, GenerateRequest, Prompt, ReplicaReport, merge, p90
+from deployments.replica_log import log_at_once
 from deployments.scoring.interfaces import Embedder, Scorer
 from deployments.sleep.cycle import SleepCycle
 from deployments.sleep.ledger import Claim
@@ -44,6 +47,7 @@ _REPORT_PERIOD_S = 0.5  # while something changes
 _HEARTBEAT_S = 2.0
 _EXIT_DELAY_S = 1.0  # for the failed health check to reach the controller's log
 _LATENCY_WINDOW_S = 10.0
+_HUB_PAUSE_S = 15.0  # between rounds of `load_retries`
 
 
 class Replica(ABC, Generic[Spec, Model, Info]):
@@ -53,6 +57,7 @@ class Replica(ABC, Generic[Spec, Model, Info]):
     _model: Model | None = None  # None while a backend that cannot be suspended sleeps
     _runtime: Runtime | None = None
     _suspension: Suspension | None = None
+    _mapped_files: MappedFiles | None = None
 
     async def __init__(  # type: ignore[misc]
         self,
@@ -62,9 +67,17 @@ class Replica(ABC, Generic[Spec, Model, Info]):
         publish: Publish,
         version: str = "",
         claim: Claim | None = None,
+        pin: Pin | None = None,
+        waits_for_hub: bool = False,
     ) -> None:
-        """`version` names the weights. `claim` is for a node whose memory is oversubscribed."""
-        self.name, self.spec, self.version = name, spec, version
+        """`version` names the weights, and `pin` holds every load to them.
+
+        `claim` is for a node whose memory is oversubscribed. With `waits_for_hub`, a load outlasts
+        any outage of the hub.
+        """
+        log_at_once(logging.INFO)  # it logs nothing for a request, so a buffer gains nothing
+        self._pin, self._waits_for_hub = pin or Pin(), waits_for_hub
+        self.name, self.spec, self.version = name, self._pin.apply(spec), version
         self.worker = serve.get_replica_context().replica_id.unique_id
         self._latencies: deque[tuple[float, float]] = deque(maxlen=1000)  # when, and how long
         ledger = await asyncio.to_thread(open_node_ledger, claim, self.worker) if claim else None
@@ -86,11 +99,12 @@ class Replica(ABC, Generic[Spec, Model, Info]):
         """Holds the replica awake for one request, and wakes it first if need be."""
         async with self._cycle.awake():
             assert self._model is not None
+            self._check_weights()
             yield self._model
 
     async def reconfigure(self, user_config: Mapping[str, object]) -> None:
         """Takes the settings that need no load."""
-        self.spec = cast(Spec, self.spec.model_validate(user_config["spec"]))
+        self.spec = self._pin.apply(cast(Spec, self.spec.model_validate(user_config["spec"])))
         self._cycle.configure(self.spec.sleep_after_s, self.spec.priority)
 
     async def describe(self) -> Info:
@@ -99,6 +113,7 @@ class Replica(ABC, Generic[Spec, Model, Info]):
     async def check_health(self) -> None:
         try:
             self._cycle.check_health()
+            self._check_weights()
             if self._runtime:
                 self._runtime.check_health()
         except Exception:
@@ -132,12 +147,34 @@ class Replica(ABC, Generic[Spec, Model, Info]):
             self._runtime.close()
 
     async def _load(self, shares: Sequence[Share]) -> None:
-        spec: ModelSpec = self.spec
-        loaded = await asyncio.to_thread(lambda: load_model(spec, shares))
+        while True:
+            try:
+                loaded = await asyncio.to_thread(self._load_pinned, shares)
+                break
+            except LoadError as error:
+                if not (error.transient and self._waits_for_hub):
+                    raise
+                logger.warning("%s. Waiting for the hub", error)
+            await asyncio.sleep(_HUB_PAUSE_S)
         reason = loaded.fallback_reason or getattr(self, "info", ModelInfo()).fallback_reason
         self.share, self._model = loaded.share, cast(Model, loaded.model)
         self._runtime = await self.start(self._model, self.spec)
         self.info = replace(self.info, backend=loaded.share.backend, fallback_reason=reason)
+
+    def _load_pinned(self, shares: Sequence[Share]) -> Loaded[AnyModel]:
+        spec: ModelSpec = self.spec
+        with self._pin.checking(spec):
+            loaded = load_model(spec, shares)
+            self._mapped_files = MappedFiles(spec) if self._pin.files else None
+        return loaded
+
+    def _check_weights(self) -> None:
+        try:
+            if self._mapped_files:
+                self._mapped_files.check()
+        except LoadError as error:
+            logger.error("%s", error)
+            raise Unavailable(f"the files of model '{self.name}' have changed") from None
 
     async def _sleep(self) -> None:
         try:
@@ -148,7 +185,7 @@ class Replica(ABC, Generic[Spec, Model, Info]):
             logger.warning("The weights cannot be set aside, so a wake will load them: %s", error)
             self._suspension = None
         if not self._suspension and (runtime := self._runtime):
-            self._model = self._runtime = None
+            self._model = self._runtime = self._mapped_files = None
             self.stop()
             await asyncio.to_thread(runtime.close)
             del runtime
@@ -175,6 +212,8 @@ class Replica(ABC, Generic[Spec, Model, Info]):
 
     def _report(self) -> ReplicaReport:
         info = replace(self.info, wake_s=self._cycle.wake_s)
+        if self._suspension and self._suspension.lost:
+            info = replace(info, kernels_reason=self._suspension.lost)
         memory_percent = round(psutil.virtual_memory().percent)
         return ReplicaReport(self.name, self.worker, self._activity(), info, memory_percent)
 

@@ -39,6 +39,7 @@ class Source:
     gguf_type: str | None = None  # such as Q4_K_M
     needs_modules: bool = False  # a snapshot without its sentence-transformers files is incomplete
     runs_code: bool = False  # its Python files are part of the model
+    base_commit: str | None = None  # for an adapter, in place of the revision that it names
 
     @classmethod
     def of(cls, spec: BaseSpec) -> "Source":
@@ -46,6 +47,7 @@ class Source:
             local_files_only=spec.local_files_only,
             needs_modules=isinstance(spec, EmbeddingSpec),
             runs_code=spec.trust_remote_code,
+            base_commit=spec.base_commit,
         )
         path = Path(spec.source).expanduser()
         if spec.source.startswith(_BUILTIN):
@@ -121,7 +123,7 @@ class Source:
             name = str(self.folder / name)
         spec = (EmbeddingSpec if self.needs_modules else BaseSpec)(
             source=name,
-            revision=config.get("revision"),
+            revision=self.base_commit or config.get("revision"),
             local_files_only=self.local_files_only,
             trust_remote_code=self.runs_code,
         )

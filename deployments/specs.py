@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import Discriminator, Field, PrivateAttr, Tag, field_validator, model_validator
 
 from deployments.protocol import Sampling
 from deployments.settings import AnyCase, Bytes, Settings
@@ -110,6 +110,17 @@ class BaseSpec(Settings):
 
     task: ClassVar[Task]
     kind_gguf_type: ClassVar[str | None] = None  # converted to this, unless the user names a type
+    _base_commit: str | None = PrivateAttr(None)
+
+    @property
+    def base_commit(self) -> str | None:
+        """That of an adapter's base model, once it is pinned."""
+        return self._base_commit
+
+    def at_commits(self, commit: str | None, base_commit: str | None) -> Self:
+        pinned = self.model_copy(update={"revision": commit or self.revision})
+        pinned._base_commit = base_commit
+        return pinned
 
     def context_needed(self) -> int | None:
         """The most tokens that the kind puts to a model, if it has a bound."""

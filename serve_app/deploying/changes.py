@@ -1,10 +1,15 @@
 """Turns a config and the fleet that runs into the next plan, and says what that changes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from deployments.errors import LoadError
+from deployments.hub import with_retries
+from deployments.pins import Pin
 from deployments.shares import PlanError
+from deployments.specs import ModelSpec
 from serve_app.config import FleetConfig
 from serve_app.deploying.digests import CODE_DIGEST, load_digest
 from serve_app.deploying.sticky_plan import plan_over
@@ -37,14 +42,42 @@ def next_plan(
     refuses_transient_failure: bool = False,
 ) -> Plan:
     """Raises PlanError for a fleet that does not fit, or that would lose a running model."""
-    sized, failed = size_models(config.models, cluster)
+    specs, old = config.models, running.models if running else {}
+
+    def pin_of(name: str) -> Pin:
+        spec, model = specs[name], old.get(name)
+        kept = model.pin if model else None
+        if (
+            model
+            and kept
+            and model.load_digest != load_digest(spec, kept, code_digest, runtime_env)
+        ):
+            kept = None
+        return with_retries(spec, lambda: _pin(spec, kept))
+
+    with ThreadPoolExecutor(max_workers=8) as threads:
+        pinning = {name: threads.submit(pin_of, name) for name in specs}
+    failed = {n: e for n, each in pinning.items() if isinstance(e := each.exception(), LoadError)}
+    pins = {name: each.result() for name, each in pinning.items() if name not in failed}
+    sized, unread = size_models({n: pin.apply(specs[n]) for n, pin in pins.items()}, cluster)
+    sized, failed = [replace(model, spec=specs[model.name]) for model in sized], failed | unread
     for name, error in failed.items():
-        if (running and name in running.models) or (error.transient and refuses_transient_failure):
+        if name in old or (error.transient and refuses_transient_failure):
             raise PlanError(f"{name}: {error}")
-    digests = {model.name: load_digest(model.spec, code_digest, runtime_env) for model in sized}
-    plan = plan_over(running, sized, cluster, digests, failed_versions)
+    digests = {n: load_digest(specs[n], pin, code_digest, runtime_env) for n, pin in pins.items()}
+    plan = plan_over(running, sized, cluster, digests, failed_versions, pins)
     causes = {name: str(error) for name, error in failed.items()}
     return plan.model_copy(update={"failed": causes, "code_digest": code_digest})
+
+
+def _pin(spec: ModelSpec, kept: Pin | None) -> Pin:
+    """A model that needs no load keeps its commits, wherever their branches have moved."""
+    if kept and not kept.files:
+        return kept
+    found = Pin.of(spec)
+    if kept and found.files == kept.files:
+        return replace(found, commit=kept.commit, base_commit=kept.base_commit)
+    return found
 
 
 def list_changes(running: Plan, plan: Plan) -> dict[str, ModelChange]:

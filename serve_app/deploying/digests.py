@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from deployments.sources import Source
+from deployments.pins import Pin
 from deployments.specs import ModelSpec
 from serve_app.config import FAST_PATH, HAPROXY_VARIABLE
 from serve_app.planning.plan import ModelPlan
@@ -50,9 +50,8 @@ def _code_digest() -> str:
 CODE_DIGEST = _code_digest()  # at import, so that it is of the code that this process runs
 
 
-def load_digest(spec: ModelSpec, code_digest: str, runtime_env: Mapping[str, Any]) -> str:
-    """Raises LoadError if the source is not there."""
-    source = Source.of(spec)
+def load_digest(spec: ModelSpec, pin: Pin, code_digest: str, runtime_env: Mapping[str, Any]) -> str:
+    """Without the pin's commits: a running model keeps those, wherever its branch has moved."""
     filled_in = {*FAST_PATH, HAPROXY_VARIABLE}  # by `fleetserve up`, and not by `serve deploy`
     env_vars = {k: v for k, v in (runtime_env.get("env_vars") or {}).items() if k not in filled_in}
     return digest(
@@ -61,7 +60,7 @@ def load_digest(spec: ModelSpec, code_digest: str, runtime_env: Mapping[str, Any
         # As text, because the order of `actions` counts.
         json.dumps(spec.model_dump(mode="json", exclude=set(IN_PLACE_KEYS))),
         spec.sleep_after_s is None,
-        source.identity() if source.folder else None,  # a hub's files change only with `revision`
+        asdict(pin)["files"],
     )
 
 
@@ -73,4 +72,5 @@ def model_version(plan: ModelPlan, salt: str | None) -> str:
     """A salt makes Ray restart a model that is otherwise the same."""
     shares = [asdict(share) for share in (plan.share, *plan.fallback_shares)]
     claim = plan.claim and asdict(plan.claim)
-    return digest(plan.load_digest, shares, plan.actor_options(), claim, salt)
+    commits = plan.pin and (plan.pin.commit, plan.pin.base_commit)
+    return digest(plan.load_digest, commits, shares, plan.actor_options(), claim, salt)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from deployments.pins import Pin
 from deployments.shares import PlanError
 from serve_app.deploying.digests import model_version, settings_digest
 from serve_app.deploying.rollout import choose_rollouts
@@ -21,6 +22,7 @@ def plan_over(
     cluster: Cluster,
     load_digests: Mapping[str, str],
     failed_versions: Mapping[str, str],
+    pins: Mapping[str, Pin] | None = None,
 ) -> Plan:
     """A model in `failed_versions` gets another version than that, so that Ray tries it again."""
     old = running.models if running else {}
@@ -35,6 +37,7 @@ def plan_over(
         plan = plan.model_copy(
             update={
                 "load_digest": load_digests[model.name],
+                "pin": (pins or {}).get(model.name),
                 "settings_digest": settings_digest(model.spec),
             }
         )

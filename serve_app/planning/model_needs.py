@@ -1,11 +1,11 @@
 """Works out what each model needs of a cluster, and what it runs with once that is granted."""
 
-import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from deployments.errors import LoadError
+from deployments.hub import with_retries
 from deployments.shares import (
     USABLE_MEMORY,
     PlanError,
@@ -172,11 +172,4 @@ def moved_to_cpu(model: SizedModel, cluster: Cluster) -> SizedModel:
 
 
 def _read_with_retries(spec: ModelSpec) -> ModelShape:
-    for _ in range(spec.load_retries):
-        try:
-            return read_shape(spec)
-        except LoadError as error:
-            if not error.transient:
-                raise
-            time.sleep(spec.load_retry_delay_s)
-    return read_shape(spec)
+    return with_retries(spec, lambda: read_shape(spec))

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from deployments.pins import Pin
 from deployments.sleep.ledger import Claim
 from deployments.specs import Backend, Kind, Share
 from serve_app.planning.nodes import Cluster
@@ -67,6 +68,7 @@ class ModelPlan(_DeploymentPlan):
     kernels_reason: str | None = None
     sleep_after_s: float | None = None
     claim: Claim | None = None  # on its node's ledger, where sleepers take turns
+    pin: Pin | None = None  # the files that its replicas must load
 
     # Digests, by which the next deploy tells what has changed.
     load_digest: str = ""  # of the code, the files and the settings that need a load

@@ -33,6 +33,14 @@ def xlm_roberta(tmp_path_factory):
     return save_cross_encoder(tmp_path_factory.mktemp("xlm-roberta"))
 
 
+@pytest.fixture(scope="session")
+def tiny_chat_folder(tmp_path_factory):
+    from tests.support.models import save_tiny_chat_model
+
+    save_tiny_chat_model(folder := tmp_path_factory.mktemp("tiny-chat"))
+    return folder
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """A MockHub in place of the real one, with an empty cache. The client's pauses are skipped."""

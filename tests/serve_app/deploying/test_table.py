@@ -71,6 +71,22 @@ def test_new_files_or_a_new_environment_replace_a_model(shelf, tmp_path):
     assert actions(old, deploy(models, old)) == {"a": "restart"}
 
 
+def test_a_running_model_keeps_its_commit_until_it_needs_a_load(hub, tiny_chat_folder, tmp_path):
+    folder = shutil.copytree(tiny_chat_folder, tmp_path / "model")
+    first = hub.push_folder("org/repo", folder)
+    chat = {"kind": "chat", "source": "org/repo"}
+    old = deploy({"a": chat})
+    (folder / "README.md").write_text("new")
+    second = hub.push_folder("org/repo", folder)
+    for change, action, commit in [
+        ({}, "stay", first),
+        ({"max_queue": 1}, "update", first),
+        ({"revision": "main"}, "restart", second),
+    ]:
+        new = deploy({"a": chat | change}, old)
+        assert (actions(old, new), new.plan.models["a"].pin.commit) == ({"a": action}, commit)
+
+
 def test_room_that_went_to_kv_is_taken_back_only_if_nothing_else_fits(model):
     old = deploy({"big": model("8b")})
     assert actions(old, deploy({"big": model("8b"), "new": model("1b")}, old))["big"] == "stay"
