@@ -1,19 +1,27 @@
 """The console's page and files. They hold no data, so need no API key: the page asks for it."""
 
-import html
 from importlib.resources import files
 from pathlib import PurePath
 
 from fastapi import HTTPException, Request, Response
 
+from deployments.errors import FleetError, UnknownModel
 from deployments.kinds import KINDS
 from serve_app.http.dialect import dialect, model_for
+from serve_app.http.limits import MAX_DOCUMENTS
+from serve_app.http.vectors import MAX_TEXTS
+from serve_app.routing.clients import current_caller
 
 routes = dialect("Console", public=True)
 
 _MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _FOLDER = files("serve_app") / "console"
-_PAGE = (_FOLDER / "index.html").read_text("utf-8")
+_PAGE = (
+    (_FOLDER / "index.html")
+    .read_text("utf-8")
+    .replace("{max_documents}", str(MAX_DOCUMENTS))
+    .replace("{max_others}", str(MAX_TEXTS - 1))
+)
 _FILES = {
     file.name: (file.read_bytes(), media_type)
     for file in _FOLDER.iterdir()
@@ -34,13 +42,22 @@ _HEADERS = {
 
 @routes.get("/index", include_in_schema=False)
 async def index() -> Response:
-    return _page(root=".", model="")
+    return _page(root=".")
 
 
 @routes.get("/models/{name}/index", include_in_schema=False)
 async def model_index(request: Request) -> Response:
-    """Opens on the tab of the model's kind, with the model selected."""
-    return _page(root="../..", model=model_for(request, *KINDS).name)
+    """The page reads the name from its URL, and says what is wrong with the model, if anything.
+
+    Without a key it is the same for every name, so it tells nobody which models there are.
+    """
+    status = 200
+    if current_caller().is_known:
+        try:
+            model_for(request, *KINDS)
+        except FleetError as error:
+            status = 404 if isinstance(error, UnknownModel) else 200
+    return _page(root="../..", status=status)
 
 
 @routes.get("/console/{file}", include_in_schema=False)
@@ -51,7 +68,6 @@ async def static_file(file: str) -> Response:
     return Response(content, headers=_HEADERS, media_type=media_type)
 
 
-def _page(root: str, model: str) -> Response:
+def _page(root: str, status: int = 200) -> Response:
     """`root` is relative, so the page works under any route prefix and behind any proxy."""
-    page = _PAGE.replace("{root}", root).replace("{model}", html.escape(model))
-    return Response(page, headers=_HEADERS, media_type="text/html")
+    return Response(_PAGE.replace("{root}", root), status, _HEADERS, "text/html")

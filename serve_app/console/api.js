@@ -1,10 +1,12 @@
 // Talks to the fleet. A call is `{path, body}`, which can be sent, streamed or written as curl.
 
-const ROOT = new URL("..", import.meta.url); // wherever the route prefix puts it
-const KEY = `fleetserve key ${ROOT.pathname}`;
+import { session } from "./storage.js";
 
-export const apiKey = () => sessionStorage.getItem(KEY) ?? "";
-export const setApiKey = (key) => sessionStorage.setItem(KEY, key);
+export const ROOT = new URL("..", import.meta.url); // wherever the route prefix puts it
+const KEY = `key ${ROOT.pathname}`;
+
+export const apiKey = () => String(session.get(KEY) ?? "");
+export const setApiKey = (key) => session.set(KEY, key);
 export const modelPath = (model, route) => `models/${encodeURIComponent(model)}/${route}`;
 
 export async function send(call, signal) {
@@ -15,7 +17,8 @@ export async function send(call, signal) {
 export async function* stream(call, signal) {
   const reader = (await open(call, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+  const next = () => reader.read().catch(() => ({ done: true }));
+  for (let read = await next(); !read.done; read = await next()) {
     const lines = (rest + read.value).split("\n");
     rest = lines.pop();
     for (const line of lines.filter((each) => each.startsWith("data: "))) {
@@ -26,7 +29,7 @@ export async function* stream(call, signal) {
       if (frame.done) return;
     }
   }
-  throw new Error("The connection closed before the reply ended.");
+  throw new Error("The connection closed before the reply ended.", { cause: "network" });
 }
 
 /** The key itself stays out of it, since commands get pasted into chats and tickets. */
@@ -51,7 +54,7 @@ async function open({ path, body }, signal) {
     body: JSON.stringify(body),
     signal,
   }).catch(() => {
-    throw new Error("The fleet does not answer.");
+    throw new Error("The fleet does not answer.", { cause: "network" });
   });
   if (response.ok) return response;
   if (response.status === 401) {

@@ -3,6 +3,7 @@
 
 import { modelPath, send } from "./api.js";
 import { duration, figures, showError } from "./dom.js";
+import { keepFields } from "./kept_fields.js";
 import { ARENA_RADIUS, BOT_RADIUS, BOUT_S, Bout, STEP_S } from "./ring.js";
 
 const QUERY_MS = 100;
@@ -78,7 +79,13 @@ export function mount(panel) {
   document.addEventListener("visibilitychange", () => document.hidden && pause());
   panel.querySelector(".floor").setAttribute("r", ARENA_RADIUS);
   draw();
-  return { call: () => corners[0].call(bout.state(0)), onHide: pause };
+  const fillFields = keepFields(panel);
+  function onClient() {
+    pause();
+    fillFields();
+    for (const line of panel.querySelectorAll("code")) line.replaceChildren();
+  }
+  return { call: () => corners[0].call(bout.state(0)), onHide: pause, onClient };
 }
 
 /** One bot's picture, and the card with its model, figures and latest exchange. */

@@ -1,36 +1,61 @@
-// The Chat tab, on /v1/chat/completions. chat_store.js describes a chat.
+// The Chat tab, on /v1/chat/completions. Every change goes to chat_store.js first, and the tab is
+// drawn from there, so what is on the screen is stored.
 
-import { stream } from "./api.js";
+import { Draft } from "./chat_draft.js";
+import { mountHistory } from "./chat_history.js";
+import { Reply } from "./chat_reply.js";
 import * as store from "./chat_store.js";
-import { Activity, duration, element, numbersOf, onSubmit, update } from "./dom.js";
+import { maySee, ownName } from "./client.js";
+import { element, numbersOf, onEscape, onSubmit, showError, showRunning, update } from "./dom.js";
 import { markdown } from "./markdown.js";
+import { newId, onChangeElsewhere, session } from "./storage.js";
 
-const OPEN_CHAT = "fleetserve open chat"; // in session storage, so each browser tab has its own
 const NEAR_END_PX = 60;
-const STORE_EVERY_MS = 500; // while a reply streams
 
-const newChat = () => ({ id: store.newId(), turns: [] });
-
-export function mount(panel) {
+export function mount(panel, pageModel) {
   const part = (name) => panel.querySelector(`.${name}`);
-  const [composer, settings, log] = ["composer", "settings", "turns"].map(part);
-  const { message, resume } = composer.elements;
-  const activity = new Activity(panel, composer);
-  let chat = null;
-  let storeReply = null; // while one streams
+  const [composer, settings, log, model] = ["composer", "settings", "turns", "model"].map(part);
+  const { message, resume, stop } = composer.elements;
+  const draft = new Draft(message);
+  const replies = new Map(); // that this browser tab streams, by chat
+  const errors = new Map(); // of the last request, by chat
+  const openChatName = () => ownName(`open chat ${pageModel}`.trim());
+  const isStreaming = () => replies.has(chat.id) || store.isLeased(chat);
+  let chat = store.chatWithId(newId());
+  let followsEnd = true;
+
+  const drawHistory = mountHistory(panel, {
+    onOpen(id) {
+      open(id);
+      message.focus();
+    },
+    onDelete(id) {
+      replies.get(id)?.stop();
+      if (id === chat.id) open(newId());
+      else draw();
+      const undo = part("bin").querySelector("button");
+      undo.focus();
+      undo.scrollIntoView({ block: "nearest" });
+    },
+    onErase: () => open(chat.deletedAt ? newId() : chat.id),
+  });
 
   /** Asks for a reply to `turns`, or for more of it if they end with one. */
   function callFor(turns) {
     const system = settings.elements.system.value;
-    const said = turns.filter((turn, index) => turn.content || index < turns.length - 1);
+    // Of several replies to one message, the model sees the last.
+    const said = turns.filter(
+      (turn, at) => turn.role === "user" || turns[at + 1]?.role !== "assistant",
+    );
+    if (!said.at(-1).content) said.pop();
     const body = {
-      model: part("model").value,
+      model: model.value,
       messages: [
         ...(system.trim() ? [{ role: "system", content: system }] : []),
         ...said.map(({ role, content }) => ({ role, content })),
       ],
       ...numbersOf(settings),
-      ...(said.at(-1).role === "assistant" && { continue_final_message: true }),
+      ...(said.at(-1)?.role === "assistant" && { continue_final_message: true }),
       stream: true,
       stream_options: { include_usage: true },
     };
@@ -39,172 +64,165 @@ export function mount(panel) {
 
   /** The next request if a message is typed, and otherwise the one for the last reply. */
   function call() {
-    if (!message.value.trim() && chat.turns.length) return callFor(chat.turns.slice(0, -1));
+    const asked = chat.turns.slice(0, chat.turns.findLastIndex(({ role }) => role === "user") + 1);
+    if (!message.value.trim() && asked.length) return callFor(asked);
     return callFor([...chat.turns, { role: "user", content: message.value.trim() || "Hello!" }]);
   }
 
-  async function fillLastReply() {
-    const [own, exchange, reply] = [chat, chat.turns.slice(-2), chat.turns.at(-1)];
-    const chosen = { ...Object.fromEntries(new FormData(settings)), model: part("model").value };
-    let storedMs = 0;
-    const keep = (storeReply = () => {
-      storedMs = performance.now();
-      try {
-        if (own.turns.length) store.putTurns(own.id, exchange, chosen);
-      } catch {
-        part("error").textContent = "The browser has no room to keep this chat. Delete older ones.";
-      }
-    });
-    if (!reply.content) reply.reasoning = ""; // half a thought cannot be continued
-    const request = callFor(own.turns);
-    const running = activity.run((signal) =>
-      receive(stream(request, signal), request.body.max_tokens, reply, () => {
-        if (performance.now() - storedMs > STORE_EVERY_MS) keep();
-        if (own === chat) follow(reply);
-      }),
-    );
-    keep();
-    draw();
-    await running;
-    storeReply = null;
-    if (reply.content || reply.reasoning || reply.finished) keep();
-    else if (own.turns.length) {
-      own.turns.splice(-2);
-      store.removeTurns(own.id, exchange);
-      if (own === chat) message.value ||= exchange[0].content;
-    }
-    catchUp();
-  }
-
-  /** Takes in the turns that another browser tab has added. */
-  function catchUp() {
-    const stored = store.storedChat(chat.id);
-    if (!activity.busy && stored && stored.turns.length >= chat.turns.length) chat = stored;
-    draw();
-  }
-
-  function follow(reply) {
-    const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_END_PX;
-    fillTurn(log.lastElementChild, reply);
-    if (atEnd) log.scrollTop = log.scrollHeight;
-  }
-
-  function open(other) {
-    activity.stop();
-    chat = other;
-    sessionStorage.setItem(OPEN_CHAT, chat.id);
-    for (const field of settings.elements) field.value = chat.settings?.[field.name] ?? field.value;
-    selectModel();
-    part("error").textContent = "";
-    log.replaceChildren();
+  async function answer(turns) {
+    const [{ id }, last] = [chat, turns.at(-1)];
+    const reply = new Reply(id, last.at, last.role === "assistant" ? last : null, draw);
+    replies.set(id, reply);
+    errors.delete(id);
+    store.markUsed(id);
+    store.put(id, "setting model", model.value);
+    followsEnd = true;
     draw();
     message.focus();
+    try {
+      await reply.receive(callFor(turns));
+    } catch (error) {
+      if (!reply.isStopped) errors.set(id, error);
+      // A reload also ends a request, as a network error. That message stays in the chat.
+      if (reply.isStopped || error.cause !== "network") takeBackIfUnanswered(id, last.at);
+    }
+    replies.delete(id);
+    draw();
   }
 
-  /** The chat's own, if the fleet has it. */
-  function selectModel() {
-    const own = [...part("model").options].find(({ value }) => value === chat.settings?.model);
-    if (own) own.selected = true;
+  function takeBackIfUnanswered(id, at) {
+    const [asked, ...answers] = store.chatWithId(id).turns.filter((turn) => turn.at === at);
+    if (asked?.role !== "user" || answers.some((turn) => turn.content || turn.reasoning)) return;
+    draft.giveBack(id, asked.content);
+    store.remove(id, ...[asked, ...answers].map((turn) => `turn ${turn.id}`));
   }
 
-  function historyRow(stored) {
-    const title = element("button", "", stored.turns[0].content);
-    const remove = element("button", "", "×");
-    title.ariaCurrent = String(stored.id === chat.id);
-    title.addEventListener("click", () => open(stored.id === chat.id ? chat : stored));
-    remove.ariaLabel = `Delete ${stored.turns[0].content}`;
-    remove.addEventListener("click", () => {
-      store.removeTurns(stored.id);
-      if (stored.id === chat.id) {
-        chat.turns.length = 0; // so that a reply on its way does not store it again
-        open(newChat());
-      } else draw();
-      message.focus();
-    });
-    return element("li", "", title, remove);
+  function open(id) {
+    chat = store.chatWithId(id);
+    if (!maySee(chat.owner)) return open(newId());
+    draft.open(chat);
+    log.replaceChildren();
+    followsEnd = true;
+    session.set(openChatName(), id);
+    draw();
+  }
+
+  /** It starts with the settings of the chat that was open. */
+  function openNew() {
+    const [id, inherited] = [newId(), Object.entries(chat.settings)];
+    if (inherited.length) store.markUsed(id);
+    for (const [name, value] of inherited) store.put(id, `setting ${name}`, value);
+    open(id);
   }
 
   function draw() {
+    chat = store.chatWithId(chat.id);
+    if (!maySee(chat.owner)) return open(newId());
+    drawHistory(chat.id);
+    for (const field of settings.elements) {
+      const value = chat.settings[field.name] ?? field.defaultValue;
+      if (field.value !== value) field.value = value;
+    }
+    const own = [...model.options].find(({ value }) => value === chat.settings.model);
+    if (own) own.selected = true;
+
     // Elements are kept, so reasoning that was unfolded stays so.
     while (log.children.length > chat.turns.length) log.lastChild.remove();
-    chat.turns.forEach((turn, at) => fillTurn(log.children[at] ?? log.appendChild(turnNode(turn)), turn));
-    log.ariaBusy = String(activity.busy);
-    log.scrollTop = log.scrollHeight;
-    resume.hidden = activity.busy || (chat.turns.at(-1)?.finished ?? true);
-    part("history").replaceChildren(...store.storedChats().map(historyRow));
+    chat.turns.forEach((turn, at) =>
+      fillTurn(log.children[at] ?? log.appendChild(turnNode()), turn),
+    );
+    const last = chat.turns.at(-1);
+    log.ariaBusy = String(isStreaming());
+    showRunning(composer, isStreaming(), replies.has(chat.id));
+    resume.hidden = isStreaming() || !last || Boolean(last.finished);
+    showError(part("error"), errors.get(chat.id));
+    update(part("remark"), ...remarks());
+    keepAtEnd();
+  }
+
+  function remarks() {
+    return [
+      chat.deletedAt && "This chat was deleted in another browser tab. Writing in it restores it. ",
+      isStreaming() && !replies.has(chat.id) && "Another browser tab is receiving this reply.",
+    ].filter(Boolean);
+  }
+
+  function keepAtEnd() {
+    if (followsEnd) log.scrollTop = log.scrollHeight;
+  }
+
+  function mayAsk() {
+    draw();
+    return !isStreaming() && settings.reportValidity();
   }
 
   onSubmit(composer, () => {
-    if (activity.busy || !message.value.trim() || !settings.reportValidity()) return;
-    catchUp();
-    chat.turns.push(
-      { id: store.newId(), role: "user", content: message.value.trim() },
-      { id: store.newId(), role: "assistant", content: "", reasoning: "", finished: false },
-    );
+    if (!message.value.trim() || !mayAsk()) return;
+    const at = Math.max(Date.now(), (chat.turns.at(-1)?.at ?? 0) + 1);
+    const turn = { at, role: "user", content: message.value.trim() };
+    store.put(chat.id, `turn ${newId()}`, turn);
     message.value = "";
-    message.focus();
-    fillLastReply();
+    draft.save();
+    answer([...chat.turns, turn]);
   });
   message.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
     composer.requestSubmit();
   });
-  resume.addEventListener("click", () => {
-    if (!settings.reportValidity()) return;
-    message.focus();
-    fillLastReply();
+  panel.addEventListener("input", ({ target }) => {
+    store.markUsed(chat.id);
+    if (target === message) draft.save();
+    else store.put(chat.id, `setting ${target.name}`, target.value);
+    if (target.name === "system") store.put(chat.id, "hasOwnPrompt", true);
+    draw();
   });
-  part("new").addEventListener("click", () => open(newChat()));
-  addEventListener("pagehide", () => storeReply?.());
-  store.onChangeElsewhere(catchUp);
-  open(store.storedChat(sessionStorage.getItem(OPEN_CHAT)) ?? newChat());
+  resume.addEventListener("click", () => mayAsk() && !resume.hidden && answer(chat.turns));
+  stop.addEventListener("click", () => replies.get(chat.id)?.stop());
+  onEscape(panel, () => replies.get(chat.id)?.stop());
+  part("new").addEventListener("click", () => {
+    if (chat.title) openNew();
+    message.focus();
+  });
+  log.addEventListener("scroll", () => {
+    followsEnd = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_END_PX;
+  });
+  new ResizeObserver(keepAtEnd).observe(log);
+  onChangeElsewhere(() => {
+    draw();
+    if (!draft.isTaken(chat)) return;
+    store.markUsed(chat.id);
+    draft.save();
+  });
+  store.eraseExpired();
 
-  let hasModels = false;
-  function onPlan() {
-    if (!hasModels && !document.body.dataset.model) selectModel();
-    hasModels = true;
-  }
-  return { call, onPlan };
+  return {
+    call,
+    onPlan: draw, // also ends the wait for a browser tab that has crashed
+    onKey: () => errors.clear(),
+    onClient: () => open(String(session.get(openChatName()) ?? newId())),
+    onShow: () =>
+      document.activeElement === document.body && message.focus({ preventScroll: true }),
+    hasStored: () => store.chats().some((each) => each.title),
+  };
 }
 
-/** Adds the stream's text to `reply`, and calls `onChange` after each frame. */
-async function receive(frames, maxTokens, reply, onChange) {
-  const startedMs = performance.now();
-  let firstMs = null;
-  for await (const { choices, usage } of frames) {
-    const { delta = {}, finish_reason: finishReason } = choices[0] ?? {};
-    reply.content += delta.content ?? "";
-    reply.reasoning += delta.reasoning_content ?? "";
-    reply.finished ||= finishReason === "stop";
-    if (firstMs === null && (delta.content || delta.reasoning_content)) {
-      firstMs = performance.now();
-      reply.timing = `First token in ${duration(firstMs - startedMs)}`;
-    }
-    if (usage && firstMs !== null) {
-      const rate = (1000 * usage.completion_tokens) / (performance.now() - startedMs);
-      reply.timing += ` · ${usage.completion_tokens} tokens · ${rate.toFixed(1)} tokens/s`;
-      if (!reply.finished) {
-        const isAsked = usage.completion_tokens === maxTokens;
-        const limit = isAsked ? "“Max tokens”" : "the model's limit of context or output";
-        reply.timing += ` · Stopped at ${limit}`;
-      }
-    }
-    onChange();
-  }
-}
-
-function turnNode({ role }) {
+function turnNode() {
   const summary = element("summary", "", "Reasoning");
   const reasoning = element("details", "muted", summary, element("p", "reasoning text"));
-  const [content, timing] = [element("div", "content"), element("p", "timing muted")];
-  return element("div", `turn ${role}`, reasoning, content, timing);
+  return element("div", "", reasoning, element("div", "content"), element("p", "timing muted"));
 }
 
+const drawnTurns = new WeakMap(); // by element
+
 function fillTurn(node, turn) {
-  node.querySelector("details").hidden = !turn.reasoning;
+  const drawn = drawnTurns.get(node);
+  if (["role", "content", "reasoning", "timing"].every((key) => drawn?.[key] === turn[key])) return;
+  drawnTurns.set(node, turn);
   const part = (name) => node.querySelector(`.${name}`);
-  update(part("reasoning"), turn.reasoning ?? "");
+  node.className = `turn ${turn.role}`;
+  node.querySelector("details").hidden = !turn.reasoning;
+  update(part("reasoning"), turn.reasoning);
   update(part("content"), ...(turn.role === "user" ? [turn.content] : markdown(turn.content)));
-  update(part("timing"), turn.timing ?? "");
+  update(part("timing"), turn.timing);
 }

@@ -22,21 +22,14 @@ export function update(parent, ...children) {
   }
 }
 
-/** A text with a bar for its score, which is at most 1. Notes that are false are left out. */
-export function scoreRow(text, score, notes) {
-  const meter = element("span", "share blue");
-  meter.style.width = `${100 * Math.max(0, score)}%`;
-  return element(
-    "li",
-    "",
-    element("p", "text", text),
-    element("b", "score", score.toFixed(4)),
-    element("div", "bar", meter),
-    element("small", "muted", notes.filter(Boolean).join(" · ")),
-  );
-}
-
 export const linesOf = (field) => field.value.split("\n").filter((line) => line.trim());
+
+/** Throws if a field is blank, or has more lines of text than its `data-max-lines`. */
+export function checkText(field, label) {
+  const [count, { maxLines }] = [linesOf(field).length, field.dataset];
+  if (count === 0) throw new Error(`“${label}” is blank. Type some text into it.`);
+  if (count > maxLines) throw new Error(`“${label}” has ${count} lines. Keep at most ${maxLines}.`);
+}
 
 /** The children of a <dl>, from an object of labels and values. */
 export function figures(values) {
@@ -63,10 +56,25 @@ export function onSubmit(form, handle) {
   });
 }
 
+export function onEscape(panel, handle) {
+  panel.addEventListener(
+    "keydown",
+    ({ key, isComposing }) => key === "Escape" && !isComposing && handle(),
+  );
+}
+
 /** An error that is about the API key is marked, and goes when the key changes. */
 export function showError(line, error) {
-  line.textContent = error.message;
-  line.classList.toggle("about-key", error.cause === "key");
+  update(line, ...(error ? [error.message] : []));
+  line.classList.toggle("about-key", error?.cause === "key");
+}
+
+export function showRunning(form, isBusy, canStop = isBusy) {
+  const { run, stop } = form.elements;
+  run.ariaDisabled = String(isBusy); // `disabled` would drop the keyboard's focus
+  if (!stop) return;
+  if (!canStop && document.activeElement === stop) run.focus();
+  stop.hidden = !canStop;
 }
 
 /** Runs a panel's requests one at a time, and owns its Stop button and its error line. */
@@ -75,9 +83,9 @@ export class Activity {
 
   constructor(panel, form) {
     this.error = panel.querySelector(".error");
-    this.buttons = form.elements;
-    this.buttons.stop?.addEventListener("click", () => this.stop());
-    panel.addEventListener("keydown", (event) => event.key === "Escape" && this.stop());
+    this.form = form;
+    form.elements.stop?.addEventListener("click", () => this.stop());
+    onEscape(panel, () => this.stop());
   }
 
   get busy() {
@@ -103,10 +111,6 @@ export class Activity {
 
   #show(controller) {
     this.#controller = controller;
-    const { run, stop } = this.buttons;
-    run.ariaDisabled = String(this.busy); // `disabled` would drop the keyboard's focus
-    if (!stop) return;
-    if (document.activeElement === stop) run.focus();
-    stop.hidden = !this.busy;
+    showRunning(this.form, this.busy);
   }
 }

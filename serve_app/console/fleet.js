@@ -57,7 +57,13 @@ export function mount(panel) {
     }
   }
 
-  return { call: () => PLAN, onPlan, onLost };
+  function onClient() {
+    trends.clear();
+    for (const name of ["summary", "devices", "models", "scalings"]) part(name).replaceChildren();
+    part("dashboard").removeAttribute("href");
+  }
+
+  return { call: () => PLAN, onPlan, onLost, onClient };
 }
 
 /** The other models that take turns with this one in the same memory. */

@@ -1,33 +1,37 @@
 // The frame around the tabs: which one shows, the API key, copy as curl, and polling /plan.
-// A tab is `mount(panel)`, which returns `{call}` and, if it needs them, `onPlan`, `onLost`
-// and `onHide`.
+// A tab is `mount(panel, pageModel)`, which returns `{call}` and, if it needs them, `onPlan`,
+// `onLost`, `onShow`, `onHide`, `onKey`, `onClient` and `hasStored`.
 
-import { apiKey, asCurl, send, setApiKey } from "./api.js";
+import { ROOT, apiKey, asCurl, modelPath, send, setApiKey } from "./api.js";
 import * as arena from "./arena.js";
 import * as chat from "./chat.js";
-import { onSubmit, update } from "./dom.js";
+import { setClient } from "./client.js";
+import { onSubmit, showError, update } from "./dom.js";
 import * as fleet from "./fleet.js";
 import * as generate from "./generate.js";
 import * as rerank from "./rerank.js";
 import * as similarity from "./similarity.js";
+import { hasUnsaved } from "./storage.js";
 
 const POLL_MS = 1500;
 const POLL_TIMEOUT_MS = 15000;
 const COPIED_MS = 1500;
 
 const byId = (id) => document.getElementById(id);
+// The NAME of /models/NAME/index, which may be an alias.
+const pageModel = decodeURIComponent(
+  location.pathname.slice(ROOT.pathname.length).split("/")[1] ?? "",
+);
 const modules = { fleet, chat, rerank, similarity, generate, arena };
 const tabs = Object.entries(modules).map(([id, module]) => ({
   id,
   button: byId(`tab-${id}`),
   panel: byId(id),
   kind: byId(id).dataset.kind,
-  ...module.mount(byId(id)),
+  ...module.mount(byId(id), pageModel),
 }));
-const ownModel = document.body.dataset.model; // of /models/{name}/index
 let current = null;
-let plan = null;
-let kinds = {}; // of every model, also of those that could not be planned
+let plan = null; // with `kinds` and `ownModel`; null until the fleet lets us in
 let polls = 0;
 
 function namesOf(kind) {
@@ -35,7 +39,7 @@ function namesOf(kind) {
 }
 
 function tabInUrl() {
-  const ownKind = kinds[ownModel];
+  const ownKind = plan?.kinds[plan.ownModel.name];
   const named = tabs.find((tab) => `#${tab.id}` === location.hash);
   return named ?? tabs.find((tab) => ownKind && tab.kind === ownKind) ?? tabs[0];
 }
@@ -44,18 +48,31 @@ function show() {
   const shown = tabInUrl();
   if (shown !== current) current?.onHide?.();
   current = shown;
-  const usable = plan !== null && (!shown.kind || namesOf(shown.kind).length > 0);
+  const hasModel = plan !== null && (!shown.kind || namesOf(shown.kind).length > 0);
+  const isVisible = hasModel || (plan !== null && shown.hasStored?.());
+  const appears = isVisible && shown.panel.hidden;
   for (const tab of tabs) {
     tab.button.ariaSelected = String(tab === shown);
     tab.button.tabIndex = tab === shown ? 0 : -1;
-    tab.panel.hidden = tab !== shown || !usable;
+    tab.panel.hidden = tab !== shown || !isVisible;
   }
-  byId("absent").hidden = usable || plan === null;
-  if (plan === null) return;
-  const failed = Object.keys(plan.failed).filter((name) => kinds[name] === shown.kind);
-  const causes = failed.map((name) => `“${name}” could not be loaded: ${plan.failed[name]}`);
-  update(byId("absent"), causes.join(" ") || `This fleet has no model of the kind “${shown.kind}”.`);
-  update(byId("notice"), ...(usable ? noticesFor(shown) : []));
+  update(byId("absent"), ...(plan === null || hasModel ? [] : [whyNoModel(shown.kind)]));
+  update(byId("notice"), ...(hasModel ? [...ownModelNotices(), ...noticesFor(shown)] : []));
+  if (appears) shown.onShow?.();
+}
+
+const failureOf = (name) => `“${name}” could not be loaded: ${plan.failed[name]}`;
+
+function whyNoModel(kind) {
+  const failed = Object.keys(plan.failed).filter((name) => plan.kinds[name] === kind);
+  return failed.map(failureOf).join(" ") || `This fleet has no model of the kind “${kind}”.`;
+}
+
+/** Why the page's own model is not on offer. */
+function ownModelNotices() {
+  const { name, problem } = plan.ownModel;
+  if (problem) return [`${problem} `];
+  return name in plan.failed && !(name in plan.models) ? [`${failureOf(name)} `] : [];
 }
 
 /** Why a model that is selected in the tab may not answer at once. */
@@ -80,34 +97,49 @@ function choose(tab) {
   if (!tab.kind) poll();
 }
 
+/** `wanted` is the choice that a person made before. */
 function offerModels(select, names) {
   if (String([...select.options].map((option) => option.value)) === String(names)) return;
-  const chosen = select.value || ownModel;
+  const choices = [select.value, plan.ownModel.name, select.dataset.wanted];
+  const chosen = choices.find((name) => names.includes(name));
   select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
 }
 
 async function readPlan(signal) {
   const answer = await send(fleet.PLAN, signal);
+  // Only `/` has the kinds of models that could not be planned.
   const { models } = Object.keys(answer.failed).length ? await send({ path: "" }, signal) : answer;
-  kinds = Object.fromEntries(Object.entries(models).map(([name, { kind }]) => [name, kind]));
-  return answer;
+  const kinds = Object.fromEntries(Object.entries(models).map(([name, { kind }]) => [name, kind]));
+  if (!pageModel || pageModel in kinds) return { ...answer, kinds, ownModel: { name: pageModel } };
+  const ownModel = await send({ path: modelPath(pageModel, "") }, signal).catch((error) => ({
+    problem: error.message,
+  }));
+  return { ...answer, kinds, ownModel };
 }
 
 async function poll() {
   const turn = ++polls;
   const answer = await readPlan(AbortSignal.timeout(POLL_TIMEOUT_MS)).catch((error) => error);
   if (turn !== polls) return; // a later one has the later key
-  const problem = answer instanceof Error ? answer.message : "";
-  if (byId("connection").textContent !== problem) byId("connection").textContent = problem;
-  if (problem) return tabs.forEach((tab) => tab.onLost?.());
-  plan = answer;
-  for (const tab of tabs) {
+  const error = answer instanceof Error ? answer : null;
+  showError(byId("connection"), error);
+  if (error && error.cause !== "key") return tabs.forEach((tab) => tab.onLost?.());
+  plan = error ? null : answer;
+  if (setClient(plan === null ? undefined : (plan.client ?? null))) startAfresh();
+  for (const tab of plan === null ? [] : tabs) {
     for (const select of tab.panel.querySelectorAll("select.model")) {
       offerModels(select, namesOf(tab.kind));
     }
     tab.onPlan?.(plan);
   }
   show();
+}
+
+/** Nothing that the last client saw stays in the page. */
+function startAfresh() {
+  for (const node of document.querySelectorAll("section .error, select.model"))
+    node.replaceChildren();
+  for (const tab of tabs) tab.onClient?.();
 }
 
 async function keepPolling() {
@@ -146,7 +178,11 @@ addEventListener("change", ({ target }) => target.matches("select.model") && sho
 byId("key").addEventListener("input", (event) => {
   setApiKey(event.target.value.trim());
   for (const line of document.querySelectorAll(".about-key")) line.textContent = "";
+  for (const tab of tabs) tab.onKey?.();
 });
 onSubmit(byId("key-form"), poll);
+const showUnsaved = () => (byId("unsaved").hidden = !hasUnsaved());
+addEventListener("unsavedchange", showUnsaved);
+showUnsaved();
 show();
 keepPolling();

@@ -50,13 +50,24 @@ function nodeOf(token) {
 
 function list({ ordered, start, items }) {
   const rows = items.map((item) => element("li", "", ...nodesOf(item.tokens)));
-  return Object.assign(element(ordered ? "ol" : "ul", "", ...rows), ordered && { start });
+  if (!ordered) return element("ul", "", ...rows);
+  const node = Object.assign(element("ol", "", ...rows), { start });
+  node.style.paddingLeft = `${String(start + items.length - 1).length + 2}ch`; // for its numbers
+  return node;
 }
 
-function table({ header, rows }) {
+function table({ header, rows, raw }) {
+  // Markdown drops the cells that a row has beyond the header's.
+  const cellsIn = (line) =>
+    line
+      .trim()
+      .replace(/^\||\|$/g, "")
+      .split(/(?<!\\)\|/).length;
+  if (raw.split("\n").some((line) => cellsIn(line) > header.length)) return element("pre", "", raw);
   const row = (tag, cells) =>
     element("tr", "", ...cells.map((cell) => element(tag, "", ...nodesOf(cell.tokens))));
-  return element("table", "", row("th", header), ...rows.map((cells) => row("td", cells)));
+  const node = element("table", "", row("th", header), ...rows.map((cells) => row("td", cells)));
+  return element("div", "wide", node);
 }
 
 function link({ type, href, tokens, text, raw }) {

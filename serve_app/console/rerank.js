@@ -1,42 +1,39 @@
 // The Rerank tab, on /rerank.
 
 import { modelPath, send } from "./api.js";
-import { Activity, duration, linesOf, onSubmit, scoreRow } from "./dom.js";
+import { checkText, linesOf } from "./dom.js";
+import { mountRanking } from "./ranking.js";
 
 export function mount(panel) {
-  const part = (name) => panel.querySelector(`.${name}`);
-  const form = panel.querySelector("form");
-  const activity = new Activity(panel, form);
+  const { query, documents, instruction } = panel.querySelector("form").elements;
 
   function call() {
-    const { query, documents, instruction } = form.elements;
     const body = {
       query: query.value,
       documents: linesOf(documents),
       ...(instruction.value && { instruction: instruction.value }),
       return_margin: true,
     };
-    return { path: modelPath(part("model").value, "rerank"), body };
+    return { path: modelPath(panel.querySelector(".model").value, "rerank"), body };
   }
 
-  async function rerank(signal) {
-    const [request, startedMs] = [call(), performance.now()];
-    part("results").replaceChildren();
-    part("timing").textContent = "";
+  async function rank(signal) {
+    checkText(query, "Query");
+    checkText(documents, "Documents");
+    const request = call();
     const { results } = await send(request, signal);
-    part("timing").textContent = duration(performance.now() - startedMs);
-    part("results").append(...results.map((each) => row(each, request.body.documents[each.index])));
+    return { rows: results.map((result) => row(result, request.body.documents[result.index])) };
   }
 
-  onSubmit(form, () => activity.busy || activity.run(rerank));
-  return { call };
+  return { call, onClient: mountRanking(panel, rank) };
 }
 
 function row(result, text) {
-  return scoreRow(text, result.score, [
+  const notes = [
     `Document ${result.index + 1}`,
     `margin ${result.margin.toFixed(2)}`,
     result.query_truncated && "the query was cut",
     result.document_truncated && "the document was cut",
-  ]);
+  ];
+  return { text, score: result.score, notes };
 }

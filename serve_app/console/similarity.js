@@ -1,36 +1,41 @@
 // The Similarity tab, on /v1/embeddings: ranks texts by the cosine of their vectors.
 
 import { send } from "./api.js";
-import { Activity, duration, linesOf, onSubmit, scoreRow } from "./dom.js";
+import { checkText, linesOf } from "./dom.js";
+import { mountRanking } from "./ranking.js";
 
 const dot = (a, b) => a.reduce((total, value, index) => total + value * b[index], 0);
 const cosine = (a, b) => dot(a, b) / (Math.sqrt(dot(a, a) * dot(b, b)) || 1);
 
 export function mount(panel) {
-  const part = (name) => panel.querySelector(`.${name}`);
-  const form = panel.querySelector("form");
-  const activity = new Activity(panel, form);
+  const { text, others } = panel.querySelector("form").elements;
 
   function call() {
-    const input = [form.elements.text.value, ...linesOf(form.elements.others)];
-    return { path: "v1/embeddings", body: { model: part("model").value, input } };
+    const body = {
+      model: panel.querySelector(".model").value,
+      input: [text.value, ...linesOf(others)],
+      truncate_prompt_tokens: -1,
+    };
+    return { path: "v1/embeddings", body };
   }
 
-  async function compare(signal) {
-    const [request, startedMs] = [call(), performance.now()];
-    part("results").replaceChildren();
-    part("timing").textContent = "";
-    const [first, ...others] = (await send(request, signal)).data;
-    const elapsed = duration(performance.now() - startedMs);
-    part("timing").textContent = `${first.embedding.length} dimensions · ${elapsed}`;
-    const ranked = others
-      .map(({ index, embedding }) => ({ index, score: cosine(first.embedding, embedding) }))
-      .sort((a, b) => b.score - a.score);
-    for (const { index, score } of ranked) {
-      part("results").append(scoreRow(request.body.input[index], score, [`Text ${index}`]));
-    }
+  async function rank(signal) {
+    checkText(text, "Text");
+    checkText(others, "Others");
+    const request = call();
+    const [first, ...rest] = (await send(request, signal)).data;
+    const rows = rest.map(({ index, embedding, truncated }) => ({
+      text: request.body.input[index],
+      score: cosine(first.embedding, embedding),
+      notes: [
+        `Text ${index}`,
+        first.truncated && "“Text” was cut to the model's limit",
+        truncated && "this line was cut to the model's limit",
+      ],
+    }));
+    const note = `${first.embedding.length} dimensions`;
+    return { rows: rows.sort((a, b) => b.score - a.score), note };
   }
 
-  onSubmit(form, () => activity.busy || activity.run(compare));
-  return { call };
+  return { call, onClient: mountRanking(panel, rank) };
 }

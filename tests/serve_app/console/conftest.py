@@ -32,11 +32,11 @@ def page(browser, fleet):
         viewport={"width": 1200, "height": 720},
         permissions=["clipboard-read", "clipboard-write"],
     )
-    page, faults = context.new_page(), []
-    page.set_default_timeout(60_000)
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
-    page.on("request", lambda sent: sent.url.startswith(fleet.url) or faults.append(sent.url))
-    yield page
+    faults = []
+    context.set_default_timeout(60_000)
+    context.on("weberror", lambda error: faults.append(error.error))
+    context.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
+    context.on("request", lambda sent: sent.url.startswith(fleet.url) or faults.append(sent.url))
+    yield context.new_page()
     context.close()
     assert not faults

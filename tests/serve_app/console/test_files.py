@@ -12,7 +12,7 @@ from serve_app.ingress import build_api
 
 @pytest.fixture(params=["", "/llm"])
 def client(request, monkeypatch):
-    monkeypatch.setenv(DEFAULT_KEYS_ENV, "secret")
+    monkeypatch.setenv(DEFAULT_KEYS_ENV, "sk-4f1d9c0b7a")
     api = build_api(FleetConfig(models={"chat": {"kind": "chat", "source": "org/model"}}))
     return TestClient(api, f"http://127.0.0.1{request.param}/", root_path=request.param)
 
@@ -46,3 +46,9 @@ def test_every_file_that_the_page_needs_is_served(client):
 @pytest.mark.parametrize("name", ["missing.js", "index.html", "..%2Fingress.py"])
 def test_no_other_file_is_served(client, name):
     assert client.get(f"/console/{name}").status_code == 404
+
+
+def test_without_a_key_every_name_has_the_same_page(client):
+    known, unknown = (client.get(f"/models/{name}/index") for name in ("chat", "nobody"))
+    assert (known.status_code, known.text) == (unknown.status_code, unknown.text)
+    assert "<title>Fleetserve</title>" in known.raise_for_status().text

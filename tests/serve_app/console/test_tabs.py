@@ -3,7 +3,6 @@
 An answer is replaced only where this fleet cannot give it: reasoning, GPUs, failures.
 """
 
-import json
 import random
 import re
 
@@ -13,42 +12,25 @@ from playwright.sync_api import expect
 from examples.sumobot.arena import Bout
 from examples.sumobot.evaluate import TABLE
 from examples.sumobot.policy import at_random, scripted
+from tests.serve_app.console.steps import (
+    COMPLETIONS,
+    answer_with,
+    chunk,
+    download_chats,
+    figure,
+    press,
+    say,
+)
 from tests.support.fleet import wait_for
 
 pytestmark = pytest.mark.slow
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"><b>bold</b>"
-COMPLETIONS = "**/v1/chat/completions"
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def say(page, text):
-    """Returns the body of the request."""
-    page.get_by_label("Message").fill(text)
-    with page.expect_request(COMPLETIONS) as sent:
-        page.keyboard.press("Enter")
-    return sent.value.post_data_json
-
-
-def answer_with(page, pattern, *frames):
-    body = "".join(f"data: {f if f == '[DONE]' else json.dumps(f)}\n\n" for f in frames)
-    page.route(pattern, lambda route: route.fulfill(body=body))
-
-
-def chunk(finish_reason=None, **delta):
-    return {"choices": [{"delta": delta, "finish_reason": finish_reason}]}
 
 
 def stored_reply(page):
     """As the model wrote it, before it is rendered."""
-    return json.loads(page.evaluate("localStorage['fleetserve chats']"))[0]["turns"][-1]["content"]
-
-
-def figure(card, label):
-    return card.locator(f"dt:text-is('{label}') + dd")
+    return download_chats(page)[0]["messages"][-1]["content"]
 
 
 def test_fleet_shows_live_load(page, fleet):
@@ -254,3 +236,23 @@ def test_the_arena_has_the_simulators_rules(page, seed):
     }"""
     page.goto("/index")
     assert page.evaluate(replay, [bots, moves]) == [states, bout.winner, bout.steps]
+
+
+def test_rerank_and_similarity_cut_a_long_text_and_say_so(page):
+    page.goto("/index#similarity")
+    page.get_by_label("Others").fill("word " * 3000 + "\nA kitten naps.")
+    press(page, "Compare")
+    expect(page.locator("#similarity small")).to_have_text(
+        ["Text 2", "Text 1 · this line was cut to the model's limit"]
+    )
+    page.get_by_role("tab", name="Rerank").click()
+    page.get_by_label("Documents").fill("word " * 3000)
+    press(page, "Rerank")
+    expect(page.locator("#rerank small")).to_contain_text("the document was cut")
+
+
+def test_a_model_s_page_opens_by_an_alias_and_names_an_unknown_model(page):
+    page.goto("/models/text-embedding-3-small/index")
+    expect(page.locator("#similarity .model")).to_be_visible()
+    assert page.goto("/models/nobody/index").status == 404
+    expect(page.locator("#notice")).to_contain_text("unknown model 'nobody'")
