@@ -8,27 +8,27 @@ const PAGE = newId(); // not kept over a reload, since a duplicated tab gets the
 
 export class Draft {
   #chatId = null;
-  #source = PAGE; // the page whose draft is in the box
+  #shown = null; // the stored draft, `{page, text}`, that the box was filled from or saved as
 
   constructor(box) {
     this.box = box;
   }
 
   open({ id, drafts }) {
-    const own = session.get(`draft ${id}`);
-    [this.#chatId, this.#source] = [id, own?.page ?? [...drafts.keys()].at(-1) ?? PAGE];
-    this.box.value = own?.text ?? drafts.get(this.#source) ?? "";
+    const [own, latest] = [session.get(`draft ${id}`), [...drafts].at(-1)];
+    this.#chatId = id;
+    this.#shown = own ?? (latest && { page: latest[0], text: latest[1] });
+    this.box.value = this.#shown?.text ?? "";
     if (own) this.save();
   }
 
   save() {
-    write(this.#chatId, this.box.value, this.#source);
-    this.#source = PAGE;
+    this.#shown = write(this.#chatId, this.box.value, this.#shown);
   }
 
   /** Whether another tab has taken over or erased what this one still holds. */
   isTaken({ drafts }) {
-    return this.#source === PAGE && this.box.value !== "" && !drafts.has(PAGE);
+    return this.#shown?.page === PAGE && this.box.value !== "" && !drafts.has(PAGE);
   }
 
   /** Puts a message that got no reply back, before whatever was typed since. */
@@ -39,14 +39,23 @@ export class Draft {
       return this.save();
     }
     const own = session.get(`draft ${chatId}`);
-    write(chatId, joined(own?.text), own?.page ?? PAGE);
+    write(chatId, joined(own?.text), own);
   }
 }
 
-function write(chatId, text, replacedPage) {
+/** Another page's draft is `replaced` only if nothing has been added to it since. */
+function write(chatId, text, replaced) {
+  const own = { page: PAGE, text };
   if (text) {
-    session.set(`draft ${chatId}`, { page: PAGE, text });
+    session.set(`draft ${chatId}`, own);
     store.put(chatId, `draft ${PAGE}`, text);
-  } else session.remove(`draft ${chatId}`);
-  if (!text || replacedPage !== PAGE) store.remove(chatId, `draft ${replacedPage}`);
+  } else {
+    session.remove(`draft ${chatId}`);
+    store.remove(chatId, `draft ${PAGE}`);
+  }
+  const isOthers = replaced && replaced.page !== PAGE;
+  if (isOthers && store.chatWithId(chatId).drafts.get(replaced.page) === replaced.text) {
+    store.remove(chatId, `draft ${replaced.page}`);
+  }
+  return own;
 }

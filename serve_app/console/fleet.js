@@ -39,7 +39,9 @@ export function mount(panel) {
     part("dashboard").hidden = part("token").hidden = !/^https?:/.test(plan.dashboard_url);
     part("dashboard").href = `${plan.dashboard_url?.replace(/\/*(#.*)?$/, "")}/#/serve`;
     part("arrangement").hidden = Object.keys(plan.pools).length === 0;
-    update(part("devices"), ...gpuBars(plan, models), ...hostBars(plan, models));
+    const bars = "cpus" in plan ? [...gpuBars(plan, models), ...hostBars(plan, models)] : [];
+    update(part("devices"), ...bars);
+    for (const card of panel.querySelectorAll(".for-admins")) card.hidden = !("cpus" in plan);
     update(
       part("models"),
       ...models.map((model) => modelCard(model, plan.failed[model.name], sharers(model, models))),
@@ -124,16 +126,26 @@ function bar(label, shares, capacity, format, usage) {
   return element("div", "device", ...parts, element("span", "muted", usage));
 }
 
+/** A client that is no admin is told its own counts, and no rates. */
+function loadFigures({ kind, load }) {
+  if (load && !("running" in load)) {
+    return { "Your requests": load.requests, "In flight": load.in_flight, Errors: load.errors };
+  }
+  return {
+    Queue: load ? Math.max(0, load.in_flight - load.running) : "–",
+    "Tokens/s": load && GENERATING.includes(kind) ? Math.round(load.tokens_per_s) : "–",
+    "Requests/s": load ? load.requests_per_s.toFixed(1) : "–",
+    "Latency p50": duration(load?.latency_p50_ms),
+    "Latency p90": duration(load?.latency_p90_ms),
+  };
+}
+
 function modelCard(model, failure, sharers) {
   const load = model.load;
   const bounds = element("small", "muted", ` of ${model.min_replicas}–${model.max_replicas}`);
   const values = {
     Replicas: element("span", "", model.replicas, bounds),
-    Queue: load ? Math.max(0, load.in_flight - load.running) : "–",
-    "Tokens/s": load && GENERATING.includes(model.kind) ? Math.round(load.tokens_per_s) : "–",
-    "Requests/s": load ? load.requests_per_s.toFixed(1) : "–",
-    "Latency p50": duration(load?.latency_p50_ms),
-    "Latency p90": duration(load?.latency_p90_ms),
+    ...loadFigures(model),
     ...(model.sleep_after_s != null && {
       Awake: load ? Math.max(0, model.replicas - load.asleep) : "–",
       "Wakes in": duration(model.wake_s == null ? null : 1000 * model.wake_s),
@@ -144,7 +156,7 @@ function modelCard(model, failure, sharers) {
     `card ${model.colour}`,
     heading(model.name, statusOf(model)),
     element("p", "muted", `${model.kind} · ${model.backend} · ${model.share.device}`),
-    trendLine(model.trend),
+    load && !("requests_per_s" in load) ? "" : trendLine(model.trend),
     element("dl", "figures", ...figures(values)),
     element("p", "muted", sharers.length ? `Takes turns with ${sharers.join(", ")}` : ""),
     element("p", "error", failure ?? ""),

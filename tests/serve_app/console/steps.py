@@ -15,6 +15,11 @@ def press(page, name):
     button(page, name).click()
 
 
+def enter_key(page, key):
+    page.get_by_label("API key").fill(key)
+    page.get_by_label("API key").press("Enter")
+
+
 def box(page):
     return page.get_by_role("textbox", name="Message")
 

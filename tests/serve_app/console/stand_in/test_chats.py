@@ -193,6 +193,21 @@ def test_each_chat_and_each_tab_keeps_its_own_draft(page):
     expect(box(other)).to_have_value("Mine")
 
 
+def test_editing_an_old_copy_of_a_draft_does_not_replace_the_newer_one(page):
+    reply_with(page, "A")
+    converse(page, "one")
+    box(page).fill("Begun")
+    other = open_tab(page)
+    press(other, "one")
+    expect(box(other)).to_have_value("Begun")
+    box(page).fill("Begun and finished")
+    page.close()
+    other.wait_for_function("() => Object.values(localStorage).join().includes('finished')")
+    converse(other, "Something else")
+    other.reload()
+    expect(box(other)).to_have_value("Begun and finished")
+
+
 def test_a_system_prompt_with_no_message_yet_is_in_the_history(page):
     page.get_by_label("System prompt").fill("Be a pirate.")
     other = open_tab(page)

@@ -10,6 +10,7 @@ from tests.serve_app.console.steps import (
     box,
     converse,
     download_chats,
+    enter_key,
     expect_turns,
     open_tab,
     press,
@@ -43,12 +44,6 @@ def open_with(page, values):
     page.goto("/console/icon.svg")
     page.evaluate("values => { Object.assign(localStorage, values); }", values)
     page.goto("/index#chat")
-
-
-def enter_key(page, key):
-    page.get_by_label("API key").fill(key)
-    with page.expect_response("**/plan"):
-        page.get_by_label("API key").press("Enter")
 
 
 @pytest.mark.parametrize("old", [FORMAT_1, FORMAT_2], ids=["format 1", "format 2"])
