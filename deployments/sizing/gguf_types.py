@@ -1,7 +1,12 @@
-"""GGUF's names for the types of weights."""
+"""GGUF's names for the types of weights, and for LongRoPE's settings."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from deployments.specs import Dtype, ModelSpec
 
+LONG_FACTORS = "rope_factors_long.weight"
+ORIGINAL_LENGTH = "rope.scaling.original_context_length"
 GGUF_ALIASES = {
     "int8": "q8_0",
     "int4": "q4_0",
@@ -17,3 +22,11 @@ def gguf_type(spec: ModelSpec, dtype: Dtype) -> str:
     if spec.quantization is None and spec.dtype == "auto":
         wanted = spec.kind_gguf_type or wanted
     return GGUF_ALIASES.get(wanted, wanted)
+
+
+def longrope_length(metadata: Mapping[str, Any], tensors: Collection[str]) -> int | None:
+    """The longest sequence that takes LongRoPE's short factors. None for another model."""
+    if LONG_FACTORS not in tensors:
+        return None
+    prefix = metadata["general.architecture"]
+    return metadata.get(f"{prefix}.{ORIGINAL_LENGTH}") or metadata.get(f"{prefix}.context_length")

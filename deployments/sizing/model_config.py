@@ -49,6 +49,15 @@ def context_limit(config: Config) -> int:
     return limit
 
 
+def longrope_original_length(config: Config) -> int | None:
+    """The longest sequence that takes LongRoPE's short factors. None for another model."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type")) not in ("longrope", "su"):
+        return None
+    key = "original_max_position_embeddings"
+    return rope.get(key) or config.get(key) or context_limit(config)
+
+
 def layer_kinds(config: Config) -> list[str]:
     """The kind of each layer, if the config lists them."""
     keys = ("layer_types", "layers_block_type", "hybrid_override_pattern")

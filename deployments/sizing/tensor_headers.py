@@ -12,7 +12,8 @@ import struct
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import IO, Any
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -141,12 +142,35 @@ def parse_gguf(stream: IO[bytes]) -> Header:
     for _ in range(num_tensors):
         name = value(_GGUF_STRING)
         shape = [_scalar(stream, "Q") for _ in range(_scalar(stream, "I"))]
-        dtype = GGMLQuantizationType(_scalar(stream, "I"))
-        offset_bytes = _scalar(stream, "Q")
-        block_elements, block_bytes = GGML_QUANT_SIZES[dtype]
-        size_bytes = math.prod(shape) // block_elements * block_bytes
-        tensors[name] = TensorInfo(tuple(reversed(shape)), dtype.name, size_bytes, offset_bytes)
-    return Header(tensors, metadata)
+        type_id, offset_bytes = _scalar(stream, "I"), _scalar(stream, "Q")
+        dtype, size_bytes = f"TYPE_{type_id}", 0
+        if type_id in GGML_QUANT_SIZES:
+            block_elements, block_bytes = GGML_QUANT_SIZES[type_id]
+            dtype = GGMLQuantizationType(type_id).name
+            size_bytes = math.prod(shape) // block_elements * block_bytes
+        tensors[name] = TensorInfo(tuple(reversed(shape)), dtype, size_bytes, offset_bytes)
+    return Header(_with_sizes_from_offsets(tensors), metadata)
+
+
+def _with_sizes_from_offsets(tensors: dict[str, TensorInfo]) -> dict[str, TensorInfo]:
+    """For the types that llama.cpp has gained since the `gguf` package was released.
+
+    Such a tensor ends where the next begins. The last is as dense as others of its type.
+    """
+    ordered = sorted(tensors, key=lambda name: tensors[name].offset_bytes)
+    element_bytes: dict[str, float] = {}
+    sized = dict(tensors)
+    for name, following in zip_longest(ordered, ordered[1:]):
+        info = tensors[name]
+        if info.size_bytes or not info.elements:
+            continue
+        if following is not None:
+            size_bytes = tensors[following].offset_bytes - info.offset_bytes
+            element_bytes[info.dtype] = size_bytes / info.elements
+        sized[name] = replace(
+            info, size_bytes=round(info.elements * element_bytes.get(info.dtype, 2))
+        )
+    return sized
 
 
 class _Inert:

@@ -50,7 +50,7 @@ def shape(name):
         ("70b", {}, "several GPUs"),
         ("70b", {"quantization": "int4"}, None),
         ("alibi", {}, "one sequence at a time"),
-        ("longrope", {}, "one sequence at a time"),
+        ("longrope", {}, None),  # vLLM would give short prompts the long factors
         ("longrope", {"max_context": 4096}, "no CUDA graphs"),
         ("dynamic-rope", {}, "no CUDA graphs"),
         ("gemma3n", {}, "no CUDA graphs"),

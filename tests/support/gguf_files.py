@@ -80,26 +80,32 @@ def write_random(path, architecture, tokens=("<unk>", "<s>", "</s>", *BYTE_TOKEN
     for name, shape in shapes.items():
         values = rng.normal(len(shape) == 1, 0.1, shape)
         writer.add_tensor(f"{name}.weight", values.astype(np.float32))
+    write_all(writer)
+    return path
+
+
+def writer_like(reader, path, **options):
+    """A writer with the reader's metadata, and no tensors yet."""
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents(), **options)
+    for name, field in reader.fields.items():
+        if not name.startswith("GGUF.") and name != "general.architecture":
+            writer.add_key_value(name, field.contents(), *field.types)
+    return writer
+
+
+def write_all(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
 
 
 def split_in_parts(path, folder):
     """Writes the model in parts of 8 tensors, and returns the first."""
     reader = gguf.GGUFReader(path)
-    architecture = reader.fields["general.architecture"].contents()
     folder.mkdir()
-    writer = gguf.GGUFWriter(folder / "model.gguf", architecture, split_max_tensors=8)
-    for name, field in reader.fields.items():
-        if not name.startswith("GGUF.") and name != "general.architecture":
-            writer.add_key_value(name, field.contents(), *field.types)
+    writer = writer_like(reader, folder / "model.gguf", split_max_tensors=8)
     for tensor in reader.tensors:
         writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_all(writer)
     return min(folder.iterdir())

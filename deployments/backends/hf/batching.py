@@ -3,7 +3,12 @@
 The plan and the loader both ask here. At load, a trial has the last word.
 """
 
-from deployments.sizing.model_config import RECURRENT_LAYER, Config, layer_kinds
+from deployments.sizing.model_config import (
+    RECURRENT_LAYER,
+    Config,
+    layer_kinds,
+    longrope_original_length,
+)
 from deployments.sizing.transformers_catalog import modeling_source
 
 _STATE_INTERFACE = ".has_previous_state("
@@ -28,11 +33,8 @@ def config_obstacle(config: Config, max_context: int) -> str | None:
         return f"it has {', '.join(sorted(others))} layers"
     if config.get("alibi"):
         return "its attention has a position bias"
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if rope.get("rope_type", rope.get("type")) in ("longrope", "su"):
-        key = "original_max_position_embeddings"
-        if max_context > (rope.get(key) or config.get(key) or 0):
-            return "its rotary embedding changes with the length; a lower max_context avoids that"
+    if max_context > (longrope_original_length(config) or max_context):
+        return "its rotary embedding changes with the length; a lower max_context avoids that"
     return None
 
 

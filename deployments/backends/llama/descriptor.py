@@ -1,5 +1,6 @@
 """What the plan knows of llama.cpp."""
 
+import math
 from typing import get_args
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -44,7 +45,9 @@ class LlamaCpp(BackendDescriptor):
 
     def kv_bytes_per_token(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
         is_float32 = (shape.quant_method or gguf_type(spec, share.dtype)) == "f32"
-        return shape.kv_elements_per_token * (4 if is_float32 else 2)
+        # See `longrope`: sequences on either side of that length have a cache of their own.
+        caches = 2 if share.max_context > (shape.config.get("longrope_length") or math.inf) else 1
+        return caches * shape.kv_elements_per_token * (4 if is_float32 else 2)
 
     def activation_width(self, share: Share) -> int:
         return 4

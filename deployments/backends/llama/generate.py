@@ -6,7 +6,9 @@ then use one OpenMP team in turn, and neither's idle threads spin against the ot
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import llama_cpp
@@ -14,6 +16,7 @@ import numpy as np
 import torch
 
 from deployments.backends.llama.convert import cached_conversion
+from deployments.backends.llama.longrope import LongRopeRunner, read_longrope
 from deployments.backends.llama.model import (
     LlamaModel,
     free_with,
@@ -22,11 +25,11 @@ from deployments.backends.llama.model import (
     take_errors,
 )
 from deployments.backends.llama.tokenizer import LlamaTokenizer
-from deployments.engine.interfaces import STEP_TOKENS, Chunk, LoadedModel
+from deployments.engine.interfaces import STEP_TOKENS, Chunk, LoadedModel, Runner
 from deployments.engine.loop import BatchingEngine
 from deployments.errors import LoadError
 from deployments.model_info import TextInfo
-from deployments.shares import gguf_type
+from deployments.sizing.gguf_types import gguf_type
 from deployments.sources import Source
 from deployments.specs import Share, TextSpec
 
@@ -37,6 +40,7 @@ _LEAST_CHEAP_CONTEXT = 256  # a tiny model's step is mostly overhead
 _CACHE_SLOTS = 32  # beyond max_concurrency, for prefixes that no request is using
 _PROMPT_TOKENS = 16  # a chunk of this many is worth a pass over the weights of its own
 _SHARED_PASS_CELLS = 768  # up to this many, attending to other sequences' cells costs less
+_POOL_MULTIPLE = 256  # llama.cpp rounds a context up to this
 _ONE_THREAD_PARAMETERS = 2_000_000  # below this, a second thread only spins
 
 
@@ -47,14 +51,12 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
     names = source.weight_files(source.list_files())
     if names[0].endswith(".gguf"):
         folder = source.fetch()
-        path = folder / names[0]  # llama.cpp finds the other parts of a split model beside it
-        rehearse(*(folder / name for name in names))
+        paths = [folder / name for name in names]
+        rehearse(*paths)
     else:
-        path = cached_conversion(source, gguf_type(spec, share.dtype))
-    model = LlamaModel(path, share.device)
-    if not share.threads and llama_cpp.llama_model_n_params(model.handle) < _ONE_THREAD_PARAMETERS:
-        torch.set_num_threads(1)
-    runner, tokenizer = LlamaRunner(model, share), LlamaTokenizer(model)
+        paths = [cached_conversion(source, gguf_type(spec, share.dtype))]
+    model, runner = open_model(paths, share)
+    tokenizer = LlamaTokenizer(model)
     info = TextInfo(
         model_path=source.public_name(spec.source),
         n_layer=llama_cpp.llama_model_n_layer(model.handle),
@@ -69,6 +71,25 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
     limits = _cpu_draft_limits(model) if share.device == "cpu" else {}
     engine = BatchingEngine(runner, tokenizer, share, **limits)
     return LoadedModel(engine, tokenizer, model.vocab_size, info)
+
+
+def open_model(paths: Sequence[Path], share: Share) -> tuple[LlamaModel, Runner]:
+    """`paths` is a file, or the parts of a split one."""
+    pool_tokens = -(-_pool_tokens(share) // _POOL_MULTIPLE) * _POOL_MULTIPLE
+    short_tokens, overrides = read_longrope(paths, pool_tokens)
+    model = LlamaModel(paths[0], share.device, overrides=overrides)
+    if not share.threads and llama_cpp.llama_model_n_params(model.handle) < _ONE_THREAD_PARAMETERS:
+        torch.set_num_threads(1)
+    runner = LlamaRunner(model, share)
+    if not short_tokens or share.max_context <= short_tokens:
+        return model, runner
+    long = LlamaRunner(model, replace(share, kv_tokens=pool_tokens + _POOL_MULTIPLE))
+    return model, LongRopeRunner(runner, long, short_tokens, STEP_TOKENS[share.device])
+
+
+def _pool_tokens(share: Share) -> int:
+    """llama.cpp cuts a step to the size of its context."""
+    return max(share.kv_tokens, STEP_TOKENS[share.device] + share.max_concurrency)
 
 
 def _cpu_draft_limits(model: LlamaModel) -> dict[str, int]:
@@ -105,7 +126,7 @@ class LlamaRunner:
     def forward(self, chunks: Sequence[Chunk]) -> torch.Tensor:
         rewound = [chunk for chunk in chunks if chunk.start != len(self._tokens[chunk.slot])]
         for chunk in rewound:
-            self._truncate(chunk.slot, chunk.start)
+            self.truncate(chunk.slot, chunk.start)
         for chunk in rewound:  # only now is there sure to be room
             self._restore_window(chunk.slot)
         if (count := sum(len(chunk.tokens) for chunk in chunks)) > self._step_tokens:
@@ -128,9 +149,9 @@ class LlamaRunner:
         self._restore_window(target)
 
     def free(self, slot: int) -> None:
-        self._truncate(slot, 0)
+        self.truncate(slot, 0)
 
-    def _truncate(self, slot: int, length: int) -> None:
+    def truncate(self, slot: int, length: int) -> None:
         if length > len(self._tokens[slot]):
             raise ValueError(f"position {length} is past the end of slot {slot}")
         if not llama_cpp.llama_memory_seq_rm(self._memory, slot, length or -1, -1):
@@ -201,7 +222,7 @@ def _create_context(model: LlamaModel, share: Share, slots: int) -> Any:
     params.n_batch = STEP_TOKENS[share.device] + share.max_concurrency
     # On a CPU llama.cpp splits no pass further, since each reads all the weights from memory.
     params.n_ubatch = _GPU_PASS_TOKENS if on_gpu else params.n_batch
-    params.n_ctx = max(share.kv_tokens, params.n_batch)  # llama.cpp cuts n_batch to n_ctx
+    params.n_ctx = _pool_tokens(share)
     params.n_threads = params.n_threads_batch = share.threads or torch.get_num_threads()
     params.kv_unified = True  # or the cache is split by sequence, and a partial fork aborts
     params.swa_full = True  # or sliding-window layers get less than the KV budget

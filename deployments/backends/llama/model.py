@@ -6,7 +6,7 @@ import subprocess
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +78,14 @@ def _rehearse(path: Path) -> None:
 class LlamaModel:
     """The weights, vocabulary and metadata of one file."""
 
-    def __init__(self, path: Path, device: Device, vocabulary_only: bool = False) -> None:
+    def __init__(
+        self,
+        path: Path,
+        device: Device,
+        vocabulary_only: bool = False,
+        overrides: Mapping[str, int] | None = None,
+    ) -> None:
+        """`overrides` replace integers of the file's metadata."""
         llama_cpp.llama_log_set(_keep_errors, ctypes.c_void_p())
         llama_cpp.llama_backend_init()
         params = llama_cpp.llama_model_default_params()
@@ -88,6 +95,13 @@ class LlamaModel:
             # A CUDA build would otherwise take memory on a GPU that the plan gave to others.
             self._no_devices = (ctypes.c_void_p * 1)()
             params.devices = ctypes.addressof(self._no_devices)
+        if overrides:
+            # An entry with an empty key ends the list.
+            self._overrides = (llama_cpp.llama_model_kv_override * (len(overrides) + 1))()
+            for entry, (key, value) in zip(self._overrides, overrides.items(), strict=False):
+                entry.tag, entry.key = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT, key.encode()
+                entry.value.val_i64 = value
+            params.kv_overrides = self._overrides
         _errors.clear()
         self.path = path
         self.handle: Any = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)

@@ -1,10 +1,14 @@
 """How a step is cut into passes, and what loading and closing a GGUF model leave behind."""
 
+import ctypes
 import gc
 import sys
 from contextlib import closing
 from pathlib import Path
 
+import gguf
+import llama_cpp
+import numpy as np
 import pytest
 import torch
 
@@ -13,6 +17,7 @@ from deployments.engine.interfaces import Chunk, Job
 from deployments.loading import load_model
 from deployments.protocol import Sampling, merge
 from deployments.shares import standalone_share
+from deployments.sizing.model_shape import read_shape
 from deployments.specs import ChatSpec, GptSpec
 from tests.deployments.kernels.cpu.test_kernels import needs_kernels
 from tests.support.gguf_files import (
@@ -20,7 +25,9 @@ from tests.support.gguf_files import (
     open_runner,
     save_model,
     split_in_parts,
+    write_all,
     write_random,
+    writer_like,
 )
 from tests.support.models import cpu_share, plain_logits
 from tests.support.runner_suite import random_tokens
@@ -94,3 +101,34 @@ def test_closing_frees_the_weights(tmp_path):
     del loaded
     gc.collect()
     assert str(path) not in Path("/proc/self/maps").read_text()
+
+
+def test_a_type_that_llama_cpp_has_and_the_gguf_package_lacks(tmp_path, monkeypatch):
+    ggml = ctypes.CDLL(str(next(Path(llama_cpp.__file__).parent.glob("lib/libggml-base.*"))))
+    kind = llama_cpp.GGML_TYPE_Q2_0
+    block = ggml.ggml_blck_size(kind), ggml.ggml_type_size(kind)
+    plain = save_model(tmp_path / "plain", hidden_size=128)
+    reader, path = gguf.GGUFReader(converted(tmp_path / "plain")), tmp_path / "model.gguf"
+    writer = writer_like(reader, path)
+    stored_bytes = 0
+    for tensor in reader.tensors:
+        data, raw_type = np.array(tensor.data), None
+        if tensor.name.endswith("ffn_down.weight"):
+            codes = np.empty((len(data), data.shape[1] // block[0] * block[1]), np.uint8)
+            count = ctypes.c_int64(data.size)
+            ggml.quantize_row_q2_0_ref(data.ctypes, codes.ctypes, count)
+            ggml.dequantize_row_q2_0(codes.ctypes, data.ctypes, count)
+            layer = plain.model.layers[int(tensor.name.split(".")[1])]
+            layer.mlp.down_proj.weight.data = torch.from_numpy(data)
+            data, raw_type = codes, kind
+        with monkeypatch.context() as patch:  # only the writer learns of the type
+            patch.setitem(gguf.GGML_QUANT_SIZES, kind, block)
+            writer.add_tensor(tensor.name, data, raw_dtype=raw_type)
+        stored_bytes += data.nbytes
+    write_all(writer)
+
+    chat, text = ChatSpec(source=str(path)), random_tokens(0, 12)
+    assert read_shape(chat).stored_bytes == stored_bytes
+    _, runner = generate.open_model([path], standalone_share(chat, "cpu"))
+    logits, expected = runner.forward([Chunk(0, 0, text, 12)]), plain_logits(plain, text)
+    assert (logits - expected).norm() / expected.norm() < 0.03  # its activations have 8 bits
