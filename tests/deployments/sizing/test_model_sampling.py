@@ -1,10 +1,19 @@
 import json
+import re
 
 import gguf
 import pytest
+from transformers import GenerationConfig
 
 from deployments import LLM
-from deployments.sizing.model_sampling import model_sampling
+from deployments.errors import LoadError
+from deployments.sizing.model_sampling import (
+    NOT_APPLIED,
+    ModelDefaults,
+    model_defaults,
+    model_sampling,
+)
+from deployments.specs import SamplingDefaults
 from tests.support.gguf_files import save_model
 from tests.support.planning import CONFIGS, spec, write_model
 
@@ -54,3 +63,47 @@ def test_a_gguf_files_own_keys(tmp_path):
     writer.write_kv_data_to_file()
     writer.close()
     assert model_sampling(spec(tmp_path)) == {"top_k": 20, "top_p": 0.95, "temperature": 0.7}
+
+
+@pytest.mark.parametrize("kind", ["chat", "gpt"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"num_beams": 4},
+        {"no_repeat_ngram_size": 3},
+        {"typical_p": 0.9},
+        {"bad_words_ids": [[5], [6, 7]]},
+        {"sequence_bias": [[[6, 7], 2.0]]},
+        {"suppress_tokens": "all"},
+    ],
+)
+def test_a_setting_that_the_engine_lacks_is_refused(tmp_path, kind, content):
+    cause = rf"generation_config\.json in .* sets {next(iter(content))} to .* remove the key"
+    with pytest.raises(LoadError, match=cause):
+        model_defaults(spec(with_generation_config(tmp_path, content), kind))
+
+
+def test_transformers_own_defaults_and_unknown_keys_say_nothing(tmp_path):
+    old = GenerationConfig._get_default_generation_params() | {"chat_format": "chatml"}
+    folder = write_model(tmp_path / "m", CONFIGS["135m"] | old | {"repetition_penalty": 1.2})
+    assert model_defaults(spec(folder)) == ModelDefaults({"repetition_penalty": 1.2})
+
+
+def test_an_openllm_exports_settings_stay_ignored(tmp_path):
+    folder = write_model(tmp_path / "m", {"block_size": 64, "n_embd": 8})
+    (folder / "generation_config.json").write_text('{"eos_token_id": 1, "num_beams": 2}')
+    assert model_defaults(spec(folder, "gpt")) == ModelDefaults()
+
+
+def test_every_key_of_the_installed_transformers_is_applied_refused_or_harmless():
+    applied = {"do_sample", "eos_token_id", "stop_strings", "min_new_tokens", "suppress_tokens"}
+    applied |= {"bad_words_ids", "sequence_bias", *SamplingDefaults.model_fields}
+    harmless = re.compile(
+        r"max_(length|new_tokens|time)|forced_eos_token_id|num_return_sequences"  # the request's
+        r"|early_stopping|length_penalty|diversity_penalty|num_beam_groups|low_memory"  # of beams
+        r"|.*(cache|compile|batching|chunk|assistant|lookup|matching|lookbehind|speculation).*"
+        r"|use_mtp|output_.*|return_dict_in_generate|renormalize_logits|remove_invalid_values"
+        r"|(pad|bos|decoder_start)_token_id|transformers_version|_.*"
+    )
+    others = vars(GenerationConfig()).keys() - applied - NOT_APPLIED.keys()
+    assert [key for key in others if not harmless.fullmatch(key)] == []
