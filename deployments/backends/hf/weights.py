@@ -8,14 +8,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from deployments.adapters import ADAPTER_FOLDER
+from deployments.adapters import ADAPTER_FOLDER, with_adapter_apart
 from deployments.backends.hf.descriptor import EXPANDED_TYPES, missing_libraries
 from deployments.backends.hf.multi_gpu import quantize_across
+from deployments.backends.hf.quantized import (
+    FP8_METHODS,
+    TENSOR_SCALES,
+    check_method,
+    check_quantization,
+    check_whole_blocks,
+    quantization_of,
+)
+from deployments.backends.hf.tensor_check import check_headers, check_report
 from deployments.backends.hf.text_only import as_causal_lm, text_only_class
 from deployments.errors import LoadError
 from deployments.sizing.backend_descriptor import CHECKPOINT_TYPES
+from deployments.sizing.stored_tensors import StoredTensors
+from deployments.sources import Source
 from deployments.specs import BaseSpec, Share
 from deployments.torch_runtime.quantization import quantize
 
@@ -25,7 +36,7 @@ _ERROR_CHARACTERS = 300
 
 
 def load_pretrained(auto_class: Any, folder: Path, spec: BaseSpec, share: Share) -> Any:
-    """The model in eval mode. A checkpoint that lacks weights is refused, not filled at random.
+    """The model in eval mode. A checkpoint is refused unless its tensors are just the model's.
 
     A PEFT adapter is merged, and a multimodal text generator comes without its towers. The model
     has `is_quantized`, and in `parameter_count` its size before `quantize`.
@@ -50,11 +61,42 @@ def load_pretrained(auto_class: Any, folder: Path, spec: BaseSpec, share: Share)
     return model
 
 
+def check_pretrained(auto_class: Any, folder: Path, spec: BaseSpec) -> None:
+    """Raises what `load_pretrained` would of a float checkpoint's tensors, without reading them."""
+    with _explaining_errors(spec):
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
+        stored = _read_headers(folder, spec)
+        quantization = quantization_of(config)
+        check_method(quantization, stored)
+        check_quantization(quantization, stored)
+        if not (spec.trust_remote_code or quantization):
+            check_headers(auto_class, config, stored)
+
+
+def _read_headers(folder: Path, spec: BaseSpec) -> StoredTensors:
+    """Of the weight file that `source` names, or else of the folder's own."""
+    named = Path(spec.source).name
+    try:
+        return StoredTensors.read(
+            Source(folder, file=named if (folder / named).is_file() else None)
+        )
+    except LoadError as error:
+        raise LoadError(f"transformers cannot load {spec.source}: {error}") from error
+
+
 def _read_model(
     auto_class: Any, folder: Path, config: Any, spec: BaseSpec, share: Share, device_map: str
 ) -> PreTrainedModel:
     dtype = getattr(torch, share.dtype)
-    quantization = getattr(config, "quantization_config", None) or {}
+    folder, quantization = with_adapter_apart(folder), quantization_of(config)
+    stored = _read_headers(folder, spec)
+    check_method(quantization, stored)
+    check_quantization(quantization, stored)
+    options = _choose_files(stored, config)
+    if quantization.get("quant_method") in FP8_METHODS:
+        check_whole_blocks(quantization, stored)
+        if not any(name.endswith("_scale_inv") for name in stored.infos):
+            options["key_mapping"] = TENSOR_SCALES
     if expands := quantization.get("quant_method") in EXPANDED_TYPES:
         quantization["dequantize"] = True
     adapter = folder / ADAPTER_FOLDER
@@ -65,24 +107,38 @@ def _read_model(
 
         if text_only and not is_for_multimodal_class(adapter):
             text_only = None
+    if not text_only:
+        options["trust_remote_code"] = spec.trust_remote_code
     model, report = (text_only or auto_class).from_pretrained(
         folder,
         config=config,
         dtype=dtype,
         device_map=device_map,
         output_loading_info=True,
-        **({} if text_only else {"trust_remote_code": spec.trust_remote_code}),
+        ignore_mismatched_sizes=True,  # the report has them, and transformers' error does not
+        **options,
     )
-    # An embedder never calls BERT's pooler, and many are saved without one.
-    unread = ("pooler.",) if auto_class is AutoModel else ()
-    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unread)):
-        raise LoadError(f"{spec.source} lacks {len(missing)} weights, such as {missing[0]}")
+    check_report(report, auto_class, config, stored)
     if expands:  # to bfloat16, whatever was asked for
         for parameter in model.parameters():
             parameter.data = parameter.data.to(dtype)
     if adapter.is_dir():
         model = merge_adapter(model, adapter)
     return as_causal_lm(model) if text_only else model
+
+
+def _choose_files(stored: StoredTensors, config: Any) -> dict[str, Any]:
+    """Has transformers read the weight file that `source` names, and not the folder's usual one."""
+    named, files = stored.source.file, {*stored.files.values()}
+    if named and files == {named} and named.endswith(".safetensors"):
+        config.transformers_weights = named
+    elif named and (named == "pytorch_model.bin" or named.startswith("pytorch_model-0")):
+        return {"use_safetensors": False}
+    elif named and files == {named}:
+        raise LoadError(
+            f"transformers cannot read {named} in {stored.source}. Rename it to pytorch_model.bin"
+        )
+    return {}
 
 
 @contextmanager
@@ -100,7 +156,7 @@ def _explaining_errors(spec: BaseSpec) -> Iterator[None]:
 
 def _stored_quantization(config: Any, spec: BaseSpec) -> str | None:
     """How the checkpoint is quantised already, once it is clear that this can be served."""
-    stored = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    stored = quantization_of(config).get("quant_method")
     wanted = spec.quantization
     if stored and wanted not in (None, stored):
         raise LoadError(f"{spec.source} is {stored} already, and cannot become {wanted}")

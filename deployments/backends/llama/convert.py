@@ -21,6 +21,8 @@ from deployments.artifacts import cached_artifact, flush_to_disk
 from deployments.backends.llama.descriptor import ARCHITECTURES
 from deployments.backends.llama.vocabulary import add_vocabulary
 from deployments.errors import LoadError
+from deployments.sizing.stored_tensors import StoredTensors, refuse_adapter_beside
+from deployments.sizing.transformers_catalog import config_defaults
 from deployments.sources import Source
 
 TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0")
@@ -42,6 +44,7 @@ def cached_conversion(source: Source, quantization: str) -> Path:
     def build(folder: Path) -> None:
         convert(source, folder / "model.gguf", quantization)
 
+    _read_tensors(source)
     settings = {"quantization": quantization}
     return cached_artifact(source, "gguf", _FORMAT_VERSION, settings, build) / "model.gguf"
 
@@ -55,15 +58,32 @@ def convert(source: Source, out: Path, quantization: str) -> None:
         if not names[0].endswith(".safetensors"):
             raise ValueError(f"its weights are in {names[0]}, and only safetensors convert")
         config = _read_config(source.fetch_file("config.json"))  # refuse before the download
-        folder = source.fetch()
+        stored = _read_tensors(source)
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
             partial = Path(scratch) / out.name
-            _write(partial, config, folder, names, GgmlType[quantization.upper()])
+            _write(partial, config, stored, GgmlType[quantization.upper()])
             flush_to_disk(partial)
             partial.replace(out)
     except (ValueError, OSError) as error:
         raise LoadError(f"cannot convert {source} to GGUF: {error}") from error
+
+
+def _read_tensors(source: Source) -> StoredTensors:
+    """Fetches them. Refuses what a GGUF file would not show, without importing transformers."""
+    source.fetch()
+    refuse_adapter_beside(source)
+    stated, stored = source.read_json("config.json"), StoredTensors.read(source)
+    stated = {**config_defaults(stated.get("model_type") or ""), **stated}
+    if stated.get("is_causal") is False or stated.get("per_layer_config"):
+        key = "per_layer_config" if stated.get("per_layer_config") else "is_causal"
+        raise LoadError(
+            f"config.json in {source} sets {key}, which llama.cpp would ignore. "
+            "Use `backend: transformers`"
+        )
+    stored.check_floats()
+    stored.check_tied_head(stated.get("tie_word_embeddings", False))
+    return stored
 
 
 def _read_config(path: Path) -> Any:
@@ -102,9 +122,10 @@ def _read_config(path: Path) -> Any:
     return config
 
 
-def _write(path: Path, config: Any, folder: Path, names: list[str], kind: GgmlType) -> None:
+def _write(path: Path, config: Any, tensors: StoredTensors, kind: GgmlType) -> None:
     weights = list(_weights(config))
-    files = _locate(weights, [folder / name for name in names])
+    _check_tensors(weights, config, tensors)
+    folder = tensors.source.fetch()
     types = [_type_of(weight, kind) for weight in weights]
 
     writer = gguf.GGUFWriter(path, ARCHITECTURES[config.model_type])
@@ -123,7 +144,8 @@ def _write(path: Path, config: Any, folder: Path, names: list[str], kind: GgmlTy
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for weight, stored in zip(weights, types, strict=True):
-            writer.write_tensor_data(_encode(weight, files[weight.source_name], stored))
+            shard = folder / tensors.files[weight.source_name]
+            writer.write_tensor_data(_encode(weight, shard, stored))
         if divisors is not None:
             writer.write_tensor_data(divisors)
     finally:
@@ -193,27 +215,22 @@ def _weights(config: Any) -> Iterator[_Weight]:
         yield _Weight("lm_head.weight", "output.weight", (config.vocab_size, width))
 
 
-def _locate(weights: list[_Weight], shards: list[Path]) -> dict[str, Path]:
-    """The file of each tensor, once the files are found to hold just what the config calls for."""
-    files, shapes = {}, {}
+def _check_tensors(weights: list[_Weight], config: Any, stored: StoredTensors) -> None:
+    """The files must hold just what the config calls for."""
+    shards = sorted({*stored.files.values()})
     for shard in shards:
         try:
-            with safe_open(shard, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    files[name], shapes[name] = shard, tuple(file.get_slice(name).get_shape())
+            safe_open(stored.source.fetch_file(shard), "pt")  # it checks the file's length
         except SafetensorError as error:
-            raise ValueError(f"{shard.name} is damaged: {error}") from error
+            raise ValueError(f"{shard} is damaged: {error}") from error
     for weight in weights:
         name = weight.source_name
-        if name not in shapes:
-            raise ValueError(f"{name} is not in {', '.join(shard.name for shard in shards)}")
-        if (shape := shapes.pop(name)) != weight.shape:
+        if name not in stored.infos:
+            raise ValueError(f"{name} is not in {', '.join(shards)}")
+        if (shape := stored.infos[name].shape) != weight.shape:
             raise ValueError(f"{name} has the shape {shape}, and config.json says {weight.shape}")
-    for name in shapes:
-        # Some checkpoints also save the tied head, or the rotary frequencies.
-        if not name.endswith(("lm_head.weight", "rotary_emb.inv_freq")):
-            raise ValueError(f"{files[name].name} has {name}, which llama.cpp would ignore")
-    return files
+    read = {"lm_head.weight", *(weight.source_name for weight in weights)}  # tied or not
+    stored.check_unused(stored.infos.keys() - read, config.to_dict())
 
 
 def _type_of(weight: _Weight, kind: GgmlType) -> GgmlType:

@@ -19,12 +19,19 @@ from torch import Tensor, nn
 
 from deployments.backends.native.gpt import Gpt, GptConfig
 from deployments.errors import LoadError
+from deployments.sizing.stored_tensors import is_harmless
 
 Family = Literal["gpt2", "nanogpt", "openllm"]
 Settings = dict[str, Any]
 
 _WRAPPERS = re.compile(r"^(_orig_mod\.|module\.|transformer\.)+")  # torch.compile, DDP, the trunk
-_SAVED_MASKS = (".attn.bias", ".attn.masked_bias")
+# transformers' general names for GPT-2's settings. In a config that has both, these count.
+_GPT2_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
 _PROJECTIONS = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")
 _GELUS: dict[str, Literal["none", "tanh"]] = {
     "gelu": "none",
@@ -46,7 +53,10 @@ def read_checkpoint(paths: list[Path]) -> Checkpoint:
     """`paths` is one weight file, or the shards of one model."""
     path = paths[0]
     saved = {key: value for shard in paths for key, value in _read_file(shard).items()}
-    tensors = _unwrap(saved)
+    tensors = _unwrap(saved, path)
+    has_embedding = "wte.weight" in tensors
+    if not has_embedding and "lm_head.weight" in tensors:
+        tensors["wte.weight"] = tensors["lm_head.weight"]  # safetensors keeps one of a tied pair
     sizes = _measure(tensors, path)
     is_transposed = tensors["h.0.attn.c_attn.weight"].shape[0] == sizes["n_embd"]
     family: Family = "gpt2" if is_transposed else "nanogpt" if "model_args" in saved else "openllm"
@@ -63,7 +73,7 @@ def read_checkpoint(paths: list[Path]) -> Checkpoint:
     gelu: Literal["none", "tanh"] = "none"
     norm_eps = 1e-5
     if family == "gpt2":
-        gelu, norm_eps = _gpt2_options(stated, tensors, path)
+        gelu, norm_eps = _gpt2_options(stated, has_embedding and "lm_head.weight" in tensors, path)
         tensors |= {name: t.t() for name, t in tensors.items() if name.endswith(_PROJECTIONS)}
     if "lm_head.weight" in tensors and tensors["lm_head.weight"].equal(tensors["wte.weight"]):
         del tensors["lm_head.weight"]
@@ -128,16 +138,18 @@ def _read_file(path: Path) -> dict[str, Any]:
     return saved
 
 
-def _unwrap(saved: dict[str, Any]) -> dict[str, Tensor]:
+def _unwrap(saved: dict[str, Any], path: Path) -> dict[str, Tensor]:
     wrapped = (saved.get(key) for key in ("model_state_dict", "model"))
     state = next((state for state in wrapped if isinstance(state, dict)), saved)
-    tensors = {
-        _WRAPPERS.sub("", name): tensor
-        for name, tensor in state.items()
-        if isinstance(tensor, Tensor) and not name.endswith(_SAVED_MASKS)
-    }
-    if "wte.weight" not in tensors and "lm_head.weight" in tensors:
-        tensors["wte.weight"] = tensors["lm_head.weight"]  # safetensors keeps one of a tied pair
+    tensors: dict[str, Tensor] = {}
+    for saved_name, tensor in state.items():
+        name = _WRAPPERS.sub("", saved_name)
+        if not isinstance(tensor, Tensor) or is_harmless(name, {}):
+            continue
+        if not tensor.is_floating_point():
+            raise LoadError(f"{path} has {name} as {tensor.dtype}. Use the original float weights")
+        if tensors.setdefault(name, tensor) is not tensor and not tensors[name].equal(tensor):
+            raise LoadError(f"{path} has two different tensors for {name}. Remove {saved_name}")
     return tensors
 
 
@@ -171,7 +183,8 @@ def _stated_settings(saved: dict[str, Any], path: Path, family: Family) -> dict[
             raise LoadError(f"the settings in {file} are not a mapping")
         stated[file] = settings | settings.get("model_config", {})
         if family == "gpt2":
-            stated[file]["block_size"] = settings.get("n_positions")
+            stated[file] |= {own: settings[k] for k, own in _GPT2_ALIASES.items() if k in settings}
+            stated[file]["block_size"] = stated[file].get("n_positions")
     return stated
 
 
@@ -188,7 +201,7 @@ def _count_heads(stated: dict[Path, Settings], n_embd: int, path: Path) -> int:
 
 
 def _gpt2_options(
-    stated: dict[Path, Settings], tensors: dict[str, Tensor], path: Path
+    stated: dict[Path, Settings], has_both_ends: bool, path: Path
 ) -> tuple[Literal["none", "tanh"], float]:
     """The GELU and the norms' epsilon. Variants that the native model lacks are refused."""
     file, settings = list(stated.items())[-1]
@@ -197,9 +210,16 @@ def _gpt2_options(
         "activation_function": activation not in _GELUS,
         "scale_attn_weights": not settings.get("scale_attn_weights", True),
         "scale_attn_by_inverse_layer_idx": settings.get("scale_attn_by_inverse_layer_idx"),
+        "add_cross_attention": settings.get("add_cross_attention"),
+        "is_causal": settings.get("is_causal") is False,
+        "per_layer_config": settings.get("per_layer_config"),
+        "quantization_config": settings.get("quantization_config"),
     }.items():
         if unsupported:
             raise LoadError(f"{file} sets {key} to {settings[key]}. Use `backend: transformers`")
-    if not settings.get("tie_word_embeddings", True) and "lm_head.weight" not in tensors:
-        raise LoadError(f"{path} has no lm_head.weight, and {file.name} says that it is not tied")
+    if not settings.get("tie_word_embeddings", True) and not has_both_ends:
+        raise LoadError(
+            f"{path} has no lm_head.weight or no wte.weight, and {file.name} says that they are "
+            "not tied. Set tie_word_embeddings if they are"
+        )
     return _GELUS[activation], settings.get("layer_norm_epsilon", 1e-5)

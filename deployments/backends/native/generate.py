@@ -8,6 +8,7 @@ from deployments.engine.interfaces import LoadedModel, Tokenizer
 from deployments.engine.loop import BatchingEngine
 from deployments.errors import LoadError
 from deployments.model_info import TextInfo
+from deployments.sizing.stored_tensors import checkpoint_files, refuse_adapter_beside
 from deployments.sources import Source
 from deployments.specs import Share, TextSpec
 from deployments.tokenization.hf import HfTokenizer
@@ -36,7 +37,8 @@ def load_parts(spec: TextSpec, share: Share) -> tuple[PagedRunner, Tokenizer, Te
     """The runner, its tokenizer and what `/info` reports."""
     source = Source.of(spec)
     folder = source.fetch()
-    checkpoint = read_checkpoint([folder / f for f in source.weight_files(source.list_files())])
+    refuse_adapter_beside(source)
+    checkpoint = read_checkpoint([folder / name for name in checkpoint_files(source)])
     config = checkpoint.config
     if share.max_context > config.block_size:
         raise LoadError(

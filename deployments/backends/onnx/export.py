@@ -14,7 +14,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import Tensor, nn
 
 from deployments.artifacts import cached_artifact
-from deployments.backends.hf.weights import load_pretrained
+from deployments.backends.hf.weights import check_pretrained, load_pretrained
 from deployments.errors import LoadError
 from deployments.hardware import return_freed_memory
 from deployments.sources import Source
@@ -64,6 +64,7 @@ def exported_file(
         _quantize(graph, _BITS[str(spec.quantization)])
         save(graph, folder / _FILE)
 
+    check_pretrained(auto_class, source.fetch(), spec)  # an export does not show what it dropped
     path = floats = cached_artifact(source, "onnx", _VERSION, settings, write_floats) / _FILE
     if spec.quantization:
         settings["quantization"] = spec.quantization

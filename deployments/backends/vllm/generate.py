@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from deployments.backends.vllm import launch
+from deployments.backends.vllm.checks import check_files
 from deployments.backends.vllm.translate import FairPriorities, read_output, sampling_arguments
 from deployments.engine.grammar_compiler import GrammarCompiler
 from deployments.engine.interfaces import STEP_TOKENS, Job, LoadedModel, Tokenizer
@@ -30,6 +31,7 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
     tokenizer.piece(0)  # builds a table, which would later block the event loop
     arguments = launch.engine_arguments(spec, share, folder, generating_arguments(spec, share))
     steps = StepLog(share.kv_tokens)
+    check_files(spec)
     llm = launch.start(arguments, share, [lambda config, engine_index: steps])
     vocab_size = llm.model_config.get_vocab_size()
     return LoadedModel(VllmEngine(llm, tokenizer, vocab_size, steps), tokenizer, vocab_size)
