@@ -4,7 +4,7 @@ Scans and sorts of a whole row are slow, and reductions are fast. So a row is cu
 each search first finds its blocks and then looks inside them. Only on a CPU is a value ever read.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -18,6 +18,9 @@ _NUCLEUS_GUESS = 64  # most nuclei fit in this many tokens, which saves sorting 
 _LEAST_EXPONENT = -60.0  # far below what a draw can reach; denormal numbers are slow on a CPU
 _LEAST_WEIGHT = 1e-25  # a little above its exponential
 _BELOW_ONE = 1 - 2**-24
+
+NucleusSearch = Callable[[Tensor, Tensor], Tensor]
+"""As `sort_nucleus`."""
 
 
 class Filters:
@@ -59,7 +62,9 @@ def largest(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values, at // count * stride + chosen.gather(1, at % count)
 
 
-def sample_rows(logits: Tensor, peaks: Tensor, settings: Tensor, filters: Filters) -> Tensor:
+def sample_rows(
+    logits: Tensor, peaks: Tensor, settings: Tensor, filters: Filters, search: NucleusSearch
+) -> Tensor:
     """A token for each row of [rows, vocab], which is overwritten."""
     temperature, top_k, top_p, min_p, draws = settings
     vocab = logits.shape[1]
@@ -67,11 +72,14 @@ def sample_rows(logits: Tensor, peaks: Tensor, settings: Tensor, filters: Filter
     torch.threshold_(weights, _LEAST_WEIGHT, 0)  # a row's best weighs 1, and a banned token 0
     if vocab % _BLOCK:
         weights = torch.nn.functional.pad(weights, (0, -vocab % _BLOCK))
-    if filters.open_nucleus or any(filters.top_k):
-        cutoffs = _cutoffs(weights, top_k.long(), top_p, filters).maximum(min_p)
+    cutoffs = min_p
+    if width := max(filters.top_k):
+        cutoffs = cutoffs.maximum(_top_k_cutoffs(weights, top_k.long(), top_p, width))
+    if filters.open_nucleus:
+        needed = top_p * weights.sum(dim=-1, keepdim=True)
+        cutoffs = cutoffs.maximum(search(weights, needed.where((top_p < 1) & (top_k == 0), 0)))
+    if width or filters.open_nucleus or filters.min_p:
         _drop_below(weights, cutoffs)
-    elif filters.min_p:
-        _drop_below(weights, min_p)
     return _invert_cdf(weights.unflatten(1, (-1, _BLOCK)), draws).clamp_(max=vocab - 1)
 
 
@@ -79,22 +87,25 @@ def _drop_below(weights: Tensor, cutoffs: Tensor) -> None:
     weights.mul_(torch.ge(weights, cutoffs, out=torch.empty_like(weights)))  # bools are slower
 
 
-def _cutoffs(weights: Tensor, top_k: Tensor, top_p: Tensor, filters: Filters) -> Tensor:
-    """The least weight that passes top-k and then top-p."""
-    vocab, kth = weights.shape[1], (top_k - 1).clamp(min=0)
-    width = max(filters.top_k)
-    if filters.open_nucleus:  # a GPU cannot be asked whether a guess was enough
-        width = max(width, _NUCLEUS_GUESS) if weights.is_cpu else vocab
-    totals = weights.sum(dim=-1, keepdim=True)
+def _top_k_cutoffs(weights: Tensor, top_k: Tensor, top_p: Tensor, width: int) -> Tensor:
+    """The least weight that passes top-k and then top-p; 0 in a row that has no top-k."""
+    kth = (top_k - 1).clamp(min=0)
     best, _ = largest(weights, width)
     mass = best.cumsum(dim=-1)
-    needed = torch.where(top_p < 1, top_p * torch.where(top_k > 0, mass.gather(1, kth), totals), 0)
+    last = torch.searchsorted(mass, top_p * mass.gather(1, kth)).minimum(kth)
+    return best.gather(1, last.where(top_p < 1, kth)).where(top_k > 0, 0)
+
+
+def sort_nucleus(weights: Tensor, needed: Tensor) -> Tensor:
+    """Each row's largest cutoff that keeps its `needed` mass, or 0 if that is 0."""
+    # A GPU cannot be asked whether a guess was enough.
+    best, _ = largest(weights, _NUCLEUS_GUESS if weights.is_cpu else weights.shape[1])
+    mass = best.cumsum(dim=-1)
     cutoffs = best.gather(1, torch.searchsorted(mass, needed).clamp(max=best.shape[1] - 1))
     if weights.is_cpu:
         for row in (mass[:, -1] < needed[:, 0]).nonzero()[:, 0].tolist():
             cutoffs[row] = _wide_nucleus_cutoff(weights[row].numpy(), float(needed[row]))
-    cutoffs = cutoffs.where(top_p < 1, 0)
-    return cutoffs.maximum(best.gather(1, kth).where(top_k > 0, 0))
+    return cutoffs.where(needed > 0, 0)
 
 
 def _wide_nucleus_cutoff(weights: NDArray[np.float32], needed: float) -> float:

@@ -12,6 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from deployments.engine.distribution import sort_nucleus
 from deployments.engine.grammar_compiler import GrammarCompiler
 from deployments.engine.interfaces import STEP_TOKENS, Job, Runner, Tokenizer
 from deployments.engine.job_state import JobState
@@ -44,6 +45,7 @@ class BatchingEngine:
         """A sequence longer than `cheap_context` gets no guesses: its rows cost too much."""
         self._runner = runner
         self._vocab_size = runner.vocab_size
+        self._search_nucleus = getattr(runner, "search_nucleus", sort_nucleus)
         self._grammars = GrammarCompiler(tokenizer, runner.vocab_size)
         self._scheduler = Scheduler.for_runner(
             runner, share.max_concurrency, share.kv_tokens, step_tokens or STEP_TOKENS[share.device]
@@ -237,7 +239,8 @@ class BatchingEngine:
             except FleetError as error:  # its grammar has hit a limit
                 self._remove(state, error)
             first += chunk.num_logits
-        picks, first = sample(logits, [row for own in rows.values() for row in own]), 0
+        all_rows = [row for own in rows.values() for row in own]
+        picks, first = sample(logits, all_rows, self._search_nucleus), 0
         for state, own in rows.items():
             try:
                 if state.accept(own, picks[first : first + len(own)]):

@@ -15,7 +15,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from deployments.engine.distribution import Filters, largest, most_likely, sample_rows
+from deployments.engine.distribution import (
+    Filters,
+    NucleusSearch,
+    largest,
+    most_likely,
+    sample_rows,
+    sort_nucleus,
+)
 from deployments.engine.penalties import Adjustment
 from deployments.protocol import Sampling
 
@@ -56,13 +63,13 @@ def draw(seed: int, position: int) -> float:
     return int.from_bytes(digest) / 2**24
 
 
-def sample(logits: Tensor, rows: Sequence[Row]) -> list[Pick]:
+def sample(logits: Tensor, rows: Sequence[Row], search: NucleusSearch = sort_nucleus) -> list[Pick]:
     """A pick for each of the rows, which are in order. Overwrites the logits, [any rows, vocab]."""
     if not rows:
         return []
     reported = [i for i, row in enumerate(rows) if row.top is not None]
     width = min(max((rows[i].top or 0 for i in reported), default=0), logits.shape[1])
-    values = pick_on_device(logits, rows, reported, width).tolist()
+    values = pick_on_device(logits, rows, reported, width, search).tolist()
     picks = [Pick(int(token)) for token in values[: len(rows)]]
     for i, at in zip(reported, range(len(rows), len(values), 1 + 2 * width), strict=True):
         ids = map(int, values[at + 1 + width : at + 1 + 2 * width])
@@ -71,7 +78,13 @@ def sample(logits: Tensor, rows: Sequence[Row]) -> list[Pick]:
     return picks
 
 
-def pick_on_device(logits: Tensor, rows: Sequence[Row], reported: list[int], width: int) -> Tensor:
+def pick_on_device(
+    logits: Tensor,
+    rows: Sequence[Row],
+    reported: list[int],
+    width: int,
+    search: NucleusSearch = sort_nucleus,
+) -> Tensor:
     """The tokens; then for each reported row its logprob, the `width` best, and their ids."""
     vocab = logits.shape[1]
     sampled = [i for i, row in enumerate(rows) if not row.is_greedy]
@@ -94,7 +107,8 @@ def pick_on_device(logits: Tensor, rows: Sequence[Row], reported: list[int], wid
     peaks, tokens = most_likely(logits)
     if sampled:
         index = given["sampled"]
-        drawn = sample_rows(_select(logits, index), peaks[index], given["settings"], filters)
+        chosen = _select(logits, index), peaks[index]
+        drawn = sample_rows(*chosen, given["settings"], filters, search)
         tokens.index_copy_(0, index, drawn)
     if not reported:
         return tokens.where(peaks.isfinite(), -1)

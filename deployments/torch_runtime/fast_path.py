@@ -1,11 +1,13 @@
 """Chooses the runner that serves: on a GPU, the fastest that passes a trial against the plain one.
 
-In order: Triton kernels with CUDA graphs, Triton kernels alone, plain torch.
+In order: Triton kernels with CUDA graphs, Triton kernels alone, plain torch. The fused norms and
+the sampler's kernel are tried apart, and a failure there loses only that part.
 """
 
 import gc
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -13,10 +15,12 @@ from torch import nn
 
 from deployments import hardware
 from deployments.budgets import graph_rows
+from deployments.engine.distribution import sort_nucleus
 from deployments.engine.interfaces import Chunk, Runner
 from deployments.specs import Share
 from deployments.torch_runtime.crash_guard import CrashedBefore, DeviceLost, crash_guard
 from deployments.torch_runtime.cuda_setup import disable_cudnn_attention
+from deployments.torch_runtime.fused_norms import fuse_norms
 from deployments.torch_runtime.quantization import use_triton_kernels
 from deployments.torch_runtime.runner import Forward, PagedRunner
 from deployments.torch_runtime.trial import KernelReport, mismatch
@@ -25,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _TRIAL_TOKENS = 80  # in each sequence: more than one block of keys
 _TRIAL_DECODES = (3, 1, 1, 1, 1)  # the chunks that follow the prompt: a draft, then single tokens
+_TRIAL_VOCAB = 20_480  # more than two of the sampler's blocks
 
 
 def serving_runner(
@@ -95,12 +100,33 @@ def _run_trials(
     use_triton_kernels(model, True)
     if fault := _fault_of(partial(check, fast), share):
         return None, f"the Triton kernels failed their trial: {fault}"
+    lost, undo = [], ExitStack()
+    fuse = partial(fuse_norms, model, undo)
+    if fault := _fault_of(fuse, share) or _fault_of(partial(check, fast), share):
+        undo.close()
+        lost.append(f"no fused norms: {fault}")
     capture = partial(fast.capture, graph_rows(share.max_concurrency))
     if fault := _fault_of(capture, share) or _fault_of(partial(check, fast), share):
         fast.drop_graphs()
         _free_cached_memory()
-        return fast, f"no CUDA graphs: {fault}"
-    return fast, None
+        lost.append(f"no CUDA graphs: {fault}")
+    if fault := _fault_of(partial(_try_nucleus_kernel, fast, share), share):
+        lost.append(f"no kernel for top-p: {fault}")
+    return fast, "; ".join(lost) or None
+
+
+def _try_nucleus_kernel(runner: PagedRunner, share: Share) -> str | None:
+    from deployments.kernels.cuda.nucleus import search_nucleus  # late: it imports Triton
+
+    # Sums of these weights are exact in any order, so the cutoffs must be equal.
+    steps = torch.randint(257, (3, _TRIAL_VOCAB), generator=torch.Generator().manual_seed(0))
+    weights = steps / 256
+    needed = torch.tensor([[0], [0.1], [0.9]]) * weights.sum(dim=1, keepdim=True)
+    found = search_nucleus(weights.to(share.device), needed.to(share.device))
+    if not found.cpu().equal(sort_nucleus(weights, needed)):
+        return "its cutoffs were wrong in a trial"
+    runner.search_nucleus = search_nucleus
+    return None
 
 
 def _trial_steps(vocab_size: int, share: Share) -> list[list[Chunk]]:

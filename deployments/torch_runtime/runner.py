@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deployments.engine.distribution import NucleusSearch, sort_nucleus
 from deployments.engine.interfaces import Chunk
 from deployments.torch_runtime.attention.cpu import CpuAttention
 from deployments.torch_runtime.attention.plain import PlainAttention
@@ -32,6 +33,7 @@ class PagedRunner:
         kernels: Literal["auto", "plain"] = "auto",
     ) -> None:
         self.vocab_size = vocab_size
+        self.search_nucleus: NucleusSearch = sort_nucleus
         self.pool = KvPool(kv_tokens)
         self._model = model
         self._device = torch.device(device)

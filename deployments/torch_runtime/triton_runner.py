@@ -15,9 +15,15 @@ import torch
 from torch import Tensor
 
 from deployments.engine.interfaces import Chunk
-from deployments.kernels.cuda.paged_attention import LONG_SPAN_TOKENS, SHORT_SPAN_TOKENS
+from deployments.kernels.cuda.paged_attention import SHORT_SPAN_TOKENS
 from deployments.torch_runtime.attention import BatchSequence
-from deployments.torch_runtime.attention.triton import Span, TritonAttention, plan_spans
+from deployments.torch_runtime.attention.triton import (
+    Launches,
+    Span,
+    TritonAttention,
+    plan_launches,
+    plan_spans,
+)
 from deployments.torch_runtime.batch import Batch, StepIndexes, lay_out
 from deployments.torch_runtime.cell_tables import CellTables, upload
 from deployments.torch_runtime.cuda_graphs import GraphRecorder, Step, bucket_sizes
@@ -27,7 +33,6 @@ from deployments.torch_runtime.runner import Forward, PagedRunner
 logger = logging.getLogger(__name__)
 
 _PADDING_SLOT = -1
-_SHORT_CHUNK_TOKENS = 16  # a decode with its draft
 
 
 class TritonRunner(PagedRunner):
@@ -56,20 +61,20 @@ class TritonRunner(PagedRunner):
         table_rows = self._tables.place(sequences)
         rows, wanted = len(indexes.token_ids), len(indexes.logit_rows)
         bucket = min((size for size in self._graphs if size >= rows), default=None)
-        is_short = bucket or all(len(chunk.tokens) <= _SHORT_CHUNK_TOKENS for chunk in chunks)
-        span_tokens = SHORT_SPAN_TOKENS if is_short else LONG_SPAN_TOKENS
-        spans = plan_spans(zip(sequences, table_rows, strict=True), span_tokens)
+        placed = list(zip(sequences, table_rows, strict=True))
         row_tables = np.repeat(table_rows, [len(chunk.tokens) for chunk in chunks])
         if bucket:
             inputs, replay = self._graphs[bucket]
+            spans = plan_spans(placed, SHORT_SPAN_TOKENS)
             upload(self._pack_padded(spans, row_tables, indexes, bucket), inputs)
             replay()
             assert self._logits is not None
             return self._logits[:wanted].to(torch.float32, copy=True)
+        spans, launches = plan_launches(placed)
         packed = np.concatenate([np.ravel(spans), row_tables, *indexes])
         inputs = torch.empty(len(packed), dtype=torch.int64, device=self._device)
         upload(packed, inputs)
-        return self._compute(inputs, len(spans), rows, span_tokens, sequences).float()
+        return self._compute(inputs, len(spans), rows, launches, sequences).float()
 
     def fork(self, source: int, target: int, length: int) -> None:
         super().fork(source, target, length)
@@ -138,7 +143,7 @@ class TritonRunner(PagedRunner):
         inputs: Tensor,
         num_spans: int,
         rows: int,
-        span_tokens: int,
+        launches: Launches,
         sequences: Sequence[BatchSequence],
     ) -> Tensor:
         assert self._tables
@@ -147,11 +152,11 @@ class TritonRunner(PagedRunner):
         _, positions, new_cells, _ = indexes
         tables = self._tables.tensor
         tables.view(-1).index_copy_(0, row_tables * tables.shape[1] + positions, new_cells.int())
-        attention = TritonAttention(spans.view(-1, 4), tables, span_tokens)
+        attention = TritonAttention(spans.view(-1, 4), tables, launches)
         return self._model(Batch(self.pool, attention, sequences, *indexes))
 
     def _compute_static(self, inputs: Tensor, size: int) -> None:
-        logits = self._compute(inputs, size, size, SHORT_SPAN_TOKENS, _UnknownSequences())
+        logits = self._compute(inputs, size, size, Launches(), _UnknownSequences())
         if self._logits is None:
             self._logits = torch.empty_like(logits)
         self._logits[:size] = logits

@@ -3,12 +3,15 @@
 import pytest
 import torch
 
+from deployments.engine.sampler import Row, draw, sample
+from deployments.protocol import Sampling
 from deployments.torch_runtime.quantization import Int8Linear
 from deployments.torch_runtime.runner import PagedRunner
 from tests.gpu.device import DEVICE, ON_GPU, TOLERANCES
 from tests.support.attention import OPTIONS, check_attention
 
 pytest.importorskip("triton")
+from deployments.kernels.cuda.nucleus import search_nucleus
 from deployments.torch_runtime.attention import triton as triton_attention
 from deployments.torch_runtime.triton_runner import TritonRunner
 
@@ -37,6 +40,7 @@ def check(make_runner, options, dtype=torch.float32, **settings):
 @pytest.mark.parametrize("name", OPTIONS)
 def test_attention_equals_sdpa(monkeypatch, name, programs):
     monkeypatch.setattr(triton_attention, "_wanted_programs", lambda device: programs)
+    monkeypatch.setattr(triton_attention, "_APART_CONTEXT", 100 if ON_GPU else 0)
     check(triton_runner(), OPTIONS[name])
 
 
@@ -75,3 +79,29 @@ def test_int8_equals_its_expanded_weights(rows, dtype):
     layer.uses_triton = True
     expected = x.float() @ layer.weight.T
     torch.testing.assert_close(layer(x).float(), expected, atol=TOLERANCES[dtype], rtol=0)
+
+
+@pytest.mark.parametrize("width", [64, 151_936 if ON_GPU else 9_000])
+def test_the_nucleus_is_the_least_set_that_has_the_mass(width):
+    torch.manual_seed(0)
+    spreads = torch.tensor([0.0, 0.1, 1, 3, 3, 10, 30])[:, None]
+    logits = (spreads * torch.randn(7, width)).bfloat16().float()  # with ties, as a model's are
+    weights = (logits - logits.amax(dim=1, keepdim=True)).exp()
+    top_p = torch.tensor([0.5, 0.9, 1e-6, 0.5, 0.999, 0.95, 0.9])[:, None]
+    needed = top_p * weights.sum(dim=1, keepdim=True)
+    cutoffs = search_nucleus(weights.to(DEVICE), needed.to(DEVICE)).cpu()
+    assert (weights == cutoffs).any(dim=1).all()
+    kept, without_least = (
+        weights.double().where(mask, 0).sum(dim=1, keepdim=True)
+        for mask in (weights >= cutoffs, weights > cutoffs)
+    )
+    assert (kept >= needed * (1 - 1e-6)).all()
+    assert (without_least < needed * (1 + 1e-6)).all()
+
+
+def test_the_sampler_draws_with_the_kernel_what_it_draws_on_the_cpu():
+    logits = 3 * torch.randn(12, 4001, generator=torch.Generator().manual_seed(0))
+    logits[3, 7] = torch.nan
+    settings = Sampling(top_p=0.9), Sampling(), Sampling(top_k=9, top_p=0.5), Sampling(2, top_p=0.3)
+    rows = [Row(i, settings[i % 4], draw(0, i)) for i in range(12)]
+    assert sample(logits.to(DEVICE, copy=True), rows, search_nucleus) == sample(logits, rows)

@@ -181,6 +181,7 @@ class HybridRunner:
     def __init__(self, paged: Any, layers: RecurrentLayers, cache_slots: int) -> None:
         """`paged` is a runner over `layers`, which has room for `cache_slots` more states."""
         self.vocab_size: int = paged.vocab_size
+        self.search_nucleus = paged.search_nucleus
         self.cache_slots = cache_slots
         self._paged, self._layers = paged, layers
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from deployments import hardware
+from deployments.engine.distribution import sort_nucleus
 from deployments.engine.interfaces import Chunk, LoadedModel
 from deployments.engine.loop import BatchingEngine
 from deployments.sleep.suspension import Suspension
@@ -24,6 +25,7 @@ from tests.support.stand_in_attention import stand_in_attention
 from tests.support.tiny_gpt import VOCAB_SIZE, gpt_reference, gpt_share, tiny_gpt
 
 pytest.importorskip("triton")
+from deployments.kernels.cuda import nucleus
 from deployments.torch_runtime import triton_runner
 from deployments.torch_runtime.attention import triton as triton_attention
 
@@ -35,6 +37,7 @@ TEXT = random_tokens(0, 12)
 def _stand_in(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(triton_attention, "paged_attention", stand_in_attention)
+    monkeypatch.setattr(nucleus, "search_nucleus", lambda *given: sort_nucleus(*given))
     monkeypatch.setattr(fast_path, "_free_cached_memory", lambda: None)  # a collection is slow
 
 
@@ -75,6 +78,26 @@ def test_a_decode_step_is_one_upload_of_its_bucket(runner, monkeypatch):
     monkeypatch.setattr("deployments.torch_runtime.cell_tables.upload", record)
     runner.forward([Chunk(slot, len(TEXT), [5], 1) for slot in range(3)])
     assert sizes == [9 * 4]
+
+
+@pytest.mark.parametrize(("least_context", "launched"), [(12, [6, 41]), (13, [47])])
+def test_long_decodes_are_launched_apart_from_a_prefill(
+    runner, reference, monkeypatch, least_context, launched
+):
+    rows = []
+
+    def record(query, *arguments, **options):
+        rows.append(len(query))
+        return stand_in_attention(query, *arguments, **options)
+
+    texts = [random_tokens(slot, length) for slot, length in enumerate((13, 9, 40, 1))]
+    starts = 12, 4, 0, 0
+    runner.forward([Chunk(slot, 0, texts[slot][: starts[slot]], 0) for slot in (0, 1)])
+    monkeypatch.setattr(triton_attention, "_APART_CONTEXT", least_context)
+    monkeypatch.setattr(triton_attention, "paged_attention", record)
+    logits = runner.forward([Chunk(i, at, texts[i][at:], 1) for i, at in enumerate(starts)])
+    torch.testing.assert_close(logits, torch.stack([reference(text)[-1] for text in texts]))
+    assert rows == launched * len(MODEL.h)
 
 
 def test_more_slots_than_table_rows_take_turns(runner, reference):
@@ -139,6 +162,27 @@ def test_a_replay_that_does_nothing_loses_only_the_graphs(monkeypatch):
     kernels, reason = load()
     assert kernels == "triton"
     assert reason.startswith("no CUDA graphs: its logits were off")
+
+
+def test_the_sampler_gets_its_kernel_only_if_that_is_right(monkeypatch):
+    runner, _ = try_fast_path(MODEL, VOCAB_SIZE, gpt_share("cpu"), "tiny")
+    assert runner.search_nucleus is nucleus.search_nucleus
+    monkeypatch.setattr(nucleus, "search_nucleus", lambda weights, needed: 0 * needed)
+    runner, report = try_fast_path(MODEL, VOCAB_SIZE, gpt_share("cpu"), "tiny")
+    assert report == ("triton", "no kernel for top-p: its cutoffs were wrong in a trial")
+    assert runner.search_nucleus is sort_nucleus
+
+
+def test_wrong_norms_are_taken_out_again(monkeypatch):
+    def spoil(model, undo):
+        undo.callback(MODEL.ln_f.register_forward_hook(lambda module, x, out: -out).remove)
+
+    monkeypatch.setattr(fast_path, "fuse_norms", spoil)
+    kernels, reason = load()
+    assert (kernels, reason.partition(" by ")[0]) == (
+        "triton",
+        "no fused norms: its logits were off",
+    )
 
 
 def test_a_model_that_reads_the_sequences_gets_no_graphs():

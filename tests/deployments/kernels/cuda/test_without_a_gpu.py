@@ -14,6 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from deployments.kernels.cuda.int8_linear import int8_linear
+from deployments.kernels.cuda.nucleus import search_nucleus
 from deployments.kernels.cuda.paged_attention import (
     LONG_SPAN_TOKENS,
     SHORT_SPAN_TOKENS,
@@ -89,3 +90,10 @@ def test_int8_compiles_for_tensor_cores(compiled, rows):
     codes = torch.empty(64, 256, dtype=torch.int8)
     int8_linear(torch.empty(rows, 256, dtype=torch.bfloat16), codes, torch.empty(64))
     assert "mma" in compiled[0].asm["ptx"]
+
+
+@pytest.mark.parametrize("generation", GENERATIONS)
+def test_the_nucleus_search_compiles_once_for_any_vocabulary(compiled):
+    for rows, width in (1, 64), (5, 151_936):
+        search_nucleus(torch.empty(rows, width), torch.empty(rows, 1))
+    assert compiled[0] is compiled[1]
