@@ -1,35 +1,46 @@
-"""Decode speed on one GPU: the fast path, the plain path and transformers' `generate`.
+"""Decode speed and sleep on one GPU, against Fleetserve's targets.
 
     make bench-gpu
     python -m benchmarks.gpu --shapes 8B --quantization int4
 
-The weights are random, so nothing is downloaded. Each path picks greedy tokens after a prompt, and
-only its decode steps are timed. The bandwidth limit is the rate at which a step could run if it did
-nothing but read the weights and the KV once, at the speed of a large copy on this device.
+The weights are random, so nothing is downloaded. Each path picks greedy tokens after a prompt, with
+no drafts, and is timed only while all its streams decode. The bandwidth limit is the rate at which
+a step could run if it did nothing but read the weights and the KV once, at the card's rated speed.
 """
 
 import argparse
+import asyncio
 import gc
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
 from rich.table import Table
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from deployments.backends.hf.shared_attention import forward_batch, use_shared_attention
-from deployments.engine.interfaces import STEP_TOKENS, Chunk
-from deployments.engine.sampler import Row, sample
-from deployments.specs import Share
-from deployments.torch_runtime.cuda_setup import fit_to_gpu
-from deployments.torch_runtime.fast_path import try_fast_path
+from deployments.budgets import MIB
+from deployments.engine.interfaces import Engine, Job
+from deployments.engine.loop import BatchingEngine
+from deployments.hardware import installed_version
+from deployments.loading import load_model
+from deployments.protocol import Sampling
+from deployments.shares import standalone_share
+from deployments.sizing.backend_descriptor import installed_runtimes
+from deployments.sleep.suspension import suspension_of
+from deployments.specs import Backend, ChatSpec, Share
+from deployments.tokenization.hf import HfTokenizer
+from deployments.torch_runtime.cuda_setup import disable_cudnn_attention
+from deployments.torch_runtime.fast_path import serving_runner
 from deployments.torch_runtime.quantization import quantize
-from deployments.torch_runtime.runner import PagedRunner
 
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _QWEN3 = {"vocab_size": 151936, "num_key_value_heads": 8, "head_dim": 128}
@@ -40,8 +51,19 @@ SHAPES: dict[str, dict[str, Any]] = {
     | {"vocab_size": 512, "num_key_value_heads": 1, "head_dim": 32},
 }
 _WARM_UP_STEPS = 4
+_GREEDY = Sampling(temperature=0)
 
 Prompts = list[list[int]]
+
+
+class Rates(NamedTuple):
+    """Tokens per second."""
+
+    fast: float
+    top_p: float  # the fast path again, sampling with top_p 0.9
+    plain: float
+    generate: float
+    limit: float
 
 
 def random_model(shape: str, share: Share) -> Any:
@@ -52,56 +74,48 @@ def random_model(shape: str, share: Share) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def now_s() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter()
+def save_tokenizer(folder: Path, vocab_size: int) -> None:
+    words = models.WordLevel({f"w{token}": token for token in range(vocab_size)}, "w0")
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
 
 
-def copy_bytes_per_s(device: str) -> float:
-    source = torch.zeros(1 << (29 if device == "cuda" else 24), dtype=torch.uint8, device=device)
-    target, repeats = source.clone(), 20
-    started_s = now_s()
-    for _ in range(repeats):
-        target.copy_(source)
-    return 2 * repeats * source.nbytes / (now_s() - started_s)  # it is read, and written
+async def engine_rate(
+    engine: Engine, prompts: Prompts, steps: int, sampling: Sampling = _GREEDY
+) -> float:
+    async def token_times_s(prompt: list[int]) -> list[float]:
+        job = Job(prompt, steps, sampling, prefix_reuse=False, speculation=False)
+        return [
+            time.perf_counter() async for delta in engine.generate(job) for _ in delta.token_ids
+        ]
+
+    streams = await asyncio.gather(*map(token_times_s, prompts))
+    start_s, end_s = max(s[_WARM_UP_STEPS] for s in streams), min(s[-1] for s in streams)
+    if end_s <= start_s:
+        sys.exit("A stream ended before the last prompt was read. Raise --steps.")
+    # Each stream's own rate, from its first to its last token in that time.
+    timed = [[at_s for at_s in stream if start_s <= at_s <= end_s] for stream in streams]
+    return sum((len(each) - 1) / (each[-1] - each[0]) for each in timed)
 
 
-@torch.inference_mode()
-def runner_step_s(runner: PagedRunner, prompts: Prompts, steps: int) -> float:
-    """The engine's work in a step: the forward pass, the sampler, and reading the tokens back."""
-    length, rows = len(prompts[0]), [Row(index) for index in range(len(prompts))]
-    chunks = [Chunk(slot, 0, prompt[:-1], 0) for slot, prompt in enumerate(prompts)]
-    together = max(1, STEP_TOKENS["cuda"] // length)
-    for first in range(0, len(chunks), together):
-        runner.forward(chunks[first : first + together])
-    tokens, times_s = [prompt[-1] for prompt in prompts], []
-    for position in range(length - 1, length + _WARM_UP_STEPS + steps):
-        logits = runner.forward([Chunk(i, position, [token], 1) for i, token in enumerate(tokens)])
-        tokens = [max(0, pick.token) for pick in sample(logits, rows)]
-        times_s.append(time.perf_counter())
-    for chunk in chunks:
-        runner.free(chunk.slot)
-    return (times_s[-1] - times_s[-1 - steps]) / steps
-
-
-def generate_step_s(model: Any, prompts: Prompts, steps: int) -> float:
+def generate_rate(model: Any, prompts: Prompts, steps: int) -> float:
     times_s = []
 
     def record(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        times_s.append(now_s())  # `generate` waits for the device in each step anyway
+        scores[0, 0].item()  # `generate` waits for the device in each step anyway
+        times_s.append(time.perf_counter())
         return scores
 
     ids = torch.tensor(prompts, device=model.device)
     model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
-        max_new_tokens=1 + _WARM_UP_STEPS + steps,
+        max_new_tokens=steps,
         do_sample=False,
         pad_token_id=0,
         logits_processor=[record],
     )
-    return (times_s[-1] - times_s[-1 - steps]) / steps
+    timed = times_s[_WARM_UP_STEPS:]
+    return len(prompts) * (len(timed) - 1) / (timed[-1] - timed[0])
 
 
 def step_bytes(model: Any, tokens: int) -> int:
@@ -112,38 +126,60 @@ def step_bytes(model: Any, tokens: int) -> int:
     return weights + tokens * kv_elements * model.dtype.itemsize
 
 
-def measure(
-    shape: str, share: Share, options: argparse.Namespace, bandwidth: float
-) -> list[list[str]]:
-    """A row of the table for each count of streams."""
-    model = random_model(shape, share)
+def random_prompts(shape: str, streams: int, length: int) -> Prompts:
+    return torch.randint(SHAPES[shape]["vocab_size"], (streams, length)).tolist()
+
+
+async def measure(shape: str, share: Share, folder: Path, options: Any) -> dict[int, Rates]:
+    """By the count of streams."""
+    model, tokenizer = random_model(shape, share), HfTokenizer.load(folder)
     quantize(model, options.quantization)
-    prompts = torch.randint(
-        model.config.vocab_size, (max(options.streams), options.prompt)
-    ).tolist()
-
-    def rates(step_s: Callable[[Prompts, int], float]) -> list[float]:
-        found = [n / step_s(prompts[:n], options.steps) for n in options.streams]
-        free_memory()
-        return found
-
-    generated = rates(partial(generate_step_s, model))
+    disable_cudnn_attention()  # it plans anew for each length, which would slow `generate`
+    loads = [random_prompts(shape, n, options.prompt) for n in options.streams]
+    generated = [generate_rate(model, prompts, options.steps) for prompts in loads]
     use_shared_attention(model)
-    arguments = partial(forward_batch, model), model.config.vocab_size
-    runner = PagedRunner(*arguments, share.kv_tokens, share.device, "plain")
-    plain = rates(partial(runner_step_s, runner))
-    runner.release()
-    runner, report = try_fast_path(*arguments, share, f"benchmark {shape}", model)
-    if report.reason:
-        print(f"{shape}: the fast path runs on {report.kernels} kernels, because {report.reason}")
-    fast = rates(partial(runner_step_s, runner))
 
-    rows, context = [], options.prompt + _WARM_UP_STEPS + options.steps // 2
-    for streams, *each in zip(options.streams, fast, plain, generated, strict=True):
-        limit = streams * bandwidth / step_bytes(model, streams * context)
-        ratios = f"{each[0] / each[1]:.1f}×", f"{each[0] / limit:.0%}"
-        rows.append([shape, str(streams), *(f"{rate:,.0f}" for rate in each), *ratios])
-    return rows
+    async def rates(own: Share, sampling: list[Sampling]) -> list[list[float]]:
+        free_memory()
+        forward, name = partial(forward_batch, model), f"benchmark {shape}"
+        runner, report = serving_runner(forward, model.config.vocab_size, own, name, model=model)
+        if report.reason and own.kernels == "auto":
+            print(f"{shape} runs on {report.kernels} kernels: {report.reason}")
+        with closing(BatchingEngine(runner, tokenizer, own)) as engine:
+            return [
+                [await engine_rate(engine, p, options.steps, s) for p in loads] for s in sampling
+            ]
+
+    plain = await rates(replace(share, kernels="plain"), [_GREEDY])
+    fast = await rates(share, [_GREEDY, Sampling(top_p=0.9)])
+    context, bandwidth = options.prompt + options.steps // 2, 1e9 * options.bandwidth_gb_s
+    limits = [n * bandwidth / step_bytes(model, n * context) for n in options.streams]
+    return dict(zip(options.streams, map(Rates, *fast, *plain, generated, limits), strict=True))
+
+
+def saved_spec(folder: Path, backend: Backend, share: Share) -> ChatSpec:
+    limits = {"max_context": share.max_context, "max_concurrency": share.max_concurrency}
+    return ChatSpec(source=str(folder), backend=backend, device=share.device, **limits)
+
+
+async def measure_sleep(spec: ChatSpec, prompts: Prompts) -> str:
+    """For a model that is loaded from its files as a replica loads it, and has served."""
+    loaded = load_model(spec, [standalone_share(spec)])
+    with closing(loaded.model.engine) as engine:
+        await engine_rate(engine, prompts, 32)
+        suspension = suspension_of(loaded.model, loaded.share)
+        assert suspension
+        suspension.sleep()
+        reserved_bytes, started_s = torch.cuda.memory_reserved(), time.perf_counter()
+        suspension.wake()
+        wake_s = time.perf_counter() - started_s
+    part = reserved_bytes / loaded.share.memory_bytes
+    return f"{part:.1%} ({reserved_bytes // MIB} MiB); it wakes in {wake_s:.2f} s"
+
+
+async def vllm_rate(spec: ChatSpec, prompts: Prompts, steps: int) -> float:
+    with closing(load_model(spec, [standalone_share(spec)]).model.engine) as engine:
+        return await engine_rate(engine, prompts, steps)
 
 
 def free_memory() -> None:
@@ -151,42 +187,74 @@ def free_memory() -> None:
     torch.cuda.empty_cache()
 
 
+async def run(share: Share, folder: Path, options: Any) -> None:
+    small = "tiny" if options.cpu else "0.6B"
+    save_tokenizer(folder, SHAPES[small]["vocab_size"])
+    random_model(small, share).save_pretrained(folder)
+    free_memory()
+    prompts = random_prompts(small, share.max_concurrency, options.prompt)
+    asleep = await measure_sleep(saved_spec(folder, "transformers", share), prompts[:4])
+    table = Table(
+        *("Shape", "Streams", "Fast", "With top-p", "Plain", "generate", "Of the limit"),
+        title=f"Tokens/s in {options.quantization or share.dtype}",
+    )
+    found: dict[tuple[str, int], Rates] = {}
+    for shape in options.shapes:
+        try:
+            for streams, rates in (await measure(shape, share, folder, options)).items():
+                found[shape, streams] = rates
+                figures = (f"{rate:,.0f}" for rate in rates[:-1])
+                table.add_row(shape, str(streams), *figures, f"{rates.fast / rates.limit:.0%}")
+        except torch.OutOfMemoryError:
+            print(f"{shape}: skipped, because it does not fit on this GPU")
+        free_memory()
+    Console().print(table)
+
+    targets = Table("Check", "Target", "Measured")
+    if large := found.get(("8B", 1)):
+        targets.add_row("8B, one stream: of the limit", "75%", f"{large.fast / large.limit:.0%}")
+    if busy := found.get((small, len(prompts))):
+        load, versus_vllm = f"{small}, {len(prompts)} streams", "vLLM is not installed"
+        targets.add_row(f"{load}: to generate", "5×", f"{busy.fast / busy.generate:.1f}×")
+        if "vllm" in installed_runtimes().on(share.device):
+            rate = await vllm_rate(saved_spec(folder, "vllm", share), prompts, options.steps)
+            versus_vllm = f"{busy.fast / rate:.2f}×"
+        targets.add_row(f"{load}: to vLLM", "1×", versus_vllm)
+    targets.add_row(f"{small} asleep: reserved, of its share", "Under 5%", asleep)
+    Console().print(targets)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["0.6B", "8B"])
     parser.add_argument("--streams", nargs="+", type=int, default=[1, 16, 64])
     parser.add_argument("--prompt", type=int, default=256, help="tokens in each prompt")
-    parser.add_argument("--steps", type=int, default=64, help="decode steps that are timed")
+    parser.add_argument("--steps", type=int, default=96, help="tokens in each reply")
     parser.add_argument("--quantization", choices=["int8", "int4"])
-    parser.add_argument("--bandwidth-gb-s", type=float, help="in place of the measured copy")
-    parser.add_argument(
-        "--cpu", action="store_true", help="try the script, with TRITON_INTERPRET=1"
-    )
+    parser.add_argument("--bandwidth-gb-s", type=float, help="in place of the card's own figure")
+    parser.add_argument("--cpu", action="store_true", help="try the script, with --shapes tiny")
     options = parser.parse_args()
-    if not options.cpu and not torch.cuda.is_available():
+    context, streams = options.prompt + options.steps, max(options.streams)
+    share = Share("transformers", "cpu", "float32", context, streams, context * streams)
+    if options.cpu:
+        options.bandwidth_gb_s = options.bandwidth_gb_s or 10
+    elif torch.cuda.is_available():
+        card = torch.cuda.get_device_properties(0)
+        share = replace(share, device="cuda", dtype="bfloat16" if card.major >= 8 else "float16")
+        # The clock is in kHz and the width in bits. Memory moves data twice in a cycle.
+        rated_gb_s = 2 * card.memory_clock_rate * card.memory_bus_width / 8e6
+        options.bandwidth_gb_s = options.bandwidth_gb_s or rated_gb_s
+        versions = (
+            f"{name} {installed_version(name)}" for name in ("torch", "triton", "transformers")
+        )
+        print(f"{card.name}, {options.bandwidth_gb_s:,.0f} GB/s; {', '.join(versions)}")
+    else:
         print(
             "Skipped: this needs an NVIDIA GPU and a CUDA build of torch. See `fleetserve doctor`."
         )
-        sys.exit(0)
-
-    context, streams = options.prompt + _WARM_UP_STEPS + options.steps, max(options.streams)
-    share = Share("transformers", "cuda", "bfloat16", context, streams, context * streams)
-    share = replace(share, device="cpu", dtype="float32") if options.cpu else fit_to_gpu(share)
-    bandwidth = 1e9 * (options.bandwidth_gb_s or 0) or copy_bytes_per_s(share.device)
-    name = "CPU" if options.cpu else torch.cuda.get_device_name()
-    weights = options.quantization or share.dtype
-    table = Table(
-        *("Shape", "Streams", "Fast", "Plain", "generate", "Fast / plain", "Of the limit"),
-        title=f"Tokens/s on {name}, {weights}, {bandwidth / 1e9:.0f} GB/s",
-    )
-    for shape in options.shapes:
-        try:
-            for row in measure(shape, share, options, bandwidth):
-                table.add_row(*row)
-        except torch.OutOfMemoryError:
-            print(f"{shape}: skipped, because it does not fit on this GPU")
-        free_memory()
-    Console().print(table)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        asyncio.run(run(share, Path(folder), options))
 
 
 if __name__ == "__main__":

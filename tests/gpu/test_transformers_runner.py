@@ -1,5 +1,6 @@
 """The runner suite on the fast path, with tiny transformers models."""
 
+import gc
 from functools import partial
 
 import pytest
@@ -13,10 +14,9 @@ from tests.deployments.backends.hf.architectures import tiny
 from tests.support.models import plain_logits, tiny_model
 from tests.support.runner_suite import KV_TOKENS, SLOTS, RunnerSuite, random_tokens
 
-WITH_GRAPHS = ["llama", "qwen3", "soft-capped", "shared-kv"]
+WITH_GRAPHS = ["llama", "qwen3", "gpt2", "soft-capped", "shared-kv"]
 NAMES = [
     *WITH_GRAPHS,
-    "gpt2",
     "sinks",
     "chunked",
     "lfm2",
@@ -76,3 +76,18 @@ def test_a_model_that_waits_for_the_gpu_serves_without_graphs():
     assert (kernels, reason.partition(":")[0]) == ("triton", "no CUDA graphs")
     logits = runner.forward([Chunk(0, 0, text, 20)]).cpu()
     torch.testing.assert_close(logits, plain_logits(tiny_model("llama"), text), atol=1e-3, rtol=0)
+
+
+def test_a_runner_s_graphs_outlive_those_of_another():
+    (first, _, _), (second, _, _) = (
+        choose_runner(tiny("llama").cuda(), gpu_share(), "llama") for _ in range(2)
+    )
+    assert first._recorder._stream != second._recorder._stream
+    step = [Chunk(0, 0, random_tokens(0, 20), 20)]
+    before = second.forward(step)
+    del first
+    gc.collect()
+    torch.cuda.empty_cache()
+    bystander = torch.ones(64 << 20, device="cuda")  # takes any memory that was freed
+    assert torch.equal(second.forward(step), before)
+    assert bystander.eq(1).all()
