@@ -18,7 +18,8 @@ from ray.serve.exceptions import RayServeException
 from deployments.errors import Unavailable
 from deployments.kinds import KINDS
 from serve_app import ray_private
-from serve_app.config import HAPROXY_VARIABLE, INGRESS, FleetConfig
+from serve_app.config import HAPROXY_VARIABLE, INGRESS, ConfigError, FleetConfig
+from serve_app.deploying import kuberay
 from serve_app.deploying.digests import CODE_DIGEST, digest
 from serve_app.deploying.table import FleetTable, RunningFleet, find_running, next_table
 from serve_app.http import https
@@ -54,7 +55,7 @@ def build(args: dict[str, Any]) -> serve.Application:
             f"of Ray: {type(error).__name__}: {error}"
         )
         logger.warning(warning, exc_info=True)
-        running = RunningFleet({})
+        running = _unknown_fleet()
     table = next_table(args, running).model_copy(update={"warning": warning})
     models = {name: _bind_model(name, table) for name in table.plan.models}
     plan, user_config = table.plan.ingress, table.model_dump(mode="json")
@@ -89,12 +90,25 @@ def _ask_controller(args: dict[str, Any]) -> RunningFleet:
     )
 
 
+def _unknown_fleet() -> RunningFleet:
+    """If not even its host can be learnt, it needs keys."""
+    try:
+        return RunningFleet({}, host=ray_private.http_options().host or "")
+    except RayServeException:
+        return RunningFleet({})
+    except _CHANGED_IN_RAY:
+        return RunningFleet({}, host="an unknown host")
+
+
 def _check_front() -> None:
     try:
         http_options, has_haproxy = ray_private.http_options(), ray_private.has_haproxy()
     except RayServeException:  # no controller yet, as under `serve run`
         return
-    https.check(dict(http_options), has_haproxy or os.environ.get(HAPROXY_VARIABLE) == "1")
+    try:
+        https.check(dict(http_options), has_haproxy or os.environ.get(HAPROXY_VARIABLE) == "1")
+    except ConfigError as error:  # Serve's proxy has started already, and reads nothing again
+        raise ConfigError(f"{error}. Once mended, run `serve shutdown` and deploy again") from None
 
 
 def _bind_model(name: str, table: FleetTable) -> serve.Application:
@@ -116,7 +130,14 @@ def _bind_model(name: str, table: FleetTable) -> serve.Application:
         ray_private.pin_version(deployment, plan.version)
     shares = (plan.share, *plan.fallback_shares)
     return deployment.bind(
-        name, spec, shares, StatsClient().post_report, version=plan.version, claim=plan.claim
+        name,
+        spec,
+        shares,
+        StatsClient().post_report,
+        version=plan.version,
+        claim=plan.claim,
+        pin=plan.pin,
+        waits_for_hub=kuberay.is_in_use(),  # a model that fails there is left out
     )
 
 

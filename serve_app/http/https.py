@@ -32,7 +32,7 @@ def check(http_options: Mapping[str, Any], has_haproxy: bool = False) -> None:
         raise ConfigError(
             "http_options asks for HTTPS, and Ray's HAProxy has no TLS. Take Ray's Python proxy: "
             f"set {HAPROXY_VARIABLE} to \"0\" in the application's and the controller's "
-            "env_vars, run `serve shutdown`, and deploy again"
+            "env_vars"
         )
     certificate, key, _ = map(http_options.get, _FILE_KEYS)
     if not (certificate and key):

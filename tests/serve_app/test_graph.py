@@ -1,8 +1,10 @@
 import pytest
 from ray.exceptions import GetTimeoutError, RayActorError
+from ray.serve.config import HTTPOptions
 
 from deployments.errors import Unavailable
 from serve_app import graph, ray_private
+from serve_app.access.hosts import is_loopback
 from serve_app.deploying.table import RunningFleet
 
 RUNNING = RunningFleet({}, table="the running fleet's")
@@ -37,6 +39,9 @@ def test_a_controller_that_never_answers_changes_nothing(monkeypatch):
         build_after([GetTimeoutError()] * 10, monkeypatch)
 
 
-def test_an_unknown_ray_still_gets_a_fleet(monkeypatch):
+def test_an_unknown_ray_still_gets_a_fleet_that_is_not_taken_to_be_on_loopback(monkeypatch):
     monkeypatch.delattr(ray_private, "pin_version")
-    assert build_after([], monkeypatch) == RunningFleet({})
+    monkeypatch.setattr(ray_private, "http_options", lambda: HTTPOptions(host="0.0.0.0"))
+    assert build_after([], monkeypatch) == RunningFleet({}, host="0.0.0.0")
+    monkeypatch.delattr(ray_private, "http_options")
+    assert not is_loopback(build_after([], monkeypatch).host)
