@@ -4,6 +4,7 @@ On aiohttp, whose parser is in C: the client may share its cores with the server
 """
 
 import json
+import ssl
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -33,13 +34,15 @@ class Sample:
 
 
 class Client:
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(
+        self, url: str, api_key: str | None = None, tls: ssl.SSLContext | bool = True
+    ) -> None:
         self._url = url.rstrip("/")
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
             # A connection each: servers drop idle ones at different times, and a reused one that
             # has just been dropped would fail the run.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls),
             timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_TIMEOUT_S),
         )
 

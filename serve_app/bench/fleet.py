@@ -1,6 +1,7 @@
 """`fleetserve bench`: loads each model of a running fleet in turn, as its kind is used."""
 
 import secrets
+import ssl
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
@@ -38,10 +39,14 @@ def choose_models(plan: Mapping[str, Any], names: Sequence[str]) -> dict[str, Ki
 
 
 async def measure_models(
-    url: str, api_key: str | None, kinds: Mapping[str, Kind], load: Load
+    url: str,
+    api_key: str | None,
+    kinds: Mapping[str, Kind],
+    load: Load,
+    tls: ssl.SSLContext | bool = True,
 ) -> dict[str, dict[str, Any]]:
     """Each model's figures, or its `error`."""
-    async with Client(url, api_key) as client:
+    async with Client(url, api_key, tls) as client:
         return {name: await _measure(client, name, kind, load) for name, kind in kinds.items()}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from pydantic import TypeAdapter, ValidationError
@@ -23,7 +23,8 @@ Config = Annotated[
     Path | None, typer.Argument(help="By default ./config.yaml, or without one the default fleet.")
 ]
 Port = Annotated[int | None, typer.Option(min=1, max=65535, help="Of the API.")]
-Url = Annotated[str, typer.Argument(help="The fleet's API.")]
+Url = Annotated[str | None, typer.Argument(help="The fleet's API. By default port 8000 here.")]
+CaFile = Annotated[Path | None, typer.Option(help="The certificate to trust over HTTPS, as PEM.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="FLEETSERVE_API_KEY", help="If it needs one.")]
 
 
@@ -57,20 +58,22 @@ def up(
     ] = None,
     port: Port = None,
     host: Annotated[str | None, typer.Option(help="The address that the API listens on.")] = None,
+    allow_anonymous: Annotated[
+        bool, typer.Option("--allow-anonymous", help="Serve beyond loopback with no API keys.")
+    ] = False,
 ) -> None:
     """Start a private local Ray and serve the fleet on it, until Ctrl-C."""
     from serve_app.cli.model_arguments import document_of, is_config
-    from serve_app.config import read_document
     from serve_app.local import launcher
+    from serve_app.local.launch_record import Flags
 
     words, path = config or [], None
     with _reporting_errors():
         if not words or (len(words) == 1 and is_config(words[0])):
             path = _or_default(Path(words[0]) if words else None).expanduser()
-        document = read_document(path) if path else document_of(words)
-        if host:
-            document["http_options"] = (document.get("http_options") or {}) | {"host": host}
-        launcher.up(document, port, console, path and path.resolve())
+        document = _read_local(path) if path else document_of(words)
+        flags = Flags(port=port, host=host or None, allow_anonymous=allow_anonymous)
+        launcher.up(flags.over(document), flags, console, path and path.resolve())
 
 
 @app.command()
@@ -79,13 +82,13 @@ def apply(
 ) -> None:
     """Send an edited config to the running local fleet, and follow it until it is done."""
     from serve_app.cli.plan_view import render_changes
-    from serve_app.config import read_document, with_defaults
+    from serve_app.config import with_defaults
     from serve_app.local import apply as local
     from serve_app.local.launch_record import find_launch
 
     path = config.expanduser()
     with _reporting_errors():
-        document = read_document(path)
+        document = _read_local(path)
         fleet = find_launch(path.resolve(), with_defaults(document)["http_options"]["port"], port)
         with console.status(f"Changing the fleet at {fleet.url}"):
             local.apply(document, fleet, lambda changes: console.print(render_changes(changes)))
@@ -131,11 +134,13 @@ def plan(
         typer.Option(metavar="URL", help="Say what a deploy would change in this fleet."),
     ] = None,
     api_key: ApiKey = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Print what each model would get, without loading any weights."""
     from serve_app.cli.plan_against import plan_against
     from serve_app.cli.plan_view import render_changes, render_plan
     from serve_app.cli.status_view import fetch_plan
+    from serve_app.cli.target import find_target
     from serve_app.config import fleet_application, parse_args, read_document
     from serve_app.planning import nodes
     from serve_app.planning.planner import make_plan
@@ -148,7 +153,8 @@ def plan(
         application = fleet_application(read_document(_or_default(config)))
         fleet, changes = parse_args(application["args"]), None
         if against:
-            made, changes = plan_against(application, fetch_plan(against, api_key))
+            url, tls = find_target(against, ca_file)
+            made, changes = plan_against(application, fetch_plan(url, api_key, tls))
         elif gpus is not None:
             memory_bytes = _parse_size(gpu_memory) if gpu_memory else 0
             made = make_plan(fleet.models, nodes.described_cluster(gpus, memory_bytes))
@@ -167,23 +173,26 @@ def plan(
 
 
 @app.command()
-def status(url: Url = "http://127.0.0.1:8000", api_key: ApiKey = None) -> None:
+def status(url: Url = None, api_key: ApiKey = None, ca_file: CaFile = None) -> None:
     """Show the replicas, load and latency of each model of a running fleet."""
     from serve_app.cli.status_view import fetch_plan, render_status
+    from serve_app.cli.target import find_target
 
     with _reporting_errors():
-        console.print(render_status(fetch_plan(url, api_key)), soft_wrap=False)
+        url, tls = find_target(url, ca_file)
+        console.print(render_status(fetch_plan(url, api_key, tls)), soft_wrap=False)
 
 
 @app.command()
 def bench(
-    url: Url = "http://127.0.0.1:8000",
+    url: Url = None,
     model: Annotated[list[str] | None, typer.Option(help="Only this one. Repeatable.")] = None,
     streams: Annotated[int, typer.Option(min=1, help="Requests in flight.")] = 16,
     requests: Annotated[int, typer.Option(min=1, help="That each stream sends in turn.")] = 2,
     tokens: Annotated[int, typer.Option(min=1, help="New tokens in each reply.")] = 48,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     api_key: ApiKey = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Load each model of a running fleet in turn, and report its throughput and latency."""
     import asyncio
@@ -191,10 +200,12 @@ def bench(
 
     from serve_app.bench.fleet import Load, choose_models, measure_models, render_figures
     from serve_app.cli.status_view import fetch_plan
+    from serve_app.cli.target import find_target
 
     with _reporting_errors():
-        kinds = choose_models(fetch_plan(url, api_key), model or [])
-    figures = asyncio.run(measure_models(url, api_key, kinds, Load(streams, requests, tokens)))
+        url, tls = find_target(url, ca_file)
+        kinds = choose_models(fetch_plan(url, api_key, tls), model or [])
+    figures = asyncio.run(measure_models(url, api_key, kinds, Load(streams, requests, tokens), tls))
     if as_json:
         typer.echo(json.dumps(figures, indent=2))
     else:
@@ -218,6 +229,16 @@ def convert(
         files = Source.of(BaseSpec(source=source, revision=revision))
         gguf_convert.convert(files, out, quantization.lower())
     console.print(f"Wrote {escape(str(out))} ({out.stat().st_size / 2**20:.0f} MiB)")
+
+
+def _read_local(path: Path) -> dict[str, Any]:
+    """A config for this machine's fleet."""
+    from serve_app.config import read_document
+    from serve_app.http import https
+
+    document = read_document(path)
+    http_options = https.with_absolute_paths(document.get("http_options") or {}, path.parent)
+    return document | {"http_options": http_options}
 
 
 def _or_default(config: Path | None) -> Path:

@@ -26,9 +26,10 @@ from serve_app.config import (
     with_defaults,
 )
 from serve_app.deploying.failures import last_error, load_failure
+from serve_app.http import https
 from serve_app.local import doctor, haproxy
 from serve_app.local.fork_server import modules_for
-from serve_app.local.launch_record import LaunchRecord
+from serve_app.local.launch_record import Flags, LaunchRecord
 from serve_app.local.local_ray import LocalRay
 from serve_app.local.machine import HOST, LaunchError, claim_port
 from serve_app.planning.nodes import local_cluster
@@ -37,6 +38,9 @@ from serve_app.planning.planner import make_plan
 _USUAL_DASHBOARD_PORT = 8265
 _WATCH_PERIOD_S = 10
 _ABORT_TIMEOUT_S = 3
+_NO_CLIENT_CERTIFICATES = (
+    "ssl_ca_certs keeps nobody out: Ray Serve asks no client for a certificate. Use API keys"
+)
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -44,14 +48,12 @@ class _Terminated(KeyboardInterrupt):
     """SIGTERM, which lets open requests finish."""
 
 
-def up(
-    document: dict[str, Any], port: int | None, console: Console, path: Path | None = None
-) -> None:
+def up(document: dict[str, Any], flags: Flags, console: Console, path: Path | None = None) -> None:
     """Serve until Ctrl-C or SIGTERM. Raises a FleetError if the fleet cannot serve at all."""
     for number in _STOP_SIGNALS:
         signal.signal(number, _stop_at_once)
     with suppress(KeyboardInterrupt), ExitStack() as held:
-        _Launch(with_defaults(document, port), console, path).run(held)
+        _Launch(with_defaults(document), flags, console, path).run(held)
     console.print("Stopped.")
 
 
@@ -71,16 +73,21 @@ def _ignore_signals() -> None:
 
 
 class _Launch:
-    def __init__(self, document: dict[str, Any], console: Console, path: Path | None) -> None:
-        self._document, self._path = document, path
+    def __init__(
+        self, document: dict[str, Any], flags: Flags, console: Console, path: Path | None
+    ) -> None:
+        self._document, self._flags, self._path = document, flags, path
         self._console = console
         application = fleet_application(document)
         self._app_name = application.get("name", "default")
         self._config: FleetConfig = parse_args(application["args"])
-        self._host, self._port = (document["http_options"][key] for key in ("host", "port"))
+        self._http_options = document["http_options"]
+        self._host, self._port = self._http_options["host"], self._http_options["port"]
+        self._has_tls = https.is_on(self._http_options)
+        scheme = "https" if self._has_tls else "http"
         host = HOST if self._host in ("0.0.0.0", "::") else self._host
         prefix = (application.get("route_prefix") or "").rstrip("/")
-        self._url = f"http://{f'[{host}]' if ':' in host else host}:{self._port}{prefix}"
+        self._url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{self._port}{prefix}"
         self._env_vars = application["runtime_env"]["env_vars"]
         self._keys = check_access(self._config, self._host, os.environ | self._env_vars)
         self._drain_timeout_s = self._config.drain_timeout_s
@@ -89,13 +96,16 @@ class _Launch:
         self._failed: set[str] = set()
 
     def run(self, held: ExitStack) -> None:
+        https.check(self._http_options)
+        if self._http_options.get("ssl_ca_certs"):
+            self._console.print(f"[yellow]Warning:[/] {_NO_CLIENT_CERTIFICATES}")
         if problem := claim_port(self._host, self._port, held):
             where = f"port {self._port} of {self._host}"
             raise LaunchError(f"cannot listen on {where}: {problem}. Choose another with --port")
         if self._keys.problem:
             self._console.print(f"[yellow]Warning:[/] {escape(self._keys.problem)}")
         is_taken = claim_port(HOST, _USUAL_DASHBOARD_PORT, held)
-        obstacle = haproxy.obstacle(self._host)
+        obstacle = haproxy.obstacle(self._host, self._has_tls)
         if os.environ.get(HAPROXY_VARIABLE) == "0":
             obstacle = f"{HAPROXY_VARIABLE} is 0"
         if obstacle:
@@ -121,7 +131,8 @@ class _Launch:
             config_path=self._path,
             url=self._url,
             app_name=self._app_name,
-            http_options=self._document["http_options"],
+            http_options=self._http_options,
+            flags=self._flags,
             dashboard_url=ray.dashboard_url,
             token_path=ray.token_path,
             env_vars=env_vars,
@@ -196,8 +207,8 @@ class _Launch:
         return starting if deployments else [INGRESS]
 
     def _answers(self) -> bool:
-        with suppress(httpx.HTTPError):
-            return httpx.get(f"{self._url}/live", trust_env=False).is_success
+        with suppress(httpx.HTTPError):  # no secret is sent, so any certificate will do
+            return httpx.get(f"{self._url}/live", trust_env=False, verify=False).is_success
         return False
 
     def _fail(self, name: str, cause: str) -> None:
@@ -222,6 +233,7 @@ class _Launch:
         if kind := next((k for k in KINDS if kinds.get(k) in self._ready), None):
             route, body = KINDS[kind].example
             key = ' -H "Authorization: Bearer $KEY"' if self._keys else ""
-            curl = f"curl -N {self._url}{route}{key} -H 'Content-Type: application/json'"
+            trust = " --insecure" if self._has_tls else ""  # a certificate seldom names this host
+            curl = f"curl -N{trust} {self._url}{route}{key} -H 'Content-Type: application/json'"
             lines.append(escape(f"\nTry: {curl} -d '{json.dumps(body)}'"))
         self._console.print("\n".join(lines))

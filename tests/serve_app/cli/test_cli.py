@@ -10,7 +10,8 @@ from typer.testing import CliRunner
 from serve_app.cli import DEFAULT_CONFIG, app
 from serve_app.config import fleet_application, parse_args
 from serve_app.local import launcher
-from serve_app.local.machine import claim_port, free_port
+from serve_app.local.launch_record import Flags, LaunchRecord
+from serve_app.local.machine import LaunchError, claim_port, free_port
 from tests.support.fleet import Launched, document_for
 from tests.support.models import save_tiny_chat_model
 
@@ -120,10 +121,40 @@ def test_up_says_when_the_port_is_taken(tmp_path):
     assert f"port {launched.port}" in launched.output and "--port" in launched.output
 
 
-def test_up_warns_of_an_open_port_and_stops_early_if_no_model_can_load(tmp_path):
+def test_up_serves_beyond_loopback_only_with_keys_or_when_told_to(monkeypatch):
+    monkeypatch.delenv("FLEETSERVE_API_KEYS", raising=False)
+    monkeypatch.setattr(launcher.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(launcher._Launch, "run", lambda *_: None)
+    words = ("up", "builtin:sumobot", "--host", "0.0.0.0")
+    refused = fleetserve(*words)
+    assert refused.exit_code == 1
+    assert "FLEETSERVE_API_KEYS" in refused.output and "allow_anonymous" in refused.output
+    assert fleetserve(*words, "--allow-anonymous").exit_code == 0
+    monkeypatch.setenv("FLEETSERVE_API_KEYS", "sk-5d20f7e91c4f1d9c0b7ae82a66d013")
+    assert fleetserve(*words).exit_code == 0
+
+
+def test_apply_keeps_the_flags_of_up_and_refuses_what_serve_would_ignore(tmp_path):
+    running = {"host": "0.0.0.0", "port": 8000}
+    record = LaunchRecord(
+        config_path=None,
+        url="http://127.0.0.1:8000",
+        app_name="fleet",
+        http_options=running,
+        dashboard_url="http://127.0.0.1:8265",
+        token_path=tmp_path / "token",
+        flags=Flags(host="0.0.0.0", allow_anonymous=True),
+    )
+    applied = record.adapt(document_for({}) | {"http_options": {"host": "127.0.0.1"}})
+    assert applied["http_options"] == running
+    assert fleet_application(applied)["args"]["allow_anonymous"]
+    with pytest.raises(LaunchError, match="ssl_certfile cannot change"):
+        record.adapt(document_for({}) | {"http_options": {"ssl_certfile": "/fleet.crt"}})
+
+
+def test_up_stops_early_if_no_model_can_load(tmp_path):
     document = document_for({"lost": {"kind": "gpt", "source": "/no/such/model"}})
-    launched = Launched(document | {"http_options": {"host": "0.0.0.0"}}, tmp_path)
+    launched = Launched(document, tmp_path)
     assert launched.process.wait(300) == 1
-    assert "without API keys" in launched.output
     assert launched.output.count("lost cannot load: /no/such/model does not exist") == 1
     assert "Starting Ray" not in launched.output

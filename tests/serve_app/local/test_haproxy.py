@@ -1,5 +1,6 @@
 import os
 import signal
+import stat
 import sys
 from contextlib import suppress
 
@@ -10,6 +11,7 @@ import pytest
 from serve_app.config import with_defaults
 from serve_app.local import haproxy
 from tests.support.fleet import Launched, document_for, wait_for
+from tests.support.network import assert_only_keys_open_ports, in_own_network
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray has HAProxy on Linux only")
 
@@ -17,11 +19,14 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray has HAProxy
 def test_a_local_fleet_has_it_only_on_loopback():
     assert haproxy.obstacle("127.0.0.1") is None
     assert "more ports" in haproxy.obstacle("0.0.0.0")
+    assert "no TLS" in haproxy.obstacle("127.0.0.1", has_tls=True)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(bool(haproxy.obstacle("127.0.0.1")), reason="HAProxy cannot run here")
-def test_it_serves_under_a_prefix_and_across_a_redeploy_and_a_crash(tmp_path):
+@in_own_network
+def test_it_is_private_and_serves_under_a_prefix_across_a_redeploy_and_crashes(tmp_path):
+    os.umask(0o022)
     document = document_for({"action": {"kind": "action", "source": "builtin:sumobot"}})
     document["applications"][0]["route_prefix"] = "/game"
     fleet = Launched(document, tmp_path)
@@ -34,19 +39,36 @@ def test_it_serves_under_a_prefix_and_across_a_redeploy_and_a_crash(tmp_path):
         with suppress(httpx.TransportError):  # a request that the ingress had when it died
             return acts()
 
+    def front():
+        started = psutil.Process(fleet.process.pid).children(recursive=True)
+        return max((p for p in started if p.name() == "haproxy"), key=psutil.Process.create_time)
+
+    def statuses_after_killing(*processes, timeout_s):
+        statuses = []
+
+        def is_back():
+            with suppress(httpx.TransportError):
+                statuses.append(fleet.http.get("/game/live").status_code)
+                return statuses[-1] == 200
+
+        for process in processes:
+            process.kill()
+        wait_for(is_back, timeout_s)
+        return statuses
+
     try:
         fleet.wait_until_ready()
         assert acts()
-        listeners = [
-            (process.name(), connection.laddr)
-            for process in psutil.Process(fleet.process.pid).children(recursive=True)
-            for connection in process.net_connections("tcp4")
-            if connection.status == psutil.CONN_LISTEN
+        folder = fleet.token_path.parent
+        assert_only_keys_open_ports(folder)
+        assert [c.laddr for c in front().net_connections() if c.status == "LISTEN"] == [
+            ("127.0.0.1", fleet.port)
         ]
-        assert ("haproxy", ("127.0.0.1", fleet.port)) in listeners
-        (metrics_port,) = (port for _, (ip, port) in listeners if ip != "127.0.0.1")
-        metrics = httpx.get(f"http://127.0.0.1:{metrics_port}/metrics", trust_env=False)
-        assert metrics.status_code == 401
+        private = (folder, fleet.token_path, folder / "launch.json")
+        assert [stat.S_IMODE(each.stat().st_mode) for each in private] == [0o700, 0o600, 0o600]
+
+        assert statuses_after_killing(front(), timeout_s=10) == [200]
+        assert statuses_after_killing(front().parent(), front(), timeout_s=180) == [200]
 
         (old,) = fleet.pids("ingress")
         document["applications"][0]["args"]["cors_origins"] = ["http://a.test"]  # a new ingress
