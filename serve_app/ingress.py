@@ -8,6 +8,7 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from deployments.replica_log import log_at_once
 from serve_app.config import FleetConfig
 from serve_app.deploying.stop_channel import obey_launcher
 from serve_app.deploying.table import FleetTable
@@ -21,6 +22,7 @@ class Ingress:
     async def __init__(  # type: ignore[misc]
         self, table: FleetTable, handles: Mapping[str, DeploymentHandle]
     ) -> None:
+        log_at_once()
         self._api = build_api(table.config)
         self._fleet = self._api.state.fleet = fleet = Fleet(table, handles)
         self._stopping = asyncio.create_task(

@@ -153,7 +153,7 @@ def check_access(
         raise ConfigError(
             f"{danger}, so anyone could use it. Give it keys, in {DEFAULT_KEYS_ENV} or "
             "`args.api_keys_file`, or set `args.allow_anonymous: true`"
-            + ("" if had_keys else ", or listen on 127.0.0.1")
+            + ("" if had_keys else " (`up --allow-anonymous`), or listen on 127.0.0.1")
         )
     return keys
 
