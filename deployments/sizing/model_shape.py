@@ -9,6 +9,7 @@ from typing import Literal
 
 from deployments.errors import LoadError
 from deployments.scoring.family import family_of
+from deployments.sizing.gguf_types import longrope_length
 from deployments.sizing.model_config import (
     TOWER,
     Config,
@@ -20,12 +21,13 @@ from deployments.sizing.model_config import (
     state_elements,
     text_config,
 )
+from deployments.sizing.model_sampling import model_defaults
 from deployments.sizing.sentence_shape import SentenceShape, read_sentence_shape
 from deployments.sizing.tensor_headers import Header, TensorInfo, read_header
 from deployments.sizing.transformers_catalog import config_defaults
 from deployments.source_files import MODULES_FILE
 from deployments.sources import Source
-from deployments.specs import BaseSpec, Dtype, EmbeddingSpec, RerankerSpec
+from deployments.specs import BaseSpec, Dtype, EmbeddingSpec, GenerativeSpec, RerankerSpec
 
 WeightFormat = Literal["safetensors", "pickle", "gguf", "onnx"]
 
@@ -97,6 +99,8 @@ def read_shape(spec: BaseSpec) -> ModelShape:
     base = source.base(sizes)
     base_sizes = base.list_files() if base else sizes
     shape = replace(_read_model(base or source, base_sizes), is_adapter=base is not None)
+    if isinstance(spec, GenerativeSpec) and shape.format != "gguf":
+        model_defaults(spec)  # which refuses a generation_config.json that cannot be applied
     if base and MODULES_FILE not in sizes:  # an adapter's own modules replace its base model's
         source, sizes = base, base_sizes
     if shape.format == "gguf" or MODULES_FILE not in sizes:
@@ -224,6 +228,7 @@ def _gguf_config(header: Header, tensors: Collection[str]) -> Config:
         "model_type": model_type,
         "vocab_size": len(header.metadata["tokenizer.ggml.tokens"]),
         "tie_word_embeddings": "output.weight" not in tensors,
+        "longrope_length": longrope_length(header.metadata, tensors),
     }
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from deployments.backends.hf.fused_encoder import accelerate_encoder
+from deployments.backends.hf.grouped_attention import avoid_scores
 from deployments.backends.hf.score import padded_tensors
 from deployments.backends.hf.split_batcher import SplitBatcher
 from deployments.backends.hf.weights import load_pretrained
@@ -24,6 +25,7 @@ def load(spec: EmbeddingSpec, share: Share) -> Embedder:
     checkpoint = EmbeddingCheckpoint.fetch(spec, share)
     model = load_pretrained(checkpoint.auto_class, checkpoint.folder, spec, share)
     model.config.use_cache = False
+    avoid_scores(model, share)
     fused, report = accelerate_encoder(model, share)
     head, pad_id = checkpoint.head, checkpoint.format.pad_id
 

@@ -13,6 +13,7 @@ from transformers import (
 )
 
 from deployments.backends.hf.fused_encoder import FusedEncoder, accelerate_encoder
+from deployments.backends.hf.grouped_attention import avoid_scores
 from deployments.backends.hf.kalm import Kalm
 from deployments.backends.hf.split_batcher import SplitBatcher
 from deployments.backends.hf.weights import load_pretrained
@@ -35,6 +36,8 @@ def load(spec: RerankerSpec, share: Share) -> Scorer:
     checkpoint = Checkpoint.fetch(spec, share)
     layout = checkpoint.format
     model = load_pretrained(_auto_class(checkpoint), checkpoint.folder, spec, share)
+    if layout.family != "kalm":  # whose texts are short
+        avoid_scores(model, share)
     fused, report = accelerate_encoder(model, share)
     limits = BATCH_LIMITS[share.device]
     forward: Callable[[Sequence[EncodedPair]], list[float]]
@@ -115,17 +118,32 @@ class YesNoDecoder:
     """A causal model, of whose head only the rows for `no` and `yes` are kept."""
 
     def __init__(self, model: Any, layout: Qwen3Format) -> None:
-        self._body = model.base_model
+        self._model = model
         self._pad_id = layout.pad_id
-        if head := model.get_output_embeddings():
-            self._head = head.weight.detach()[[layout.no_id, layout.yes_id]].float()
+        head, rows = model.get_output_embeddings(), [layout.no_id, layout.yes_id]
+        if head is None:
+            self._classifier = _float32_rows(model.score, list(range(model.config.num_labels)))
         else:
-            self._head = model.score.weight.detach().float()
+            # Left in the model, whose forward pass may scale or cap the logits.
+            self._classifier = None
+            model.set_output_embeddings(_float32_rows(head, rows))
 
     @torch.inference_mode()
     def __call__(self, pairs: Sequence[EncodedPair]) -> list[float]:
-        ids = torch.from_numpy(pad(pairs, self._pad_id)["input_ids"]).to(self._body.device)
+        ids = torch.from_numpy(pad(pairs, self._pad_id)["input_ids"]).to(self._model.device)
+        last = range(len(pairs)), [len(pair.ids) - 1 for pair in pairs]
         # No mask: padding is on the right, where a causal model does not look.
-        states = self._body(input_ids=ids, use_cache=False).last_hidden_state
-        last = states[range(len(pairs)), [len(pair.ids) - 1 for pair in pairs]]  # [pairs, width]
-        return read_margins(last.to(self._head) @ self._head.T)
+        if self._classifier is None:
+            return read_margins(self._model(input_ids=ids, use_cache=False).logits[last])
+        states = self._model.base_model(input_ids=ids, use_cache=False).last_hidden_state
+        return read_margins(self._classifier(states[last]))
+
+
+def _float32_rows(head: Any, rows: list[int]) -> nn.Linear:
+    """Margins in 16 bits would often tie."""
+    kept = nn.Linear(head.in_features, len(rows), bias=False, device="meta")
+    kept.weight = nn.Parameter(head.weight[rows].float())
+    if head.bias is not None:
+        kept.bias = nn.Parameter(head.bias[rows].float())
+    kept.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+    return kept.requires_grad_(False)

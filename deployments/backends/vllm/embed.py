@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from deployments.backends.vllm import launch
+from deployments.backends.vllm.checks import check_files
 from deployments.backends.vllm.pooling import VllmBatcher, batch_arguments
 from deployments.scoring.embedder import BatchingEmbedder
 from deployments.scoring.embedding_checkpoint import EmbeddingCheckpoint
@@ -48,6 +49,7 @@ def load(spec: EmbeddingSpec, share: Share) -> Embedder:
         if path.name not in _HIDDEN_FILES:
             Path(links.name, path.name).symlink_to(path)
     task_arguments = batch_arguments(limits, share.max_context) | {"pooler_config": pooler}
+    check_files(spec)
     llm = launch.start(
         launch.engine_arguments(spec, share, Path(links.name), task_arguments), share
     )

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from deployments.backends.vllm import launch
+from deployments.backends.vllm.checks import check_files
 from deployments.backends.vllm.pooling import VllmBatcher, batch_arguments
 from deployments.errors import LoadError
 from deployments.scoring.checkpoint import Checkpoint
@@ -17,6 +18,14 @@ from deployments.scoring.schedule import BATCH_LIMITS, BatchLimits
 from deployments.scoring.scorer import BatchingScorer
 from deployments.specs import RerankerSpec, Share
 from deployments.step_health import StepHealth
+
+_PLAIN_HEAD = {
+    "logits_scaling": (None, 1),
+    "logit_scale": (None, 1),
+    "final_logit_softcapping": (None,),
+    "lm_head_bias": (None, False),
+}
+_BIASED_HEADS = ("phi", "gptj", "codegen")
 
 
 def load(spec: RerankerSpec, share: Share) -> Scorer:
@@ -31,6 +40,7 @@ def load(spec: RerankerSpec, share: Share) -> Scorer:
         gpu_memory_utilization=arguments.get("gpu_memory_utilization", 0.0),
         tensor_parallel_size=arguments["tensor_parallel_size"],
     )
+    check_files(spec)
     llm = launch.start(arguments, share)
     batcher = VllmBatcher(llm, "classify", _margins, limits, StepHealth(share.device))
     return BatchingScorer(checkpoint.format, batcher, info, checkpoint.sign)
@@ -47,6 +57,7 @@ def pooling_arguments(checkpoint: Checkpoint, limits: BatchLimits) -> dict[str, 
         )
     arguments = batch_arguments(limits, layout.max_length)
     if isinstance(layout, Qwen3Format) and not checkpoint.is_classifier:
+        _check_plain_head(checkpoint.config)
         # vLLM makes a classifier out of the two rows of the language model's head.
         classifier = checkpoint.config.architectures[0].removesuffix("CausalLM")
         arguments["hf_overrides"] = {
@@ -56,6 +67,17 @@ def pooling_arguments(checkpoint: Checkpoint, limits: BatchLimits) -> dict[str, 
             "method": "from_2_way_softmax",  # which the line above implies for Qwen3 alone
         }
     return arguments
+
+
+def _check_plain_head(config: Any) -> None:
+    text = config.get_text_config()
+    odd = [key for key, plain in _PLAIN_HEAD.items() if getattr(text, key, None) not in plain]
+    if odd or config.model_type in _BIASED_HEADS:
+        key = odd[0] if odd else "model_type"
+        raise LoadError(
+            f"vLLM would read the head's weights alone, without what `{key}` "
+            "in config.json adds. Use `backend: transformers`"
+        )
 
 
 def _margins(outputs: list[Tensor], _: Sequence[EncodedPair]) -> list[float]:

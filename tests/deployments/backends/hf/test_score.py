@@ -7,7 +7,12 @@ from typing import get_args
 
 import pytest
 import torch
-from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 from transformers.models.t5gemma2.modeling_t5gemma2 import T5Gemma2TextEncoder
 
 from deployments.backends.hf import score as torch_scorer
@@ -126,6 +131,27 @@ async def test_another_causal_model_needs_its_family_named(load, tmp_path):
     tiny.save_qwen3(tmp_path, model_type="qwen2", tie_word_embeddings=True)
     with pytest.raises(LoadError, match="family: qwen3"):
         load(tmp_path)
+    expected = tiny.direct_qwen3(tmp_path, PAIRS)
+    assert await margins(load(tmp_path, family="qwen3")) == close_to(expected)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("granite", {"logits_scaling": 4.0}),
+        ("gemma2", {"final_logit_softcapping": 0.5}),
+        ("phi", {}),
+    ],
+)
+async def test_a_yes_no_models_head_keeps_its_scale_cap_and_bias(
+    load, one_batch, tmp_path, model_type, settings
+):
+    model = AutoModelForCausalLM.from_pretrained(
+        tiny.save_qwen3(tmp_path, model_type=model_type, **settings)
+    )
+    if model.lm_head.bias is not None:
+        torch.nn.init.normal_(model.lm_head.bias)
+    model.save_pretrained(tmp_path)
     expected = tiny.direct_qwen3(tmp_path, PAIRS)
     assert await margins(load(tmp_path, family="qwen3")) == close_to(expected)
 

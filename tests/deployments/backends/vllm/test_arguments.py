@@ -107,6 +107,13 @@ def test_each_family_of_reranker_gets_its_own_arguments(tmp_path):
         pooling(tiny_rerankers.save_kalm)
 
 
+def test_a_head_that_vllm_would_read_otherwise_is_refused(tmp_path):
+    folder = tiny_rerankers.save_qwen3(tmp_path, model_type="granite", logits_scaling=4.0)
+    spec = RerankerSpec(source=str(folder), family="qwen3")
+    with pytest.raises(LoadError, match=r"logits_scaling.*backend: transformers"):
+        pooling_arguments(Checkpoint.fetch(spec, cpu_share("vllm")), BATCH_LIMITS["cpu"])
+
+
 @pytest.mark.parametrize("gpus", [1, 2])
 def test_vllm_asks_for_what_it_needs_and_not_for_its_whole_share(monkeypatch, gpus):
     monkeypatch.setattr(hardware, "gpus", lambda: [hardware.Gpu(80 * GIB)] * gpus)
