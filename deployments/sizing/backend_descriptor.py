@@ -12,10 +12,11 @@ from functools import cache
 from types import ModuleType
 from typing import ClassVar, Literal, assert_never
 
-from deployments.budgets import CUDA_CONTEXT_BYTES, DTYPE_BYTES, MAX_GATHERED_CELLS, MIB, graph_rows
+from deployments.budgets import CUDA_CONTEXT_BYTES, DTYPE_BYTES, MIB
 from deployments.engine.interfaces import STEP_TOKENS
 from deployments.hardware import has_file
 from deployments.scoring.schedule import BATCH_LIMITS
+from deployments.sizing.attention_memory import one_pass_bytes, score_copies, step_bytes
 from deployments.sizing.model_shape import ModelShape, WeightFormat
 from deployments.specs import (
     BACKEND_PACKAGES,
@@ -33,8 +34,6 @@ from deployments.specs import (
 INTEGER_TYPES: frozenset[Quantization] = frozenset({"int8", "int4"})
 CHECKPOINT_TYPES: frozenset[Quantization] = frozenset({"gptq", "awq"})
 """Types that a checkpoint must have been quantised to already."""
-
-_GRAPH_OVERHEAD_BYTES = 128 * MIB  # the graphs, cuBLAS's workspaces and split-KV partial results
 
 
 class BackendDescriptor:
@@ -146,29 +145,11 @@ class BackendDescriptor:
 
     def attention_bytes(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
         """What one layer's attention takes besides its inputs and its output."""
-        tokens, width = step_tokens(spec, share), self.activation_width(share)
+        width = self.activation_width(share)
         if not share.kv_tokens:
-            return tokens * share.max_context * shape.heads * width
-        if share.device == "cuda" and self.gpu_owner == "torch":
-            return _torch_gpu_attention_bytes(shape, share, tokens)
-        # It reads a copy of one layer's KV, under a mask for the heads that share a key.
-        layer_kv = share.kv_tokens * shape.kv_elements_per_token // shape.layers
-        mask = tokens * share.max_context * (shape.heads // max(shape.kv_heads, 1) + 2)
-        return (2 * layer_kv + mask) * width
-
-
-def _torch_gpu_attention_bytes(shape: ModelShape, share: Share, tokens: int) -> int:
-    """The larger of what the fast path keeps, and what the plain path needs if that one fails."""
-    width = DTYPE_BYTES[share.dtype]
-    cells = min(share.kv_tokens, max(share.max_context, MAX_GATHERED_CELLS))
-    gathered = 2 * cells * shape.kv_elements_per_token // shape.layers
-    plain_bytes = (gathered + 2 * tokens * share.max_context) * width
-    if share.kernels == "plain" or share.num_gpus > 1:
-        return plain_bytes
-    cell_table_bytes = (share.max_concurrency + 1) * share.max_context * 4
-    row = 2 * shape.vocab_size + 12 * shape.hidden_size + 4 * shape.intermediate_size
-    graph_bytes = _GRAPH_OVERHEAD_BYTES + graph_rows(share.max_concurrency) * row * width
-    return max(plain_bytes, cell_table_bytes + graph_bytes)
+            return one_pass_bytes(shape, share, score_copies(shape) * width)
+        # It gathers a copy of one layer's KV, which its attention may lay out once more.
+        return step_bytes(shape, share, step_tokens(spec, share), 2 * width)
 
 
 def step_tokens(spec: ModelSpec, share: Share) -> int:

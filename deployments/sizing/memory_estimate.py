@@ -1,7 +1,7 @@
 """Estimates the memory of one replica, on its device, from a model's shape and its backend.
 
 Weights and KV are counted from shapes. Activations and the runtime's own memory are upper bounds:
-benchmarks/memory_estimate.py compares them with what CPU replicas really take.
+benchmarks/memory_estimate.py and working_memory.py compare them with what a CPU really takes.
 """
 
 import math
@@ -32,7 +32,7 @@ def estimate(spec: ModelSpec, shape: ModelShape, share: Share) -> Footprint:
     backend = descriptor_of(share.backend)
     gpus = max(1, math.ceil(share.num_gpus)) if share.device == "cuda" else 1
     kv_bytes = _kv_bytes(spec, shape, share)
-    working_bytes = _activation_bytes(spec, shape, share) * gpus
+    working_bytes = activation_bytes(spec, shape, share) * gpus
     weights_bytes = backend.weights_bytes(spec, shape, share)
     if share.device == "cpu":
         # Loading is over before any KV is written.
@@ -52,7 +52,7 @@ def _kv_bytes(spec: ModelSpec, shape: ModelShape, share: Share) -> int:
     return share.kv_tokens * backend.kv_bytes_per_token(spec, shape, share) + state_bytes
 
 
-def _activation_bytes(spec: ModelSpec, shape: ModelShape, share: Share) -> int:
+def activation_bytes(spec: ModelSpec, shape: ModelShape, share: Share) -> int:
     """The largest step: one layer's tensors, its attention, and the outputs."""
     backend, tokens = descriptor_of(share.backend), step_tokens(spec, share)
     layer = tokens * (12 * shape.hidden_size + 4 * shape.intermediate_size)

@@ -1,5 +1,7 @@
 """Tiny random embedding models, saved and run by sentence-transformers itself."""
 
+import json
+
 import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
@@ -38,6 +40,16 @@ def save_embedder(
     pooler = modules.Pooling(WIDTH, pooling, include_prompt=include_prompt)
     model = SentenceTransformer(modules=[body, pooler, *layers], device="cpu", **settings)
     model.save(str(folder), create_model_card=False)
+    return folder
+
+
+def save_modules(folder):
+    """The least that makes an embedder of a folder, written without loading its model."""
+    listed = {"": "Transformer", "1_Pooling": "Pooling"}
+    entries = [{"path": k, "type": f"sentence_transformers.models.{v}"} for k, v in listed.items()]
+    (folder / "modules.json").write_text(json.dumps(entries))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode": "lasttoken"}')
     return folder
 
 

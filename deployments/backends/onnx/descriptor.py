@@ -2,7 +2,8 @@
 
 from deployments.backends.hf.batching import config_obstacle
 from deployments.budgets import DTYPE_BYTES
-from deployments.sizing.backend_descriptor import INTEGER_TYPES, BackendDescriptor
+from deployments.sizing.attention_memory import one_pass_bytes, score_copies, step_bytes
+from deployments.sizing.backend_descriptor import INTEGER_TYPES, BackendDescriptor, step_tokens
 from deployments.sizing.compatibility import architecture_refusal
 from deployments.sizing.model_config import Config, context_limit, layer_kinds, number
 from deployments.sizing.model_shape import ModelShape
@@ -12,6 +13,7 @@ from deployments.specs import Device, ModelSpec, Share
 
 _QUANTIZED_BYTES = {"int8": 1.125, "int4": 0.66}  # for each weight, scales included
 _EXPORT_COPIES = 3  # of the float32 weights, at the peak of an export
+_SCORE_COPIES = 2  # that its Attention operator holds
 
 
 class Onnx(BackendDescriptor):
@@ -46,6 +48,13 @@ class Onnx(BackendDescriptor):
 
     def loading_peak_bytes(self, shape: ModelShape, share: Share, weights_bytes: int) -> int:
         return weights_bytes if shape.format == "onnx" else _EXPORT_COPIES * 4 * shape.parameters
+
+    def attention_bytes(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
+        width = self.activation_width(share)
+        if not share.kv_tokens:
+            return one_pass_bytes(shape, share, max(_SCORE_COPIES, score_copies(shape)) * width)
+        copies = _SCORE_COPIES + 1  # its arena keeps the buffers that a growing prompt outgrew
+        return step_bytes(shape, share, step_tokens(spec, share), 2 * width, copies * width)
 
 
 def export_obstacle(config: Config) -> str | None:
