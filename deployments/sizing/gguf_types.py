@@ -1,4 +1,4 @@
-"""GGUF's names for the types of weights, and for LongRoPE's settings."""
+"""GGUF's names for the types of weights, and the lengths at which a model changes."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -30,3 +30,11 @@ def longrope_length(metadata: Mapping[str, Any], tensors: Collection[str]) -> in
         return None
     prefix = metadata["general.architecture"]
     return metadata.get(f"{prefix}.{ORIGINAL_LENGTH}") or metadata.get(f"{prefix}.context_length")
+
+
+def exact_context_length(metadata: Mapping[str, Any]) -> int | None:
+    """llama.cpp ignores Phi-3's sliding window, so that model is right only within it."""
+    prefix = metadata["general.architecture"]
+    length = metadata.get(f"{prefix}.context_length")
+    window = prefix == "phi3" and metadata.get("phi3.attention.sliding_window")
+    return min(length, window) if length and window else length

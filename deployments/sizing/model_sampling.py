@@ -1,5 +1,6 @@
 """What a model's maker says of how it generates: applied, or the model is refused."""
 
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -27,7 +28,7 @@ NOT_APPLIED: Mapping[str, Any] = {
     "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1,
     "exponential_decay_length_penalty": None,
-    "min_length": 0,
+    "min_length": 1,  # it counts the prompt
     "begin_suppress_tokens": None,
     "forced_bos_token_id": None,
     "force_words_ids": None,
@@ -38,6 +39,9 @@ NOT_APPLIED: Mapping[str, Any] = {
     "xtc_probability": 0,
 }
 """Settings that change a reply and that the engine lacks, with the value that turns each off."""
+
+GGUF_KEY = "fleetserve.generation_config"
+"""Where a conversion keeps the model's settings, as JSON. The standard keys hold only a few."""
 
 _GENERATION_CONFIG = "generation_config.json"
 _GGUF_PREFIX = "general.sampling."
@@ -71,12 +75,12 @@ def model_defaults(spec: GenerativeSpec) -> ModelDefaults:
     """Those of a model that is on disk. Raises LoadError for a setting that cannot be applied."""
     try:
         source = Source.of(spec)
-        file, stated = _stated(source, spec) if source.on_disk() else ("", {})
+        file, stated = _stated(source) if source.on_disk() else ("", {})
     except LoadError as error:
         logger.warning("The sampling defaults of %s are not used: %s", spec.source, error)
         return ModelDefaults()
     stated = {key: value for key, value in stated.items() if value not in (None, [], "")}
-    refused = [key for key, off in NOT_APPLIED.items() if stated.get(key, off) != off]
+    refused = [key for key, off in NOT_APPLIED.items() if (stated.get(key) or off) != off]
     try:
         rules = _Rules.model_validate(stated)
     except ValidationError as error:
@@ -121,18 +125,17 @@ def _sampling(stated: Mapping[str, Any], spec: ChatSpec) -> dict[str, Any]:
     return defaults
 
 
-def _stated(source: Source, spec: GenerativeSpec) -> tuple[str, Mapping[str, Any]]:
+def settings_to_convert(source: Source) -> dict[str, Any]:
+    """For GGUF_KEY."""
+    keys = {"do_sample", "eos_token_id", *SamplingDefaults.model_fields, *_Rules.model_fields}
+    return {k: v for k, v in _stated(source)[1].items() if k in keys or k in NOT_APPLIED}
+
+
+def _stated(source: Source) -> tuple[str, Mapping[str, Any]]:
     """The file that has the settings, and those settings by transformers' names."""
     weights = source.weight_files(source.list_files())[0]
     if weights.endswith(".gguf"):
-        stated = {}  # all of GGUF's settings concern sampling
-        metadata = read_header(source, weights).metadata if isinstance(spec, ChatSpec) else {}
-        for key, value in metadata.items():
-            if (name := key.removeprefix(_GGUF_PREFIX)) != key:
-                # They are stored as float32, in which 0.95 is 0.949999988.
-                rounded = round(value, 6) if isinstance(value, float) else value
-                stated[_GGUF_NAMES.get(name, name)] = rounded
-        return weights, stated
+        return weights, _gguf_settings(read_header(source, weights).metadata)
     model = Source(source.fetch())  # an adapter's own file, or else its base model's
     names = model.list_files()
     config = model.read_json("config.json") if "config.json" in names else {}
@@ -141,3 +144,13 @@ def _stated(source: Source, spec: GenerativeSpec) -> tuple[str, Mapping[str, Any
     if _GENERATION_CONFIG in names:
         return _GENERATION_CONFIG, model.read_json(_GENERATION_CONFIG)
     return "config.json", {k: v for k, v in config.items() if (k, v) not in _OLD_DEFAULTS.items()}
+
+
+def _gguf_settings(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    stated = {"suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens")}
+    for key, value in metadata.items():
+        if (name := key.removeprefix(_GGUF_PREFIX)) != key:
+            # They are stored as float32, in which 0.95 is 0.949999988.
+            rounded = round(value, 6) if isinstance(value, float) else value
+            stated[_GGUF_NAMES.get(name, name)] = rounded
+    return stated | json.loads(metadata.get(GGUF_KEY, "{}"))

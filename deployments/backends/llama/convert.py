@@ -4,6 +4,7 @@ A model that llama.cpp would compute differently is refused with the cause. One 
 memory at a time, and the output appears whole or not at all.
 """
 
+import json
 import math
 import tempfile
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from deployments.artifacts import cached_artifact, flush_to_disk
 from deployments.backends.llama.descriptor import ARCHITECTURES
 from deployments.backends.llama.vocabulary import add_vocabulary
 from deployments.errors import LoadError
+from deployments.sizing.model_sampling import GGUF_KEY, settings_to_convert
 from deployments.sizing.stored_tensors import StoredTensors, refuse_adapter_beside
 from deployments.sizing.transformers_catalog import config_defaults
 from deployments.sources import Source
@@ -134,6 +136,7 @@ def _write(path: Path, config: Any, tensors: StoredTensors, kind: GgmlType) -> N
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_hyperparameters(writer, config)
     add_vocabulary(writer, folder, config)
+    writer.add_string(GGUF_KEY, json.dumps(settings_to_convert(tensors.source)))
     for weight, stored in zip(weights, types, strict=True):
         size_bytes = math.prod(gguf.quant_shape_to_byte_shape(weight.shape, stored))
         writer.add_tensor_info(weight.name, weight.shape, np.dtype("float32"), size_bytes, stored)

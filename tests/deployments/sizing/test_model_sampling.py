@@ -14,7 +14,7 @@ from deployments.sizing.model_sampling import (
     model_sampling,
 )
 from deployments.specs import SamplingDefaults
-from tests.support.gguf_files import save_model
+from tests.support.gguf_files import converted, save_model
 from tests.support.planning import CONFIGS, spec, write_model
 
 
@@ -81,6 +81,15 @@ def test_a_setting_that_the_engine_lacks_is_refused(tmp_path, kind, content):
     cause = rf"generation_config\.json in .* sets {next(iter(content))} to .* remove the key"
     with pytest.raises(LoadError, match=cause):
         model_defaults(spec(with_generation_config(tmp_path, content), kind))
+
+
+def test_a_conversion_keeps_the_settings(tmp_path):
+    save_model(tmp_path)
+    content = {"top_k": 3, "stop_strings": "END", "min_new_tokens": 2, "suppress_tokens": [9]}
+    content |= {"eos_token_id": 2, "bad_words_ids": [[2], [8]], "sequence_bias": [[[7], 1.5]]}
+    (tmp_path / "generation_config.json").write_text(json.dumps(content))
+    expected = ModelDefaults({"top_k": 3}, {7: 1.5, 8: -100, 9: -100}, ("END",), 2)
+    assert model_defaults(spec(tmp_path)) == model_defaults(spec(converted(tmp_path))) == expected
 
 
 def test_transformers_own_defaults_and_unknown_keys_say_nothing(tmp_path):
