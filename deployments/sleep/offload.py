@@ -9,6 +9,7 @@ import gc
 import mmap
 import os
 import tempfile
+import weakref
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -126,12 +127,12 @@ class HostOffload:
         """Pinned in place, because torch's own pinned allocator rounds up to a power of two."""
         if len(self._host) >= size_bytes:
             return
-        runtime = torch.cuda.cudart() if self._device_type == "cuda" else None
-        if runtime and len(self._host):
-            torch.cuda.check_error(runtime.cudaHostUnregister(self._host.data_ptr()))
         self._host = torch.empty(size_bytes, dtype=torch.uint8)
-        if runtime:
-            torch.cuda.check_error(runtime.cudaHostRegister(self._host.data_ptr(), size_bytes, 0))
+        if self._device_type == "cuda":
+            runtime, storage = torch.cuda.cudart(), self._host.untyped_storage()
+            torch.cuda.check_error(runtime.cudaHostRegister(storage.data_ptr(), size_bytes, 0))
+            # Or CUDA would send copies for a later owner of these addresses to the old pages.
+            weakref.finalize(self._host, lambda: runtime.cudaHostUnregister(storage.data_ptr()))
 
 
 def _arrays(model: object) -> Iterator[torch.Tensor | np.ndarray]:

@@ -1,6 +1,7 @@
 """Real models give back their weights, and compute the same afterwards."""
 
 import gc
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -80,3 +81,19 @@ def test_tensors_that_change_or_appear_between_sleeps_come_back_right(offload):
         found = (*model.parameters(), held["state"], held["new"])
         assert all(map(torch.equal, found, expected))
         assert torch.equal(held["view"], model.lm_head.weight[3:])
+
+
+def test_pinned_memory_is_unpinned_when_it_is_replaced_or_dropped(monkeypatch):
+    pinned = {}
+    runtime = SimpleNamespace(
+        cudaHostRegister=lambda address, size, flags: pinned.update({address: size}),
+        cudaHostUnregister=pinned.pop,
+    )
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "check_error", lambda result: None)
+    weights = HostOffload(object())
+    for size_bytes in 100, 200:
+        weights._reserve(size_bytes)
+        assert list(pinned.values()) == [size_bytes]
+    del weights
+    assert not pinned
