@@ -9,7 +9,7 @@ from typing import Literal
 
 from deployments.errors import LoadError
 from deployments.scoring.family import family_of
-from deployments.sizing.gguf_types import longrope_length
+from deployments.sizing.gguf_types import exact_context_length, longrope_length
 from deployments.sizing.model_config import (
     TOWER,
     Config,
@@ -41,7 +41,6 @@ _GGUF_KEYS = {
     "num_hidden_layers": "block_count",
     "hidden_size": "embedding_length",
     "intermediate_size": "feed_forward_length",
-    "max_position_embeddings": "context_length",
     "num_attention_heads": "attention.head_count",
     "num_key_value_heads": "attention.head_count_kv",
     "head_dim": "attention.key_length",
@@ -228,6 +227,7 @@ def _gguf_config(header: Header, tensors: Collection[str]) -> Config:
         "model_type": model_type,
         "vocab_size": len(header.metadata["tokenizer.ggml.tokens"]),
         "tie_word_embeddings": "output.weight" not in tensors,
+        "max_position_embeddings": exact_context_length(header.metadata),
         "longrope_length": longrope_length(header.metadata, tensors),
     }
 

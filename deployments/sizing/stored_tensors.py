@@ -53,7 +53,8 @@ def is_harmless(name: str, config: Config, generates: bool = True) -> bool:
     # Multi-token prediction, saved as further layers.
     first = number(config, "num_hidden_layers", default=0)
     count = number(config, *_MTP_LAYER_COUNTS, default=0)
-    return bool(layer := _LAYER.search(name)) and first <= int(layer[1]) < first + count
+    layer = _LAYER.search(name)
+    return layer is not None and first <= int(layer[1]) < first + count
 
 
 def checkpoint_files(source: Source) -> list[str]:

@@ -1,11 +1,13 @@
 """What the plan knows of llama.cpp."""
 
 import math
+from dataclasses import replace
 from typing import get_args
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from deployments.sizing.backend_descriptor import CHECKPOINT_TYPES, BackendDescriptor
+from deployments.sizing.attention_memory import step_bytes
+from deployments.sizing.backend_descriptor import CHECKPOINT_TYPES, BackendDescriptor, step_tokens
 from deployments.sizing.gguf_types import gguf_type
 from deployments.sizing.model_shape import ModelShape
 from deployments.specs import Device, ModelSpec, Quantization, Share
@@ -44,13 +46,25 @@ class LlamaCpp(BackendDescriptor):
         return _size_bytes(ends, ends_kind) + _size_bytes(shape.parameters - ends, kind)
 
     def kv_bytes_per_token(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
-        is_float32 = (shape.quant_method or gguf_type(spec, share.dtype)) == "f32"
         # See `longrope`: sequences on either side of that length have a cache of their own.
         caches = 2 if share.max_context > (shape.config.get("longrope_length") or math.inf) else 1
-        return caches * shape.kv_elements_per_token * (4 if is_float32 else 2)
+        return caches * shape.kv_elements_per_token * (4 if _is_float32(spec, shape, share) else 2)
+
+    def attention_bytes(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
+        """It reads its cache in place, under a mask as wide as the whole pool."""
+        # Only float32 runs without flash attention, and so builds its scores.
+        score_bytes = 4 * _is_float32(spec, shape, share)
+        if share.device == "cuda" and not score_bytes:
+            return super().attention_bytes(spec, shape, share)
+        pool = replace(share, max_context=share.kv_tokens)
+        return step_bytes(shape, pool, step_tokens(spec, share), 0, score_bytes)
 
     def activation_width(self, share: Share) -> int:
         return 4
+
+
+def _is_float32(spec: ModelSpec, shape: ModelShape, share: Share) -> bool:
+    return (shape.quant_method or gguf_type(spec, share.dtype)) == "f32"
 
 
 def _size_bytes(parameters: int, kind: str) -> int:

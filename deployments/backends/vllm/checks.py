@@ -44,11 +44,10 @@ def check_files(spec: ModelSpec) -> None:
     if spec.task == "embed":
         auto_class, mapping = AutoModel, MODEL_MAPPING
     elif (config.architectures or [""])[0].endswith("ForSequenceClassification"):
-        auto_class = AutoModelForSequenceClassification  # type: ignore[assignment]
+        auto_class = AutoModelForSequenceClassification
         mapping = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     else:
-        auto_class = AutoModelForCausalLM  # type: ignore[assignment]
-        mapping = MODEL_FOR_CAUSAL_LM_MAPPING
+        auto_class, mapping = AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING
         stored.check_tied_head(getattr(config, "tie_word_embeddings", False))
     is_built = type(config) in mapping or (spec.task == "generate" and text_only_class(config))
     if is_built and not quantization:

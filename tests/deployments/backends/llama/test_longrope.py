@@ -9,9 +9,12 @@ import torch
 
 from deployments.backends.llama.generate import open_model
 from deployments.engine.interfaces import Chunk
+from deployments.shares import standalone_share
+from deployments.sizing.gguf_types import exact_context_length
 from tests.deployments.backends.hf.architectures import LONGROPE
 from tests.support.gguf_files import BYTE_TOKENS, write_all
 from tests.support.models import cpu_share, plain_logits, tiny_model
+from tests.support.planning import spec
 from tests.support.runner_suite import KV_TOKENS, SLOTS, RunnerSuite, random_tokens
 
 ORIGINAL, LONGEST = 32, 512
@@ -56,6 +59,18 @@ def test_a_short_prompt_gets_the_short_factors_in_a_large_pool(phi3, max_context
     text = random_tokens(0, 20)
     logits = open_runner(path, max_context=max_context).forward([Chunk(0, 0, text, 20)])
     torch.testing.assert_close(logits, plain_logits(model, text), atol=2e-4, rtol=0)
+
+
+def test_the_plan_books_a_second_cache_only_beyond_the_original_length(phi3):
+    shares = [standalone_share(spec(phi3[1], max_context=n), "cpu") for n in (ORIGINAL, LONGEST)]
+    short, long = (share.kv_bytes / share.kv_tokens for share in shares)
+    assert long == 2 * short
+
+
+@pytest.mark.parametrize(("window", "expected"), [(2047, 2047), (0, 4096), (262144, 4096)])
+def test_the_context_ends_at_the_sliding_window_that_llama_cpp_ignores(window, expected):
+    metadata = {"phi3.context_length": 4096, "phi3.attention.sliding_window": window}
+    assert exact_context_length(metadata | {"general.architecture": "phi3"}) == expected
 
 
 class TestAcrossTheOriginalLength(RunnerSuite):
