@@ -14,6 +14,12 @@ class Planned(Exception):
     """Ends a build, with the fleet that it took to be running."""
 
 
+@pytest.fixture(autouse=True)
+def no_trial_of_versions(monkeypatch):
+    """The trial needs a running Ray."""
+    monkeypatch.setattr(ray_private, "pin_version", lambda *_: None)
+
+
 def build_after(errors, monkeypatch):
     def find_running(_):
         if errors:
