@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 _BROKEN = "\ufffd"
 _MAX_CONTEXT_TOKENS = 8
+_FIRST_TOKENS = 2048  # of a vocabulary; some of them are whole characters
 
 
 class Detokenizer:
@@ -31,6 +32,9 @@ class Detokenizer:
         for count in range(1, _MAX_CONTEXT_TOKENS + 1):
             if self._set_context(list(prompt_ids[-count:])):
                 break
+        else:
+            if decode(prompt_ids[-_MAX_CONTEXT_TOKENS:]):  # it ends in U+FFFD: other text will do
+                any(self._set_context([token]) for token in range(_FIRST_TOKENS))
 
     def push(self, token: int, may_stop: bool = True) -> str:
         """The text that this token makes safe to send."""

@@ -112,6 +112,7 @@ class Tokenizer(Protocol):
 
     eos_ids: frozenset[int]  # every token that the model ends a reply with
     control_tokens: Mapping[str, int]  # the special tokens, by their text
+    added_tokens: frozenset[str]  # those, and the others that it matches before it splits words
     chat_template: str | Mapping[str, str] | None  # one, or several by name
     template_tokens: Mapping[str, str]  # `bos_token`, `eos_token` and so on, for the template
 

@@ -7,12 +7,14 @@ control tokens as tokens, and spells the marked ones out.
 import re
 import secrets
 from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 from deployments.engine.interfaces import MARKERS, Tokenizer
 
 # Goes after the first character of a control token. Digits pass any template filter unchanged.
 _MARK = str(secrets.randbits(128))
+_UNASSIGNED = "\U000e0fff"
 
 
 class ControlTokenEscape:
@@ -43,16 +45,43 @@ class ControlTokenEscape:
         return self._split(text)[1::2]
 
     def encode(self, text: str) -> list[int]:
+        """Only the text between the two control tokens around a mark is tokenised apart."""
         if _MARK not in text:
             return self._tokenizer.encode(text)
-        ids = []
-        for index, part in enumerate(self._split(text)):
-            if index % 2:
-                ids.append(self._tokenizer.control_tokens[part])
-            elif part:
-                for text in self._halve(part):
-                    ids += self._tokenizer.encode(unmark(text), controls=False)
-        return ids
+        parts = ["", *self._split(text), ""]  # so that each text has a control token on each side
+        ids, start = [], 0
+        for at in range(1, len(parts), 2):
+            if _MARK in parts[at]:
+                ids += self._tokenizer.encode("".join(parts[start:at]))
+                ids += self._spelled_out(*parts[at - 1 : at + 2])
+                start = at + 1
+        return ids + self._tokenizer.encode("".join(parts[start:]))
+
+    def _spelled_out(self, before: str, text: str, after: str) -> list[int]:
+        """A tokenizer may add a space after a control token, or strip those beside it.
+
+        So a letter stands in for the text, to show which whitespace the model would get.
+        """
+        tokenizer, core = self._tokenizer, text.strip()
+        left, _, right = text.partition(core)
+        ids = tokenizer.encode(f"{before}{left}a{right}{after}")
+        pieces = map(tokenizer.piece, ids[bool(before) : len(ids) - bool(after)])
+        seen = b"".join(pieces).decode(errors="replace").partition("a")
+        if seen[1] and not (seen[0] + seen[2]).strip():
+            left, _, right = seen
+        return [i for half in self._halve(left + core + right) for i in self._go_on(unmark(half))]
+
+    def _go_on(self, text: str) -> list[int]:
+        """Tokenise without the space that SentencePiece puts before a text."""
+        anchor, count = self._anchor
+        return self._tokenizer.encode(anchor + text, controls=False)[count:]
+
+    @cached_property
+    def _anchor(self) -> tuple[str, int]:
+        """A text that takes that space and merges with nothing, and the count of its tokens."""
+        tokenizer = self._tokenizer
+        anchor = _UNASSIGNED if tokenizer.piece(tokenizer.encode("a")[0]).startswith(b" ") else ""
+        return anchor, len(tokenizer.encode(anchor))
 
 
 def unmark(text: str) -> str:

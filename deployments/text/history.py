@@ -2,6 +2,7 @@
 
 The template is tried on an outline, in which a number stands for each text. The repairs are those
 without which it raises or a number goes missing, so a conversation that it takes stays as it is.
+No repair moves a later text to the top, since that would change the prefix that is cached.
 """
 
 import re
@@ -9,13 +10,12 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 
-from jinja2 import TemplateError
-
-from deployments.text.formats.base import Message, ReplyFormat
+from deployments.text.call_history import Fit, Messages, each_call, fitted, with_function
+from deployments.text.formats.base import Message
+from deployments.text.recognition import ToolSupport
+from deployments.text.renderer import Refusal
 from deployments.text.tools import results_as_text
 
-Messages = Sequence[Message]
-Repair = Callable[[Messages], Messages]
 Render = Callable[[Messages], str]
 
 _TAG = str(10**6 + secrets.randbelow(9 * 10**6))  # digits pass any template filter
@@ -24,33 +24,35 @@ _PREFACE = str(secrets.randbits(64))
 _PREFACED = re.compile(rf"{_PREFACE}_(\d+)_")
 
 
-def render_whole(messages: Messages, render: Render, reply_format: ReplyFormat) -> str:
-    """The rendering with every text in it. Raises the template's error if no repair helps."""
+def render_whole(messages: Messages, render: Render, support: ToolSupport) -> str:
+    """The rendering with every text in it. Raises the template's Refusal if no repair helps."""
     outline, fields = _outline(messages)
-    opener = reply_format.opener
-    prefaces = _tag_prefaces if reply_format.calls_follow_text else _split_prefaces
-    merges: list[Repair] = [
-        _merge_system,
+    prefaces = _tag_prefaces if support.format.calls_follow_text else _split_prefaces
+    merges: list[Fit] = [
+        _merge_opening_system,
+        _later_system_as_text,
         _wrap_arguments,
         _orphan_results_as_text,
         _merge_neighbours,
     ]
-    needed = [prefaces] if reply_format.misplaces_text(messages) else []
+    # After the results, that text would end the turn that the model should go on with.
+    needed = [prefaces] if support.misplaces_text and messages[-1]["role"] == "tool" else []
 
-    def repaired(messages: Messages, repairs: Sequence[Repair]) -> str:
-        for repair in (*repairs, *needed):
-            messages = repair(messages)
-        return _move_prefaces(render(messages), messages, opener)
+    def repaired(messages: Messages, repairs: Sequence[Fit]) -> str:
+        messages = fitted(messages, (*repairs, *needed))
+        return _move_prefaces(render(messages), messages, support.format.opener)
 
-    def fault(repairs: Sequence[Repair]) -> Exception | None:
+    def fault(repairs: Sequence[Fit]) -> Refusal | None:
         try:
-            shown = set(map(int, _NUMBERED.findall(repaired(outline, repairs))))
-        except Exception as error:  # a template is a program, and raises what it likes
-            return error
-        lost = (field for number, field in enumerate(fields) if number not in shown)
-        return TemplateError(f"it would leave out {field}") if (field := next(lost, None)) else None
+            text = repaired(outline, repairs)
+        except Refusal as refusal:
+            return refusal
+        shown = set(map(int, _NUMBERED.findall(text)))
+        if lost := next((field for at, field in enumerate(fields) if at not in shown), None):
+            return Refusal(f"it would leave out {lost}")
+        return Refusal("it would move a system message") if _hoists_system(outline, text) else None
 
-    repairs: list[Repair] = []
+    repairs: list[Fit] = []
     if first_fault := fault(repairs):
         for repair in [*merges, prefaces, _fold_system, _alternate]:
             repairs.append(repair)
@@ -83,16 +85,44 @@ def _outline(messages: Messages) -> tuple[list[Message], list[str]]:
             for call in calls:
                 text, given = number("a tool call"), call["function"]["arguments"]
                 message["tool_calls"].append(
-                    _with_function(call, arguments={"a": text} if isinstance(given, dict) else text)
+                    with_function(call, arguments={"a": text} if isinstance(given, dict) else text)
                 )
     return list(outline), fields
 
 
-def _merge_system(messages: Messages) -> Messages:
-    """All system messages as one, at the start."""
-    system = [message for message in messages if message["role"] == "system"]
-    others = [message for message in messages if message["role"] != "system"]
-    return [_joined(system), *others] if system else messages
+def _opening_system(messages: Messages) -> int:
+    """How many system messages the conversation starts with."""
+    return next((at for at, m in enumerate(messages) if m["role"] != "system"), len(messages))
+
+
+def _hoists_system(outline: Messages, text: str) -> bool:
+    """Whether a system message is rendered before the turns that it follows."""
+    turns = [message for message in outline[_opening_system(outline) :] if message["content"]]
+    if not any(turn["role"] == "system" for turn in turns[1:]):
+        return False
+    above = set(_NUMBERED.findall(text.partition(turns[0]["content"])[0]))
+    return any(m["role"] == "system" and m["content"][len(_TAG) :] in above for m in turns[1:])
+
+
+def _merge_opening_system(messages: Messages) -> Messages:
+    count = _opening_system(messages)
+    return [_joined(messages[:count]), *messages[count:]] if count else messages
+
+
+def _later_system_as_text(messages: Messages) -> Messages:
+    """In its place: at the end of the user's turn or the result before it, or as a user's turn.
+
+    A new user's turn after a result would make many templates drop the reasoning before it.
+    """
+    count = _opening_system(messages)
+    turns = list(messages[:count])
+    for is_system, group in groupby(messages[count:], lambda m: m["role"] == "system"):
+        if not is_system:
+            turns += group
+            continue
+        before = turns.pop() if turns[-1]["role"] != "assistant" else {"role": "user"}
+        turns.append({**before, "content": _joined([before, *group])["content"]})
+    return turns
 
 
 def _wrap_arguments(messages: Messages) -> Messages:
@@ -101,12 +131,9 @@ def _wrap_arguments(messages: Messages) -> Messages:
     def wrapped(call: Message) -> Message:
         given = call["function"]["arguments"]
         is_object = isinstance(given, Mapping)
-        return call if is_object else _with_function(call, arguments={"arguments": given})
+        return call if is_object else with_function(call, arguments={"arguments": given})
 
-    return [
-        {**m, "tool_calls": list(map(wrapped, m["tool_calls"]))} if m.get("tool_calls") else m
-        for m in messages
-    ]
+    return each_call(messages, wrapped)
 
 
 def _orphan_results_as_text(messages: Messages) -> Messages:
@@ -151,7 +178,7 @@ def _tag_prefaces(messages: Messages) -> Messages:
         if message["content"] and message.get("tool_calls"):
             first, *rest = message["tool_calls"]
             name = f"{_PREFACE}_{index}_{first['function']['name']}"
-            calls = [_with_function(first, name=name), *rest]
+            calls = [with_function(first, name=name), *rest]
             preface = (index, message["content"])
             turns[index] = {**message, "content": "", "tool_calls": calls, "preface": preface}
     return turns
@@ -199,7 +226,3 @@ def _joined(messages: Messages) -> Message:
     if "tool_calls" in joined:
         joined["tool_calls"] = [call for each in messages for call in each.get("tool_calls", ())]
     return joined
-
-
-def _with_function(call: Message, **changes: object) -> Message:
-    return {**call, "function": {**call["function"], **changes}}

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Hashable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
@@ -23,12 +23,14 @@ from deployments.protocol import (
 )
 from deployments.sizing.model_sampling import model_sampling
 from deployments.specs import ActionSpec, Share, TextSpec
-from deployments.text.constraints import build_grammar, holds_calls
+from deployments.text.constraints import build_grammar, holds_calls, loosened, unenforceable_tool
 from deployments.text.control_token_escape import ControlTokenEscape, last_characters, unmark
 from deployments.text.response_template import TemplateParser
 from deployments.text.template import ChatTemplate, Rendered
 
 MAX_CHARS_PER_TOKEN = 32  # a text longer than this allows is refused without being tokenised
+
+Started = tuple[AsyncGenerator[Delta, None], Delta, TemplateParser | None]  # the rest, the first
 
 
 class TextModel:
@@ -38,6 +40,7 @@ class TextModel:
         self.max_context = share.max_context
         self._vocab_size = loaded.vocab_size
         self._worker = worker
+        self._bos = self.tokenizer.encode("", add_bos=True)[:1]
         self._model_sampling = model_sampling(spec)
         self.template: ChatTemplate | None = None
         if source := spec.chat_template or self.tokenizer.chat_template:
@@ -55,17 +58,39 @@ class TextModel:
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
         """The reply's deltas. The first carries the Opening. Closing the generator aborts."""
-        job, opening, parser = await asyncio.to_thread(self._prepare, request)
         try:
-            async with aclosing(self.engine.generate(job)) as deltas:
-                first = replace(await anext(deltas), opening=opening)
+            deltas, first, parser = await self._start_with_tools(request)
+            async with aclosing(deltas):
                 yield parser.with_events(first) if parser else first
                 async for delta in deltas:
                     yield parser.with_events(delta) if parser else delta
         except InvalidRequest as error:
-            if error.field is None and job.grammar:  # the engine does not know where it came from
+            if error.field is None and error.code == "bad_grammar":  # the engine cannot know
                 error.field = request.constraint.field if request.constraint else "tools"
             raise
+
+    async def _start_with_tools(self, request: GenerateRequest) -> Started:
+        """Only strict tools must be enforceable, and one that is not is named."""
+        tools = request.prompt.tools if isinstance(request.prompt, Conversation) else ()
+        try:
+            return await self._start(request)
+        except InvalidRequest as error:
+            if error.code != "bad_grammar" or not tools:
+                raise
+        try:
+            return await self._start(request, loose=True)
+        except InvalidRequest as error:
+            assert self.template
+            where = self.engine, self.tokenizer, self.template.format
+            if error.field or not (name := await unenforceable_tool(tools, *where)):
+                raise
+            message = f"the tool '{name}' is strict, but {error}. Change it, or drop `strict`"
+            raise InvalidRequest(message, "tools", error.code) from None
+
+    async def _start(self, request: GenerateRequest, loose: bool = False) -> Started:
+        job, opening, parser = await asyncio.to_thread(self._prepare, request, loose)
+        deltas = self.engine.generate(job)
+        return deltas, replace(await anext(deltas), opening=opening), parser
 
     async def complete(self, request: GenerateRequest) -> Delta:
         return merge([delta async for delta in self.generate(request)])
@@ -99,29 +124,35 @@ class TextModel:
             "model_max_length": self.max_context,
         }
 
-    def _prepare(self, request: GenerateRequest) -> tuple[Job, Opening, TemplateParser | None]:
+    def _prepare(
+        self, request: GenerateRequest, loose: bool = False
+    ) -> tuple[Job, Opening, TemplateParser | None]:
         prompt, keep = request.prompt, self._tokens_to_keep(request)
         rendered = self._render(prompt, request.constraint is not None)
         ids = self._encode(prompt, rendered.text, request.add_special_tokens, keep is not None)
         echo = unmark(rendered.text) if request.echo else ""
         if keep is not None and len(ids) > keep:
             ids, echo = ids[-keep:], ""
-        job = self._job(request, ids, rendered)
+        job = self._job(request, ids, rendered, loose)
         echo = (echo or self.detokenize(ids)) if request.echo else ""
 
-        parser, format_name = None, rendered.format.name if rendered.format else None
+        parser = None
+        reply_format: Hashable = rendered.format
         if rendered.response_template and isinstance(prompt, Conversation):
-            format_name = PARSED_BY_REPLICA
+            reply_format = PARSED_BY_REPLICA
             parser = TemplateParser(rendered.response_template, rendered.text, prompt.tools)
             parser.feed(self._resumed_text(job), final=False)
-        return job, Opening(self._worker, echo, format_name, rendered.in_reasoning), parser
+        return job, Opening(self._worker, echo, reply_format, rendered.in_reasoning), parser
 
-    def _job(self, request: GenerateRequest, ids: list[int], rendered: Rendered) -> Job:
+    def _job(
+        self, request: GenerateRequest, ids: list[int], rendered: Rendered, loose: bool
+    ) -> Job:
         self._check_length(len(ids), request)
         sampling = replace(self._defaults, **request.sampling)
         self._check_ids(list(sampling.logit_bias), "logit_bias")
         self._check_ids(request.stop_token_ids, "stop_token_ids")
         conversation = request.prompt if isinstance(request.prompt, Conversation) else None
+        conversation = loosened(conversation) if conversation and loose else conversation
         limits = request.max_tokens, self._spec.max_output_tokens, self.max_context - len(ids)
         max_tokens = min(limit for limit in limits if limit is not None)
         end_ids = self._control_ids(rendered.format.end_tokens if rendered.format else ())
@@ -165,8 +196,8 @@ class TextModel:
         if rendered.response_template:
             names += rendered.response_template.markers
         elif rendered.format and isinstance(request.prompt, Conversation):
-            names += rendered.format.reply_markers
-            names += rendered.format.call_markers if request.prompt.tools else ()
+            has_tools = bool(request.prompt.tools)
+            names += rendered.format.markers(self.tokenizer.added_tokens, has_tools)
         return self._control_ids(names)
 
     def _control_ids(self, names: Sequence[str]) -> frozenset[int]:
@@ -210,7 +241,9 @@ class TextModel:
             text = last_characters(text, 2 * most_chars)
         if isinstance(prompt, str):
             # Whoever sends a bare prompt is writing the template, so its control tokens count.
-            return self.tokenizer.encode(text, add_bos=add_bos is not False)
+            ids = self.tokenizer.encode(text, add_bos=add_bos is not False)
+            is_doubled = add_bos is not False and self._bos and ids[:2] == self._bos * 2
+            return ids[1:] if is_doubled else ids
         bos = self.tokenizer.encode("", add_bos=True) if add_bos else []
         return bos + self._escape.encode(text)
 

@@ -5,13 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jinja2 import TemplateError
-
 from deployments.text.formats.base import Message
 from deployments.text.sandbox import compile_template
 
 _CUT = f"{secrets.randbits(64)} "  # where a continued message ends; digits pass any filter
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", None)
+THINKING_ON: Mapping[str, Any] = {"enable_thinking": True, "thinking": True}
+THINKING_OFF: Mapping[str, Any] = dict.fromkeys(THINKING_ON, False)
+
+
+class Refusal(Exception):
+    """The template does not take this conversation."""
 
 
 @dataclass(frozen=True)
@@ -30,28 +34,29 @@ class Renderer:
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """Raises whatever the template does."""
         if continue_final_message:
             *earlier, last = messages
             messages = [*earlier, {**last, "content": (last["content"] or "") + _CUT}]
-        text = compile_template(self.source).render(
-            {"documents": None, **self.tokens, **(variables or {})},
-            messages=[self._shaped(message) for message in messages],
-            tools=list(tools) or self.no_tools,
-            add_generation_prompt=add_generation_prompt,
-        )
+        context = {"documents": None, **self.tokens, **(variables or {})}
+        context["messages"] = [self._shaped(message) for message in messages]
+        context["tools"] = list(tools) or self.no_tools
+        context["add_generation_prompt"] = add_generation_prompt
+        try:
+            text = compile_template(self.source).render(context)
+        except Exception as error:  # a template is a program, and raises what it likes
+            raise Refusal(str(error)) from error
         if not continue_final_message:
             return text
         begun, found, after = text.rpartition(_CUT.strip())
         if not found:
-            raise TemplateError("it leaves out the message that is to be continued")
+            raise Refusal("it leaves out the message that is to be continued")
         return begun if after.startswith(" ") else begun.rstrip()  # the template trims
 
     def sample(self, messages: Sequence[Message], *args: Any, **options: Any) -> str:
         """As `render`, with "" for a refusal."""
         try:
             return self.render(messages, *args, **options)
-        except Exception:  # a template is a program, and raises what it likes
+        except Refusal:
             return ""
 
     def fitted_to_text(self) -> "Renderer | None":
@@ -62,18 +67,6 @@ class Renderer:
             if _CUT.strip() in renderer.sample(question):
                 return renderer
         return None
-
-    def fitted_to_reasoning(self, turns: Sequence[Message], opener: str) -> "Renderer":
-        """A renderer that shows the reasoning of the second of `turns`, if there is any."""
-        question, answer, *rest = turns
-        turns = [question, {**answer, "reasoning_content": _CUT}, *rest]
-        for key in (*_REASONING_KEYS, None):
-            renderer = replace(self, reasoning_key=key)
-            text = renderer.sample(turns, variables={"enable_thinking": True, "thinking": True})
-            # A template that knows nothing of parts may still dump them as JSON.
-            if (_CUT.strip() if key else opener + _CUT.strip()) in text:
-                return renderer
-        return self
 
     def _shaped(self, message: Message) -> Message:
         shaped, parts = dict(message), []

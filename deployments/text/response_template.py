@@ -12,7 +12,8 @@ from typing import Any
 
 from deployments.protocol import Delta, ReplyEvent
 from deployments.text.formats.base import Message, ReplyFormat
-from deployments.text.recognition import SAMPLE_FUNCTION, SAMPLE_TOOL, calls_in, read_whole
+from deployments.text.probe import SAMPLE_FUNCTION, SAMPLE_TOOL
+from deployments.text.recognition import calls_in, read_whole
 
 _REASONING_FIELDS = frozenset({"thinking", "reasoning", "reasoning_content"})
 _AT_TAGS = re.compile(r"(?<=[>\]])|(?=[<\[])")
@@ -78,7 +79,7 @@ class TemplateParser:
             except _PARSE_ERRORS:
                 self._failed = True
                 unread = "".join(filter(None, [*self._unanswered, *pieces[at:]]))
-                return [*events, ReplyEvent("content", unread)]
+                return [*events, ReplyEvent("call_failed"), ReplyEvent("content", unread)]
             events += found
             self._unanswered.append(piece or "")
             if found:

@@ -1,23 +1,27 @@
 """Turns a conversation into a prompt with a chat template, and says how to read the reply."""
 
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
-
-from jinja2 import UndefinedError
 
 from deployments.engine.interfaces import MARKERS, Tokenizer
 from deployments.errors import InvalidRequest
 from deployments.protocol import PARSED_BY_REPLICA, Conversation
 from deployments.text import recognition, tools
+from deployments.text.call_history import fitted
 from deployments.text.control_token_escape import ControlTokenEscape, unmark
 from deployments.text.formats import GENERIC
 from deployments.text.formats.base import Message, ReplyFormat
+from deployments.text.formats.json_calls import Generic
+from deployments.text.formats.tags import TAG, tokens_in
 from deployments.text.history import render_whole
+from deployments.text.probe import ASKING, SAMPLE_CALL, Probe, answering, result
 from deployments.text.recognition import ToolSupport
-from deployments.text.renderer import Renderer
+from deployments.text.renderer import Refusal, Renderer
 from deployments.text.response_template import ResponseTemplate
 from deployments.text.thinking import Thinking
+from deployments.text.tool_schemas import ToolSchemas
 
 # The renderer's own arguments. A client must not replace the template, for one.
 _RESERVED = frozenset(
@@ -42,25 +46,33 @@ class ChatTemplate:
         self._tokens = tokenizer.template_tokens
         plain = Renderer(self.source, self._tokens)
         with_tools = Renderer(named.get("tool_use", self.source), self._tokens)
-        fitted = plain.fitted_to_text()
-        self._shows_text = fitted is not None  # if not, no repair of a conversation can help
-        plain, with_tools = fitted or plain, with_tools.fitted_to_text() or with_tools
+        showing = plain.fitted_to_text()
+        self._shows_text = showing is not None  # if not, no repair of a conversation can help
+        plain, with_tools = showing or plain, with_tools.fitted_to_text() or with_tools
 
-        self._support = recognition.recognise(with_tools)
+        probe = recognition.fitted_probe(with_tools)
+        eos_texts = [text for text, i in tokenizer.control_tokens.items() if i in tokenizer.eos_ids]
+        self._support = recognition.recognise(probe, eos_texts)
         self.format = self._support.format
         self.format_name, self.format_reason = self.format.name, self._support.reason
         self._response_template: ResponseTemplate | None = None
         self._response_template_reads_calls = False
         if spec := getattr(tokenizer, "response_template", None):
-            self._try_response_template(spec, with_tools, tokenizer)
+            self._try_response_template(spec, probe, tokenizer)
 
-        turns, opener = self.format.fit_history(recognition.SAMPLE_TURNS), self.format.thought[0]
-        self._plain = plain.fitted_to_reasoning(turns, opener)
-        self._with_tools = with_tools.fitted_to_reasoning(turns, opener)
-        self._thinking = Thinking(plain, self.format)
-        # llama.cpp does not call Harmony's or Gemma's markers special, though their makers do.
-        markers = {*self.format.reply_markers, *self.format.call_markers} - MARKERS
-        self.escape = ControlTokenEscape(tokenizer, markers.union(self.format.turn_tokens))
+        self._with_tools = probe.renderer
+        self._schemas = ToolSchemas(probe.renderer)
+        self._thinking = self._plain_thinking = Thinking(plain, self.format, self._support.thinks)
+        self._plain = probe.renderer
+        if with_tools.source != self.source:  # the default template may have tags of its own
+            plain_probe = recognition.fitted_probe(plain)
+            own = recognition.recognise(plain_probe, eos_texts)
+            self._plain = plain_probe.renderer
+            self._plain_thinking = Thinking(plain, own.format, own.thinks)
+        # Not every tokenizer calls the tokens special that a turn or a call is made of.
+        formats = self.format, self._plain_thinking.format
+        markers = {m for each in formats for m in each.markers(tokenizer.added_tokens)} - MARKERS
+        self.escape = ControlTokenEscape(tokenizer, markers | _turn_tokens(probe, tokenizer))
 
     def render(self, conversation: Conversation, constrained: bool = False) -> Rendered:
         """`constrained` tells that a grammar will hold the reply to a format of ours."""
@@ -70,16 +82,17 @@ class ChatTemplate:
         if not constrained and (self._response_template_reads_calls or not conversation.tools):
             response_template = self._response_template
             if self._response_template_reads_calls:
-                support = ToolSupport(self.format, renders_calls=True)
+                support = replace(support, renders_calls=True)
+        thinking = self._thinking if conversation.tools else self._plain_thinking
+        variables = thinking.variables(conversation.reasoning_effort)
+        variables |= self.escape.mark(conversation.template_kwargs)
         try:
-            variables = self._thinking.variables(conversation.reasoning_effort)
-            variables |= self.escape.mark(conversation.template_kwargs)
             text = self._prompt(conversation, support, variables)
-        except Exception as error:  # a template is a program, and raises what it likes
+        except Refusal as error:
             cause = unmark(str(error)).partition("\n")[0]
             raise InvalidRequest(f"the chat template refuses these: {cause}", "messages") from None
-        text, in_reasoning, may_think = self._thinking.at_end(text, conversation, variables)
-        return Rendered(text, self.format, response_template, in_reasoning, may_think)
+        text, in_reasoning, may_think = thinking.at_end(text, conversation, variables)
+        return Rendered(text, thinking.format, response_template, in_reasoning, may_think)
 
     def _prompt(
         self, conversation: Conversation, support: ToolSupport, variables: Mapping[str, Any]
@@ -87,30 +100,25 @@ class ChatTemplate:
         mark = self.escape.mark
         # Templates find a past reply's reasoning by its markers, so those stay.
         messages = [mark(m, keep_markers=m["role"] == "assistant") for m in conversation.messages]
-        offered, renderer = mark(conversation.tools), self._with_tools
-        is_generic = support.format is GENERIC and not support.renders_calls
+        offered, renderer = conversation.tools, self._with_tools
+        is_generic = isinstance(support.format, Generic) and not support.renders_calls
         if is_generic or not (offered or renderer.source == self.source):
             renderer = self._plain
             messages = tools.results_as_text(tools.calls_as_text(messages, GENERIC))
         elif not support.renders_calls:
             messages = tools.calls_as_text(messages, support.format)
         if offered and (is_generic or support.example):
-            messages, offered = tools.with_tool_prompt(messages, offered, support.example), []
+            messages, offered = tools.with_tool_prompt(messages, mark(offered), support.example), []
+        offered = mark([self._schemas.shown_whole(tool) for tool in offered])
 
         def render(messages: Sequence[Message]) -> str:
-            turns = support.format.fit_history(messages)
             ending = conversation.add_generation_prompt, conversation.continue_final_message
-            try:
-                return renderer.render(turns, offered, *ending, variables)
-            except (UndefinedError, TypeError):
-                return renderer.render(turns, tools.with_optional_keys(offered), *ending, variables)
+            return renderer.render(fitted(messages, support.fits), offered, *ending, variables)
 
-        if not self._shows_text:
-            return render(messages)
-        return render_whole(messages, render, support.format)
+        return render_whole(messages, render, support) if self._shows_text else render(messages)
 
     def _try_response_template(
-        self, spec: Mapping[str, Any], renderer: Renderer, tokenizer: Tokenizer
+        self, spec: Mapping[str, Any], probe: Probe, tokenizer: Tokenizer
     ) -> None:
         """Use the maker's, unless it only describes a known format, whose arguments can stream."""
         try:
@@ -119,11 +127,19 @@ class ChatTemplate:
             if self.format_reason:
                 self.format_reason += f", and its response_template is not valid: {error}"
             return
-        sample = recognition.sample_reply(renderer, self.format)
-        reads_calls = recognition.lists_tools(renderer) and template.reads_call(sample)
-        if self.format is not GENERIC and not reads_calls:
+        sample = probe.reply(SAMPLE_CALL, variables={})
+        is_generic = isinstance(self.format, Generic)
+        reads_calls = recognition.lists_tools(probe) and template.reads_call(sample)
+        if not is_generic and not reads_calls:
             return
-        if self.format is GENERIC or not template.describes(self.format, sample):
+        if is_generic or not template.describes(self.format, sample):
             self._response_template, self._response_template_reads_calls = template, reads_calls
             if reads_calls:
                 self.format_name, self.format_reason = PARSED_BY_REPLICA, None
+
+
+def _turn_tokens(probe: Probe, tokenizer: Tokenizer) -> set[str]:
+    """The added tokens between turns, but for plain tags, which clients write on purpose."""
+    text = probe.render(answering(), ASKING, prompt=True) + probe.render(SAMPLE_CALL, result())
+    tags = filter(TAG.fullmatch, tokens_in(text, tokenizer.added_tokens))
+    return {tag for tag in tags if not re.fullmatch(r"</?\w+>", tag)} - MARKERS

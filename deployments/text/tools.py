@@ -46,12 +46,3 @@ def results_as_text(messages: Sequence[Message]) -> list[Message]:
         else:
             turns += group
     return turns
-
-
-def with_optional_keys(tools: Sequence[Message]) -> list[Message]:
-    """Some templates fail on a function that has no description or no parameters."""
-    functions = [{"name": "", "description": "", **tool["function"]} for tool in tools]
-    for function in functions:
-        parameters = function.get("parameters") or {}
-        function["parameters"] = {"type": "object", "properties": {}, **parameters}
-    return [{**tool, "function": each} for tool, each in zip(tools, functions, strict=True)]

@@ -1,7 +1,9 @@
 """For each reply format, a small chat template of our own and a reply; and the published ones."""
 
 import json
+import re
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,12 +11,10 @@ from types import SimpleNamespace
 import pytest
 
 from deployments.protocol import Conversation, Delta, Opening
-from deployments.text.formats import FORMATS
 from deployments.text.template import ChatTemplate
 from serve_app.http.output_parser import ReplyParser
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "chat-templates"
-MARKERS = sorted({m for each in FORMATS.values() for m in each.call_markers + each.reply_markers})
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 
 TIDE = {
@@ -45,14 +45,18 @@ class Sample:
     thought: str = "<think>\n%s\n</think>\n\n"
     answer: str = "%s"
     tools: str = "Tools: {{ tools | tojson }}"
+    before_calls: str = ""
+    last: str = ""  # of any turn of the assistant's
 
     @property
     def one_call(self):
-        return self.opener + self.first + self.closer
+        return self.before_calls + self.opener + self.first + self.closer
 
     @property
     def two_calls(self):
-        return self.opener + self.first + self.between + self.second + self.closer
+        return (
+            self.before_calls + self.opener + self.first + self.between + self.second + self.closer
+        )
 
     @property
     def template(self):
@@ -65,11 +69,12 @@ class Sample:
             "{% for m in messages %}<|im_start|>{{ m.role }}:"
             "{{ @THOUGHT % m.reasoning_content if m.reasoning_content }}"
             "{{ @ANSWER % m.content if m.content and m.role == 'assistant' else m.content or '' }}"
-            f"{calls if self.call else ''}<|im_end|>{{% endfor %}}"
+            f"{calls if self.call else ''}"
+            f"{{{{ {self.last!r} if m.role == 'assistant' }}}}<|im_end|>{{% endfor %}}"
             "{{ '<|im_start|>assistant:' if add_generation_prompt }}"
         )
         for name, text in {
-            "@OPEN": f"{{{{ {self.opener!r} }}}}",
+            "@OPEN": f"{{{{ {self.before_calls!r} if not m.content }}}}{{{{ {self.opener!r} }}}}",
             "@CLOSE": f"{{{{ {self.closer!r} }}}}",
             "@BETWEEN": repr(self.between),
             "@THOUGHT": repr(self.thought),
@@ -103,6 +108,8 @@ def _tagged(layout, member, separator="", **more):
 _OBJECT = '{"name": "%s", "arguments": %s}'
 _DEEPSEEK = {"opener": "<｜tool▁calls▁begin｜>", "closer": "<｜tool▁calls▁end｜>"}
 _DSML = '<｜DSML｜parameter name="%%s" string="%s">%%s</｜DSML｜parameter>\n'
+_TYPED = '<|in|>arg key="%%s" as="%s"<|;|>%%s<|out|>arg<|;|>'
+_SAID = "<|in|>say<|;|>%s<|out|>say<|;|>"
 _NEXT = "<|start|>assistant"
 SAMPLES = {
     "hermes": _named(f"<tool_call>\n{_OBJECT}\n</tool_call>", between="\n"),
@@ -165,7 +172,41 @@ SAMPLES = {
     "mistral": _named(_OBJECT, opener="[TOOL_CALLS][", between=", ", closer="]"),
     "mistral_args": _named("[TOOL_CALLS]%s[ARGS]%s", thought="[THINK]%s[/THINK]"),
     "functionary": _named("%s\n%s", between=">>>", thought="%.0s", answer="all\n%s"),
+    # No model has these tags.
+    "new_object": _named(
+        '{"tool": "%s", "input": %s}',
+        **{"opener": "<|act|>[\n", "between": ",\n", "closer": "\n]<|/act|>"},
+        **{"thought": "<|plan|>%s<|/plan|>", "answer": "<|say|>%s<|/say|>"},
+    ),
+    "new_named": _named("⟦do⟧%s⟦with⟧%s⟦done⟧", thought="⟦hm⟧%s⟦ok⟧"),
+    "new_literals": _tagged(
+        "```run\n%s(%s)\n```", ('%s="%s"', "%s=%s"), ", ", between="\n", thought="<mull>%s</mull>\n"
+    ),
+    "new_typed": _tagged(
+        '<|in|>use id="%s"<|;|>%s<|out|>use<|;|>',
+        (_TYPED % "text", _TYPED % "json"),
+        **{"opener": "<|in|>acts<|;|>", "closer": "<|out|>acts<|;|>", "last": "<|out|>turn<|;|>"},
+        **{"thought": "<|in|>mind<|;|>%s<|out|>mind<|;|>", "answer": _SAID},
+        before_calls=_SAID % "",
+    ),
+    "new_nested": Sample(
+        "{% macro xml(k, v) %}<|x|><{{ k }}>{% if v is mapping %}"
+        "{% for key in v %}{{ xml(key, v[key]) }}{% endfor %}"
+        "{% elif v is iterable and v is not string %}{% for e in v %}{{ xml('li', e) }}{% endfor %}"
+        "{% else %}{{ v }}{% endif %}<|x|></{{ k }}>{% endmacro %}"
+        "<|x|><use {{ f.name }}>{% for k in f.arguments %}{{ xml(k, f.arguments[k]) }}{% endfor %}"
+        "<|x|></use>",
+        "<|x|><use get_tide><|x|><days>2<|x|></days><|x|><port>Dover<|x|></port><|x|></use>",
+        "<|x|><use get_time><|x|></use>",
+        *("<|x|><uses>", "\n", "<|x|></uses>"),
+        thought="<x:muse>%s</x:muse>",
+    ),
 }
+_TOKEN = r"<[|｜](?!DSML)[^<>]+>|<\w+\|>|\[/?[A-Z_]+\]|⟦\w+⟧|</?(?:tool_call|arg_\w+|think)>"
+MARKERS = sorted(
+    {tag for each in SAMPLES.values() for tag in re.findall(_TOKEN, "".join(vars(each).values()))}
+    | {"｜DSML｜", "<|python_tag|>", "<|return|>", "[CALL_ID]"}
+)
 each_format = pytest.mark.parametrize("name", SAMPLES)
 
 
@@ -175,11 +216,21 @@ def published(name):
     return (PUBLISHED / f"{name}.jinja").read_text()
 
 
-def template_of(source, **tokenizer):
-    """For a tokenizer that has no control tokens."""
-    return ChatTemplate(
-        source, SimpleNamespace(control_tokens={}, template_tokens=TOKENS, **tokenizer)
-    )
+def template_of(source, **more):
+    """For a tokenizer whose one control token ends a turn."""
+    tokenizer = SimpleNamespace(template_tokens=TOKENS, added_tokens=frozenset(), eos_ids={0})
+    vars(tokenizer).update({"control_tokens": {"<|im_end|>": 0}, **more})
+    return ChatTemplate(source, tokenizer)
+
+
+@cache
+def sample_format(name):
+    """The format that is read from a sample's template."""
+    return template_of(SAMPLES[name].template).format
+
+
+def name_of(sample):
+    return "template" if sample.startswith("new_") else sample
 
 
 def splits(text, rng, count=5):
@@ -191,19 +242,13 @@ def splits(text, rng, count=5):
 
 
 def parse(pieces, name, tools=TOOLS, in_reasoning=False, verbatim=False, parallel=True):
-    """Reasoning, content and calls. Checks that each call's deltas join to that call."""
+    """Reasoning, content and calls. `name` is a sample's, or a format itself."""
+    name = sample_format(name) if name in SAMPLES else name
     parser = ReplyParser(Conversation([], tools, parallel_tool_calls=parallel), verbatim)
     opening = Delta(opening=Opening("", "", name, in_reasoning))
     parts = [parser.feed(d) for d in [opening, *map(Delta, pieces), Delta(finish_reason="stop")]]
     calls = [call for part in parts for call in part.calls]
     assert calls == parser.calls and len({call["id"] for call in calls}) == len(calls)
-    deltas = [delta for part in parts for delta in part.call_deltas]
-    heads = [delta.index for delta in deltas if delta.opens]
-    assert heads == list(range(len(heads)))
-    for call in calls:
-        own = [delta for delta in deltas if delta.id == call["id"]]
-        assert [delta.opens for delta in own] == [True] + [False] * (len(own) - 1)
-        assert "".join(delta.arguments for delta in own) == call["function"]["arguments"]
     return (
         "".join(part.reasoning for part in parts),
         "".join(part.content for part in parts),

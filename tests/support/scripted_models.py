@@ -24,13 +24,16 @@ from tests.support.stand_in_fleet import CountingReplica, model_on, serving
 _END = "<|im_end|>"
 
 
-def save_scripted_model(folder, template, *scripts, markers=MARKERS, **tokenizer_config):
-    """It writes the first script. Returns for each script the `logit_bias` that selects it."""
+def save_scripted_model(folder, template, *scripts, markers=MARKERS, after="", **tokenizer_config):
+    """It writes the first script. Returns for each script the `logit_bias` that selects it.
+
+    `after` is a marker that both ends the prompt and is in a script.
+    """
     to_bytes = ByteLevel(add_prefix_space=False, use_regex=False)
     vocabulary = {text: i for i, text in enumerate(sorted(ByteLevel.alphabet()))}
     special = ["<|im_start|>", _END, *markers]
     vocabulary |= {text: i for i, text in enumerate(special, len(vocabulary))}
-    used, chains = set(), []
+    used, chains = {after}, []
     for script in scripts:
         chains.append(chain := [])
         piece = ""

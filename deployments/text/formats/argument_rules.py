@@ -5,11 +5,17 @@ syntax, and strings without quotes. A keyword that it cannot enforce is refused.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 from deployments.text.formats.lark import ANY_TEXT, Lark, literal, regex
-from deployments.text.formats.schema import Schema, UnsupportedSchema, alternatives, keyword
+from deployments.text.formats.schema import (
+    JSON_TYPES,
+    Schema,
+    UnsupportedSchema,
+    alternatives,
+    keyword,
+)
 
 Member = Callable[[str, Any], str]
 """The expression for one member, from that of its key and from its value's schema."""
@@ -55,13 +61,22 @@ class ArgumentRules:
     def alternatives(self, schema: Any) -> list[Schema]:
         return alternatives(schema, self.root)
 
-    def arguments(self, member: Member, separator: str = "") -> str:
-        options = [self.members(each, member, separator) for each in self.alternatives(self.root)]
+    def typed(self, schema: Any) -> list[Schema]:
+        """The alternatives, each with one `type`."""
+        return [
+            {**each, "type": name}
+            for each in self.alternatives(schema)
+            for name in ([each["type"]] if "type" in each else JSON_TYPES)
+        ]
+
+    def arguments(self, member: Member, separator: str, sort: bool) -> str:
+        roots = self.alternatives(self.root)
+        options = [self.members(each, member, separator, sort) for each in roots]
         if options == [""]:
             return ""
         return self.lark.one_of(filter(None, options)) + ("" if all(options) else "?")
 
-    def members(self, schema: Schema, member: Member, separator: str, sort: bool = False) -> str:
+    def members(self, schema: Schema, member: Member, separator: str, sort: bool) -> str:
         """An object's members in the schema's order, or sorted; "" if it has none."""
         refuse_unsupported(schema)
         lark, between = self.lark, self.lark.text(separator)
@@ -115,18 +130,9 @@ class ArgumentRules:
             return self.lark.text_through(closer)
         return self.lark.text_through(closer, " & ".join(limits), gap)
 
-    def unquoted(self, schema: Any, closer: str, gap: str = "") -> str:
-        """A value between tags, and the closing one: a string as it is, and the rest as JSON."""
-        return self.lark.one_of(
-            self.string_through(each, closer, gap)
-            if each.get("type", "string") == "string"
-            else f"{self.json(each)} {self.lark.text(gap + closer)}"
-            for each in self.alternatives(schema)
-        )
 
-
-def refuse_unsupported(schema: Schema) -> None:
-    if names := sorted(name for name in _UNSUPPORTED & schema.keys() if schema[name]):
+def refuse_unsupported(schema: Schema, also: Set[str] = frozenset()) -> None:
+    if names := sorted(name for name in schema.keys() & {*_UNSUPPORTED, *also} if schema[name]):
         raise UnsupportedSchema(f"'{names[0]}' is not supported in this model's format")
 
 

@@ -1,24 +1,24 @@
-"""What every reply format has: how to read a reply, constrain one, and pass history to a template.
+"""What every reply format has: how to read a reply, and how to constrain one.
 
-The defaults describe the usual layout: reasoning between two tags, then prose, then calls.
+The usual layout is reasoning between two tags, then prose, then calls. A format is a value, which
+a replica reads from the model's template and sends to the ingress with each reply.
 """
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from deployments.text.formats.lark import ANY_TEXT, GAP, Lark, literal
 from deployments.text.formats.reply import Reply
-from deployments.text.formats.stream import Parse
+from deployments.text.formats.stream import Parse, run_to_end
+from deployments.text.formats.tags import TAG, expect, first_word, skip, text_rule, tokens_in
 
 Message = Mapping[str, Any]
 Function = Mapping[str, Any]
 
 THINK = ("<think>", "</think>")
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-NAME = re.compile(r"[\w.:/-]*")
 
 
 @dataclass(frozen=True)
@@ -34,18 +34,52 @@ class Allowed:
     continued: bool  # the prompt ends inside the assistant's message
 
 
+@dataclass(frozen=True)
+class Prose:
+    """The tags around a reply's reasoning and its answer."""
+
+    thought: tuple[str, str] = THINK  # `<think>` is always understood too
+    closes_unopened: bool = False  # a reply without reasoning may start with the closing tag
+    answer_open: str = ""
+    answer_close: str = ""
+    trailer: str = ""  # what the model writes last, before the token that ends its turn
+
+    @property
+    def thoughts(self) -> dict[str, str]:
+        return dict([self.thought, THINK])
+
+    @property
+    def endings(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.answer_close, self.trailer)))
+
+
+@dataclass(frozen=True, kw_only=True)
 class ReplyFormat(ABC):
-    name: str
-    opener: str  # before the first call
-    separator: str = ""  # between two calls
-    closer: str = ""  # after the last call
-    calls_follow_text = True  # if not, a message holds either text or calls
-    call_markers: tuple[str, ...] = ()  # those parts of a call that may be tokens of their own
-    thought = THINK  # the tags around reasoning; `<think>` is always understood too
-    reply_markers: tuple[str, ...] = THINK  # the tokens that a reply without calls may have
+    """Calls are written `opener lead CALL after_call (separator CALL after_call)* closer`."""
+
+    name: str = "template"
+    prose: Prose = Prose()
+    opener: str = ""
+    lead: str = ""
+    after_call: str = ""
+    separator: str = ""
+    closer: str = ""
     end_tokens: tuple[str, ...] = ()  # they end the model's turn, whatever its config lists
-    turn_tokens: tuple[str, ...] = ()  # they start a turn, but tokenizers do not call them special
-    efforts: tuple[str, ...] = EFFORTS  # the values of `reasoning_effort` that its models know
+
+    calls_follow_text: ClassVar[bool] = True  # if not, a message holds either text or calls
+    efforts: ClassVar[tuple[str, ...]] = EFFORTS  # the `reasoning_effort`s that its models know
+
+    def reply_texts(self) -> tuple[str, ...]:
+        """The fixed text that a reply without calls may have."""
+        return (*self.prose.thought, *THINK, self.prose.answer_open, *self.prose.endings)
+
+    def call_texts(self) -> tuple[str, ...]:
+        return (self.opener + self.lead, self.after_call, self.separator, self.closer)
+
+    def markers(self, tokens: frozenset[str], calls: bool = True) -> tuple[str, ...]:
+        """Those of a tokenizer's added `tokens` that replies are written with."""
+        texts = (*self.reply_texts(), *(self.call_texts() if calls else ()))
+        return tokens_in("\0".join(texts), tokens)
 
     def is_taught_by(self, prompt: str) -> bool:
         """Whether a rendered tool prompt asks for this format. If so, `write_calls` must work."""
@@ -56,77 +90,124 @@ class ReplyFormat(ABC):
         raise NotImplementedError
 
     def write_thought(self, text: str) -> str:
-        return text.join(self.thought)
-
-    def fit_history(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """The messages in the form that this format's templates insist on."""
-        return messages
-
-    def misplaces_text(self, messages: Sequence[Message]) -> bool:
-        """Whether its templates would spoil this prompt by where they put text beside calls."""
-        return False
+        return text.join(self.prose.thought)
 
     def read(self, reply: Reply) -> Parse[None]:
         yield from self.read_thought(reply)
+        if self.prose.answer_open:
+            space = yield from reply.stream.space()
+            if not (yield from reply.stream.accept(self.prose.answer_open)):
+                reply.content(space)
         yield from self.read_answer(reply)
 
     def read_thought(self, reply: Reply) -> Parse[None]:
-        stream, closers = reply.stream, dict([self.thought, THINK])
+        stream, closers = reply.stream, self.prose.thoughts
         ends = tuple(closers.values())
         if not reply.in_reasoning:
             space = yield from stream.space()
+            if self.prose.closes_unopened and (yield from stream.accept(self.prose.thought[1])):
+                yield from stream.space()
+                return
             if not (opener := (yield from stream.accept(*closers))):
                 reply.content(space)
                 return
             reply.start_reasoning(space)
             ends = (closers[opener],)
-        if (yield from stream.until(ends, reply.reasoning)):
+        # A call inside the reasoning is a draft, unless the reply ends with it.
+        held: list[str] = []
+        calls = (self.opener,) if reply.tools and len(self.opener) > 2 else ()
+        yield from stream.until((*ends, *calls), reply.reasoning)
+        if (yield from stream.until(ends, held.append)):
+            reply.reasoning("".join(held))
             yield from stream.accept(*ends)
             reply.end_reasoning()
+        elif held:
+            rest = reply.replay("".join(held))
+            run_to_end(self.read_answer(rest))
+            reply.end_unclosed_reasoning("".join(held), rest.events)
 
     def read_answer(self, reply: Reply) -> Parse[None]:
-        while (yield from reply.stream.until((self.opener,) if reply.tools else (), reply.content)):
-            yield from reply.attempt(self.read_calls(reply))
+        markers = (*((self.opener,) if reply.tools else ()), *self.prose.endings)
+        while found := (yield from reply.stream.until(markers, reply.content)):
+            if found == self.opener:
+                yield from reply.attempt(self.read_calls(reply))
+            else:
+                yield from reply.stream.accept(found)
 
     def read_calls(self, reply: Reply) -> Parse[None]:
         """From the opener to the closer, which the end of the reply may cut short."""
-        stream = reply.stream
+        stream, closing = reply.stream, first_word(self.closer)
         yield from stream.accept(self.opener)
+        yield from expect(stream, self.lead)
         while True:
             yield from self.read_call(reply)
-            yield from stream.space()
-            closed = yield from stream.accept_ending(self.closer.strip())
-            if closed or self.opener in self.separator:
+            if self.opens_each_call:
                 return
-            yield from stream.expect(self.separator)
+            yield from stream.space()
+            if (yield from stream.peek_ending(*filter(None, [closing]))):
+                return (yield from skip(stream, self.closer))
+            following = first_word(self.separator)
+            if not closing and following and not (yield from stream.peek(following)):
+                return
+            yield from expect(stream, self.separator)
+
+    @property
+    def opens_each_call(self) -> bool:
+        return self.separator.lstrip().startswith(self.opener)
 
     def read_call(self, reply: Reply) -> Parse[None]:
-        """One call, for a format that keeps the usual layout."""
+        """One call and `after_call`, for a format that keeps the usual layout."""
         raise NotImplementedError
+
+    def end_call(self, reply: Reply, is_closed: bool = False) -> Parse[None]:
+        """`is_closed` tells that a tag has ended the arguments, and not just a bracket."""
+        if not is_closed:
+            texts = (self.after_call, self.separator, self.closer, self.opener, self.prose.trailer)
+            yield from reply.check_call_ends(*filter(None, map(first_word, texts)))
+        yield from skip(reply.stream, self.after_call)
+        reply.end_call()
+
+    @property
+    def opener_is_tag(self) -> bool:
+        """If not, prose may hold it too, and only a known tool's name starts a call."""
+        return TAG.search(self.opener) is not None
 
     @abstractmethod
     def call_rule(self, lark: Lark, function: Function) -> str:
-        """The grammar of one call of `function`, without the opener and the closer."""
+        """The grammar of one call of `function`, and of `after_call`."""
 
     def calls_rule(self, lark: Lark, allowed: Allowed) -> str:
         """All that follows the opener."""
-        more = f"({lark.text(self.separator)} {allowed.call})*" if allowed.parallel else ""
-        return lark.rule(f"{allowed.call} {more} {lark.text(self.closer)}")
+        more = f"({text_rule(lark, self.separator)} {allowed.call})*" if allowed.parallel else ""
+        lead, closer = text_rule(lark, self.lead), text_rule(lark, self.closer)
+        return lark.rule(f"{lead} {allowed.call} {more} {closer}")
 
     def answer_rule(self, lark: Lark, allowed: Allowed) -> str:
         """All that follows the reasoning."""
+        prose = self.prose
+        opening, closing = lark.optional(prose.answer_open), lark.optional(prose.answer_close)
+        answer = allowed.answer and f"{opening} {allowed.answer} {closing}"
         if not allowed.call:
-            return str(allowed.answer)
-        calls = self.calls_rule(lark, allowed)
-        if allowed.prose:
-            return f"{lark.text_through(self.opener)} {calls} | {lark.text_without(self.opener)}"
-        calls = f"{lark.text(self.opener)} {calls}"
-        return f"{calls} | {allowed.answer}" if allowed.answer else calls
+            return str(answer)
+        rest = self.calls_rule(lark, allowed)
+        calls = f"{lark.text(self.opener)} {rest}"
+        if not allowed.prose:
+            calls = f"{opening} {closing} {calls}"
+            return f"{calls} | {answer}" if answer else calls
+        # Free text takes in the tags that are spelled out, but no token.
+        opening, closing, trailer = (
+            lark.optional(text) if lark.has_token(text) else ""
+            for text in (prose.answer_open, prose.answer_close, prose.trailer)
+        )
+        text = lark.text_without(self.opener)
+        if closing:
+            return f"{opening} {text} {closing} ({GAP}? {calls} | {trailer})"
+        return f"{opening} ({lark.text_through(self.opener)} {rest} | {text} {trailer})"
 
     def reply_rule(self, lark: Lark, allowed: Allowed) -> str:
         answer = lark.rule(self.answer_rule(lark, allowed))
         options = [] if allowed.in_reasoning else [answer]
-        for opener, closer in dict([self.thought, THINK]).items():
+        for opener, closer in self.prose.thoughts.items():
             if allowed.in_reasoning:
                 thought = lark.text_through(closer)
             elif allowed.prose and not lark.has_token(opener + closer):
@@ -134,28 +215,9 @@ class ReplyFormat(ABC):
                 thought = lark.text_through(closer, rf"(/\s*/ {literal(opener)} {ANY_TEXT})")
             elif allowed.prose or allowed.may_think:
                 thought = f"{GAP}? {lark.text(opener)} {lark.text_through(closer)}"
+                if self.prose.closes_unopened:
+                    thought = f"({thought} | {lark.text(closer)})"
             else:
                 break
             options.append(f"{thought} {GAP}? {answer}")
         return " | ".join(options)
-
-
-def one_call_per_turn(messages: Sequence[Message]) -> list[Message]:
-    """Each call in an assistant turn of its own, followed by its result."""
-    turns: list[Message] = []
-    at = 0
-    while at < len(messages):
-        message, at = messages[at], at + 1
-        if len(calls := message.get("tool_calls") or ()) < 2:
-            turns.append(message)
-            continue
-        results: dict[str, list[Message]] = {}
-        while at < len(messages) and messages[at]["role"] == "tool":
-            results.setdefault(messages[at].get("tool_call_id", ""), []).append(messages[at])
-            at += 1
-        for call in calls:
-            turns.append({**message, "tool_calls": [call]})
-            turns += [own.pop(0)] if (own := results.get(call.get("id", ""))) else []
-            message = {"role": "assistant", "content": ""}
-        turns += [result for unmatched in results.values() for result in unmatched]
-    return turns

@@ -4,16 +4,10 @@
 """
 
 import re
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 from deployments.text.formats.argument_rules import parameters_of
-from deployments.text.formats.base import (
-    Allowed,
-    Function,
-    Message,
-    ReplyFormat,
-    one_call_per_turn,
-)
+from deployments.text.formats.base import Allowed, Function, Prose, ReplyFormat
 from deployments.text.formats.lark import Lark
 from deployments.text.formats.reply import Reply
 from deployments.text.formats.stream import Parse
@@ -23,28 +17,22 @@ _START, _END, _CHANNEL, _MESSAGE = "<|start|>", "<|end|>", "<|channel|>", "<|mes
 _ENDINGS = (_END, "<|call|>", "<|return|>")
 _NEXT = f"{_START}assistant"
 _RECIPIENT = re.compile(r"\bto=(functions\.)?([^\s<]+)")
+_ANALYSIS = Prose((f"{_CHANNEL}analysis{_MESSAGE}", _END))
 
 
+@dataclass(frozen=True, kw_only=True)
 class Harmony(ReplyFormat):
-    name = "harmony"
-    opener = ""
+    name: str = "harmony"
+    prose: Prose = _ANALYSIS
+    end_tokens: tuple[str, ...] = ("<|call|>", "<|return|>")
     calls_follow_text = False
-    thought = (f"{_CHANNEL}analysis{_MESSAGE}", _END)
-    reply_markers = (_START, _CHANNEL, _MESSAGE, "<|constrain|>", *_ENDINGS)
-    end_tokens = ("<|call|>", "<|return|>")
     efforts = ("low", "medium", "high")
 
     def write_thought(self, text: str) -> str:
         return super().write_thought(text) + _NEXT
 
-    def fit_history(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """Its templates take one call in a turn, and beside it either text or reasoning."""
-        fitted = []
-        for message in map(dict, one_call_per_turn(messages)):
-            if message.get("tool_calls") and message["content"] and "reasoning_content" in message:
-                message["content"] = f"{message.pop('reasoning_content')}\n\n{message['content']}"
-            fitted.append(message)
-        return fitted
+    def reply_texts(self) -> tuple[str, ...]:
+        return (_START, _CHANNEL, _MESSAGE, "<|constrain|>", *_ENDINGS)
 
     def read(self, reply: Reply) -> Parse[None]:
         stream = reply.stream
@@ -81,7 +69,7 @@ class Harmony(ReplyFormat):
     def _read_call(self, reply: Reply, name: str) -> Parse[None]:
         reply.start_call(name)
         yield from read_arguments(reply.stream, reply)
-        reply.end_call()
+        yield from self.end_call(reply)
 
     def call_rule(self, lark: Lark, function: Function) -> str:
         recipient = lark.text(f" to=functions.{function['name']}")
@@ -100,5 +88,5 @@ class Harmony(ReplyFormat):
         options = [allowed.call, answer and f"{final} {answer}"]
         if allowed.prose:
             options.append(f"{lark.text(f'{_CHANNEL}commentary{_MESSAGE}')} {rest} {allowed.call}")
-        thought = f"({lark.text(self.thought[0])} {rest})?" if allowed.may_think else ""
+        thought = f"({lark.text(self.prose.thought[0])} {rest})?" if allowed.may_think else ""
         return f"{thought} {lark.one_of(filter(None, options))}"

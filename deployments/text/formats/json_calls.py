@@ -2,43 +2,53 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from deployments.text.formats.argument_rules import parameters_of
-from deployments.text.formats.base import (
-    Allowed,
-    Function,
-    Message,
-    ReplyFormat,
-    one_call_per_turn,
-)
+from deployments.text.formats.base import Allowed, Function, ReplyFormat
 from deployments.text.formats.lark import GAP, Lark, literal
 from deployments.text.formats.reply import Reply
 from deployments.text.formats.stream import Malformed, Parse, TextStream, run_to_end
+from deployments.text.formats.tags import text_rule
 from deployments.text.formats.values import read_arguments, read_items, read_json, read_key
 
-_ARGUMENT_KEYS = ("arguments", "parameters")
+_FIELDS = {"name": "name", "arguments": "arguments", "parameters": "arguments"}
 
 
+@dataclass(frozen=True, kw_only=True)
 class JsonCalls(ReplyFormat):
-    arguments_key = "arguments"
+    name_key: str = "name"
+    arguments_key: str = "arguments"
+
+    def read_calls(self, reply: Reply) -> Parse[None]:
+        if (self.lead.strip(), self.closer.strip()) != ("[", "]"):
+            return (yield from super().read_calls(reply))
+        yield from reply.stream.accept(self.opener)  # a model may leave the list out
+        yield from self.read_call(reply)
 
     def read_call(self, reply: Reply) -> Parse[None]:
-        return read_call_objects(reply)
+        keys = self.name_key, self.arguments_key
+        return read_call_objects(reply, self.end_call, keys, not self.opener_is_tag)
 
     def call_rule(self, lark: Lark, function: Function) -> str:
         # In JSON's own lexemes: the lexer is greedy, and a JSON answer may start the same way.
-        name, key = literal(function["name"]), literal(self.arguments_key)
-        opening = " ".join(map(literal, ["{", '"name"', ": ", name, ", ", key, ": "]))
-        return f'{opening} {lark.json(parameters_of(function))} "}}"'
+        name = function["name"]
+        name_key, value, key = map(literal, (self.name_key, name, self.arguments_key))
+        opening = " ".join(map(literal, ["{", name_key, ": ", value, ", ", key, ": "]))
+        after = text_rule(lark, self.after_call, name)
+        return f'{opening} {lark.json(parameters_of(function))} "}}" {after}'
 
 
+@dataclass(frozen=True, kw_only=True)
 class Hermes(JsonCalls):
     """`<tool_call>{"name": ..., "arguments": ...}</tool_call>`"""
 
-    name = "hermes"
-    opener, closer = call_markers = "<tool_call>", "</tool_call>"
-    separator = "</tool_call>\n<tool_call>"
+    name: str = "hermes"
+    opener: str = "<tool_call>"
+    lead: str = "\n"
+    after_call: str = "\n</tool_call>"
+    separator: str = "\n<tool_call>\n"
 
     def is_taught_by(self, prompt: str) -> bool:
         return re.search(r"<tool_call>\s*\[?\s*\{", prompt) is not None
@@ -47,36 +57,24 @@ class Hermes(JsonCalls):
         calls = (json.dumps(function, ensure_ascii=False) for function in functions)
         return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
 
-    def call_rule(self, lark: Lark, function: Function) -> str:
-        return rf'"\n" {super().call_rule(lark, function)} "\n"'
 
-
+@dataclass(frozen=True, kw_only=True)
 class Generic(Hermes):
     """Hermes calls, asked for by Fleetserve's own tool prompt."""
 
-    name = "generic"
+    name: str = "generic"
     calls_follow_text = False  # if a template renders calls, their opener is not known
 
 
-class JsonList(JsonCalls):
-    """A marker, and then all the calls as one JSON list."""
-
-    separator = ", "
-
-    def read_calls(self, reply: Reply) -> Parse[None]:
-        yield from reply.stream.accept(self.opener)
-        yield from self.read_call(reply)
-
-    def calls_rule(self, lark: Lark, allowed: Allowed) -> str:
-        return f'" "? "[" {super().calls_rule(lark, allowed)} "]"'
-
-
-class Granite(JsonList):
+@dataclass(frozen=True, kw_only=True)
+class Granite(JsonCalls):
     """`<|tool_call|>[{"name": ..., "arguments": ...}]`"""
 
-    name = "granite"
-    opener = "<|tool_call|>"
-    call_markers = (opener,)
+    name: str = "granite"
+    opener: str = "<|tool_call|>"
+    lead: str = "["
+    separator: str = ", "
+    closer: str = "]"
 
     def is_taught_by(self, prompt: str) -> bool:
         return f"{self.opener} followed by a JSON list" in prompt
@@ -85,18 +83,15 @@ class Granite(JsonList):
         return self.opener + json.dumps(functions, ensure_ascii=False)
 
 
-class Llama3(JsonCalls):
-    """A reply that starts as `{"name": ..., "parameters": ...}`, with one of the tools' names."""
+@dataclass(frozen=True, kw_only=True)
+class BareJson(JsonCalls):
+    """A reply that starts as a call of one of the tools, with no tag. Llama 3 may write one."""
 
-    name = "llama3"
-    opener, separator = "<|python_tag|>", "; "
-    call_markers = (opener,)
+    name: str = "llama3"
+    opener: str = "<|python_tag|>"
+    separator: str = "; "
+    end_tokens: tuple[str, ...] = ("<|eom_id|>",)
     calls_follow_text = False
-    end_tokens = ("<|eom_id|>",)
-    arguments_key = "parameters"
-
-    def fit_history(self, messages: Sequence[Message]) -> Sequence[Message]:
-        return one_call_per_turn(messages)
 
     def read_answer(self, reply: Reply) -> Parse[None]:
         reply.content((yield from reply.stream.space()))
@@ -105,11 +100,12 @@ class Llama3(JsonCalls):
         yield from super().read_answer(reply)
 
     def read_calls(self, reply: Reply) -> Parse[None]:
-        stream = reply.stream
+        stream, keys = reply.stream, (self.name_key, self.arguments_key)
         marked = yield from stream.accept(self.opener)
         while True:
-            yield from read_call_object(reply, must_be_known=not marked)
-            yield from stream.space()
+            yield from read_call_object(reply, keys, must_be_known=not marked)
+            yield from reply.check_call_ends(";", "{")
+            reply.end_call()
             yield from stream.accept(";")
             yield from stream.space()
             if not (yield from stream.peek("{")):
@@ -122,36 +118,43 @@ class Llama3(JsonCalls):
         return " | ".join(filter(None, [*options, allowed.answer]))
 
 
-def read_call_objects(reply: Reply) -> Parse[None]:
+def read_call_objects(
+    reply: Reply,
+    end_call: Callable[[Reply, bool], Parse[None]],
+    keys: tuple[str, str] = ("name", "arguments"),
+    must_be_known: bool = False,
+) -> Parse[None]:
     """One object, or a list of them."""
     stream = reply.stream
     yield from stream.space()
-    if not (yield from stream.accept("[")):
-        return (yield from read_call_object(reply))
-    yield from stream.space()
-    if not (yield from stream.peek("{")):
-        raise Malformed
-    yield from read_items(stream, "]", lambda _: read_call_object(reply))
+    is_list = yield from stream.accept("[")
+    while True:
+        yield from read_call_object(reply, keys, must_be_known)
+        if not is_list:
+            return (yield from end_call(reply, False))
+        yield from reply.check_call_ends(",", "]")
+        if not (yield from stream.accept(",")):
+            yield from stream.accept("]")
+            return (yield from end_call(reply, True))
+        reply.end_call()
 
 
-def read_call_object(reply: Reply, must_be_known: bool = False) -> Parse[None]:
+def read_call_object(reply: Reply, keys: tuple[str, str], must_be_known: bool) -> Parse[None]:
     """The arguments stream if the name comes before them. Other keys, such as `id`, are skipped."""
-    stream = reply.stream
+    stream, known = reply.stream, _FIELDS | dict(zip(keys, ("name", "arguments"), strict=True))
     fields: dict[str, str] = {}
     started = False
 
     def start() -> None:
         name = json.loads(fields["name"]) if fields.get("name", "").startswith('"') else None
-        if must_be_known and name not in reply.tools:
-            raise Malformed
-        reply.start_call(name)
+        reply.start_call(name, must_be_known)
 
     def field(index: int) -> Parse[None]:
         nonlocal started
         key = yield from read_key(stream)
-        if must_be_known and not index and key not in ("name", "type", *_ARGUMENT_KEYS):
+        if must_be_known and not index and key not in ("type", "id", *known):
             raise Malformed  # an answer in JSON, which should not be held back
-        key = "arguments" if key in _ARGUMENT_KEYS else key
+        key = known.get(key, key)
         yield from stream.space()
         if (
             key == "arguments"
@@ -173,5 +176,7 @@ def read_call_object(reply: Reply, must_be_known: bool = False) -> Parse[None]:
             arguments = json.loads(arguments).encode(errors="backslashreplace").decode()
         start()
         if arguments not in ("null", "", "[]"):
-            run_to_end(read_arguments(TextStream(arguments, ended=True), reply))
-    reply.end_call()
+            quoted = TextStream(arguments.strip(), ended=True)
+            run_to_end(read_arguments(quoted, reply))
+            if quoted.unread:
+                raise Malformed

@@ -58,6 +58,9 @@ class Lark:
             )
         return " ".join(items)
 
+    def optional(self, text: str) -> str:
+        return f"({self.text(text)})?" if text else ""
+
     def has_token(self, text: str) -> bool:
         return self._tokens.search(text) is not None
 

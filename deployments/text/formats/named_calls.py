@@ -1,133 +1,74 @@
-"""Formats in which a call is a name between markers, and then its arguments as JSON."""
+"""Formats in which a call is a name, and then its arguments: as JSON, or one by one."""
 
-import json
 import re
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 from deployments.text.formats.argument_rules import parameters_of
-from deployments.text.formats.base import NAME, Allowed, Function, Message, ReplyFormat
+from deployments.text.formats.base import Allowed, Function, ReplyFormat
+from deployments.text.formats.json_calls import read_call_objects
 from deployments.text.formats.lark import Lark
+from deployments.text.formats.members import Members
 from deployments.text.formats.reply import Reply
 from deployments.text.formats.stream import Malformed, Parse
+from deployments.text.formats.tags import (
+    ID_SLOT,
+    INDEX_SLOT,
+    NAME,
+    NAME_SLOT,
+    TAG,
+    expect,
+    text_rule,
+)
 from deployments.text.formats.values import read_arguments
 
-DEEPSEEK_TURNS = ("<｜User｜>", "<｜Assistant｜>")
+_NAME_SUFFIX = re.compile(rf"[\w.:/{ID_SLOT}{INDEX_SLOT}-]*")
 
 
+@dataclass(frozen=True, kw_only=True)
 class NamedCalls(ReplyFormat):
-    before_name = ""
-    after_name = ""
-    after_arguments = ""
+    after_name: str = ""
+    members: Members | None = None  # None: the arguments are a JSON object
+
+    def call_texts(self) -> tuple[str, ...]:
+        members = self.members.texts() if self.members else ()
+        return (*super().call_texts(), self.after_name, *members)
 
     def read_call(self, reply: Reply) -> Parse[None]:
         stream = reply.stream
-        yield from stream.expect(self.before_name)
         yield from stream.space()
+        if self.opener_is_tag and (yield from stream.peek("{", "[{")):  # as a prompt may ask
+            return (yield from read_call_objects(reply, self.end_call))
         name = yield from self.read_name(reply)
-        yield from stream.expect(self.after_name)
-        reply.start_call(name)
-        yield from read_arguments(stream, reply)
-        reply.end_call()
-        for word in self.after_arguments.split():
-            yield from stream.space()
-            for part in filter(None, re.split("(?=<)", word)):
-                yield from stream.accept_ending(part)
+        reply.start_call(name, must_be_known=not self.opener_is_tag)
+        yield from self.members.read(reply, name) if self.members else read_arguments(stream, reply)
+        yield from self.end_call(reply, bool(self.members and TAG.search(self.members.closer)))
 
     def read_name(self, reply: Reply) -> Parse[str]:
-        return reply.stream.span(NAME)
+        """Also reads `after_name`, which may start with what could be more of a name: `:0`."""
+        name = yield from reply.stream.span(NAME)
+        rest = _NAME_SUFFIX.sub("", self.after_name, count=1)
+        if suffix := self.after_name.removesuffix(rest):
+            pattern = re.escape(suffix).replace(INDEX_SLOT, r"\d+").replace(ID_SLOT, r"\w+")
+            name = re.sub(f"{pattern}$", "", name)
+        yield from expect(reply.stream, rest)
+        return name
 
     def call_rule(self, lark: Lark, function: Function) -> str:
-        before, after = lark.text(self.before_name), lark.text(self.after_name)
-        name, arguments = self.name_rule(lark, function["name"]), lark.json(parameters_of(function))
-        return f"{before} {name} {after} {arguments} {lark.text(self.after_arguments)}"
-
-    def name_rule(self, lark: Lark, name: str) -> str:
-        return lark.text(name)
+        name, members = function["name"], self.members
+        arguments = members.rule(lark, function) if members else lark.json(parameters_of(function))
+        opening = text_rule(lark, NAME_SLOT + self.after_name, name)
+        return f"{opening} {arguments} {text_rule(lark, self.after_call, name)}"
 
 
-class DeepSeekV31(NamedCalls):
-    name = "deepseek_v3.1"
-    opener, closer = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
-    before_name = "<｜tool▁call▁begin｜>"
-    after_name = "<｜tool▁sep｜>"
-    after_arguments = "<｜tool▁call▁end｜>"
-    call_markers = (opener, closer, before_name, after_name, after_arguments)
-    turn_tokens = (*DEEPSEEK_TURNS, "<｜tool▁output▁begin｜>", "<｜tool▁output▁end｜>")
-
-
-class DeepSeekV3(DeepSeekV31):
-    """V3 and R1, which put the arguments in a Markdown code block."""
-
-    name = "deepseek_v3"
-    separator = "\n"
-    before_name = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>"
-    after_name = "\n```json\n"
-    after_arguments = "\n```<｜tool▁call▁end｜>"
-
-    def fit_history(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """Empty content beside calls would be rendered as a turn of its own."""
-        return [
-            {**message, "content": message["content"] or None}
-            if message.get("tool_calls")
-            else message
-            for message in messages
-        ]
-
-
-class Kimi(NamedCalls):
-    """The name is written `functions.NAME:INDEX`."""
-
-    name = "kimi"
-    opener, closer = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
-    before_name = "<|tool_call_begin|>"
-    after_name = "<|tool_call_argument_begin|>"
-    after_arguments = "<|tool_call_end|>"
-    call_markers = (opener, closer, before_name, after_name, after_arguments)
-
-    def fit_history(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """Some of its templates write a call's id in the name's place."""
-        ids: dict[str, str] = {}
-        fitted, count = [], 0
-        for message in map(dict, messages):
-            if calls := [dict(call) for call in message.get("tool_calls") or ()]:
-                for call in calls:
-                    own = f"functions.{call['function']['name']}:{count}"
-                    ids[call.get("id", "")], call["id"], count = own, own, count + 1
-                message["tool_calls"] = calls
-            elif (call_id := message.get("tool_call_id")) in ids:
-                message["tool_call_id"] = ids[call_id]
-            fitted.append(message)
-        return fitted
-
-    def read_name(self, reply: Reply) -> Parse[str]:
-        call_id = yield from reply.stream.span(NAME)
-        return re.sub(r"^functions\.|:\d+$", "", call_id)
-
-    def name_rule(self, lark: Lark, name: str) -> str:
-        return f"{lark.text(f'functions.{name}:')} /[0-9]{{1,4}}/"
-
-
+@dataclass(frozen=True, kw_only=True)
 class Functionary(NamedCalls):
     """Each part is `>>>RECIPIENT`, a newline and a body. The prompt ends with the first `>>>`."""
 
-    name = "functionary"
-    opener = separator = ">>>"
-    after_name = "\n"
+    name: str = "functionary"
+    opener: str = ">>>"
+    separator: str = ">>>"
+    after_name: str = "\n"
     _TO_USER = "all\n"
-
-    def fit_history(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """Its templates take the arguments as text."""
-
-        def as_text(call: Message) -> Message:
-            arguments = call["function"]["arguments"]
-            if not isinstance(arguments, str):
-                arguments = json.dumps(arguments, ensure_ascii=False)
-            return {**call, "function": {**call["function"], "arguments": arguments}}
-
-        return [
-            {**m, "tool_calls": list(map(as_text, m["tool_calls"]))} if m.get("tool_calls") else m
-            for m in messages
-        ]
 
     def read(self, reply: Reply) -> Parse[None]:
         if not reply.continued and not (yield from reply.stream.accept(self._TO_USER)):
@@ -140,7 +81,7 @@ class Functionary(NamedCalls):
 
     def read_name(self, reply: Reply) -> Parse[str]:
         name = yield from reply.stream.span(NAME)
-        if name not in reply.tools or not (yield from reply.stream.peek("\n")):
+        if not (yield from reply.stream.peek("\n")):
             raise Malformed  # `>>>` is also Python's prompt
         return name
 

@@ -6,6 +6,8 @@ from urllib.parse import unquote
 
 Schema = Mapping[str, Any]
 
+JSON_TYPES = ("string", "number", "boolean", "null", "array", "object")
+
 _MAX_STEPS = 256
 _ANNOTATIONS = frozenset({"title", "description", "default", "examples", "$defs", "definitions"})
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
@@ -37,6 +39,8 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
         if not isinstance(first, Mapping):
             raise UnsupportedSchema("a schema must be an object")
         own = dict(first)
+        if own.get("not") in ({}, True):  # no value meets it; zod writes it for `undefined`
+            continue
         rest += keyword(own, "allOf", list, [])
         if "$ref" in own:
             rest.append(_resolve(keyword(own, "$ref", str, ""), root))
@@ -47,20 +51,45 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
             break
         own = {k: v for k, v in own.items() if k not in ("allOf", "$ref", "anyOf", "oneOf")}
         merged = _merge(merged, own)
+        if merged.get("type") == []:
+            continue
         pending += [(merged, rest if c is True else [*rest, c]) for c in reversed(choices)]
     raise UnsupportedSchema("its references and unions are too many, or circular")
 
 
-def parameter_types(parameters: Schema, key: str) -> frozenset[str]:
-    """The JSON types that a tool's parameter may have. None if the schema does not tell."""
+def member(schema: Any, key: str, root: Schema) -> Any:
+    """The schema of an object's member. `{}` if it does not tell."""
     try:
-        schemas = [
+        found = [
             keyword(each, "properties", dict, {}).get(key, each.get("additionalProperties", False))
-            for each in alternatives(parameters, parameters)
+            for each in alternatives(schema, root)
         ]
-        types = {each.get("type", "") for each in alternatives({"anyOf": schemas}, parameters)}
+    except UnsupportedSchema:
+        return {}
+    return {"anyOf": found}
+
+
+def item(schema: Any, root: Schema) -> Any:
+    """The schema of any of a list's items. `{}` if it does not tell."""
+    try:
+        found = [
+            inner
+            for each in alternatives(schema, root)
+            for inner in (*keyword(each, "prefixItems", list, []), each.get("items", False))
+        ]
+    except UnsupportedSchema:
+        return {}
+    return {"anyOf": found}
+
+
+def types_of(schema: Any, root: Schema) -> frozenset[str]:
+    """The JSON types that a value may have. None if the schema does not tell."""
+    try:
+        options = alternatives(schema, root)
     except UnsupportedSchema:
         return frozenset()
+    types = {each.get("type", "").lower() for each in options}
+    types |= {"null" for each in options if each.get("nullable") is True}
     return frozenset() if "" in types else frozenset(types)
 
 
@@ -90,16 +119,26 @@ def _merge(first: Schema, second: Schema) -> Schema:
         elif name == "properties":
             one, two = keyword(first, name, dict, {}), keyword(second, name, dict, {})
             merged[name] = one | two | {k: {"allOf": [one[k], two[k]]} for k in one if k in two}
+        elif name == "type":
+            ours, theirs = _type_names(first), _type_names(second)
+            merged[name] = [each for each in ours if each in theirs]
+            if {"integer", "number"} <= {*ours, *theirs} and not merged[name]:
+                merged[name] = ["integer"]
         elif first[name] != second[name]:
             raise UnsupportedSchema(f"it combines two values of '{name}'")
     return merged
 
 
-def _by_type(schema: Schema) -> list[Schema]:
+def _type_names(schema: Schema) -> list[str]:
     declared = schema.get("type", [])
     types = declared if isinstance(declared, list) else [declared]
     if len(types) > len(_TYPES) + 2 or not all(isinstance(name, str) for name in types):
         raise UnsupportedSchema("'type' is not a type's name, or a list of them")
+    return types
+
+
+def _by_type(schema: Schema) -> list[Schema]:
+    types = _type_names(schema)
     if "const" not in schema and "enum" not in schema:
         return [{**schema, "type": name} for name in types] or [schema]
     groups: dict[str, list[Any]] = {}

@@ -38,6 +38,10 @@ class TextStream:
         text, self._recorded = "".join(self._recorded or ()), None
         return text
 
+    @property
+    def unread(self) -> str:
+        return self._text[self._at :]
+
     def at_end(self) -> Parse[bool]:
         while self._at == len(self._text) and not self._ended:
             yield
@@ -51,6 +55,12 @@ class TextStream:
             if self._text.startswith(option, self._at):
                 return option
         return ""
+
+    def peek_ending(self, *options: str) -> Parse[bool]:
+        """Whether one of the options comes next, or the stream ends before it is complete."""
+        if (yield from self.peek(*options)) or (yield from self.at_end()):
+            return True
+        return any(map(self._is_start_of, options))
 
     def accept(self, *options: str) -> Parse[str]:
         found = yield from self.peek(*options)

@@ -1,21 +1,21 @@
 """Reads argument values as they stream, and writes them as JSON.
 
-One reader takes JSON, Python's literals and Gemma's notation, which differ only in their quotes,
-keys and constants. Another takes the unquoted text between tags, and types it by the tool's schema.
+One reader takes JSON, Python's literals and notations with a token for a quote, which differ only
+in their quotes, keys and constants. Another takes the unquoted text between tags. The tool's schema
+types both.
 """
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from deployments.text.formats.reply import Reply
-from deployments.text.formats.schema import json_type
+from deployments.text.formats.reply import Reply, key_text
+from deployments.text.formats.schema import json_type, member, types_of
 from deployments.text.formats.stream import Malformed, Parse, TextStream, Write, run_to_end
 
-GEMMA_QUOTE = '<|"|>'
 MAX_DEPTH = 64
+QUOTES: tuple[str, ...] = ('"', "'")  # within any other quote, a backslash is plain text
 
-_QUOTES = ('"', "'", GEMMA_QUOTE)
 _BARE_KEY = re.compile(r"[^\n:=<>{}()\[\],\"']*")
 _WORD = re.compile(r"[\w.+-]*")
 _HEX = re.compile(r"[0-9a-fA-F]*")
@@ -32,20 +32,21 @@ _STARTS = {
 }
 
 
-def read_value(stream: TextStream, write: Write, depth: int = 0) -> Parse[None]:
+def read_value(
+    stream: TextStream, write: Write, quotes: tuple[str, ...] = QUOTES, depth: int = 0
+) -> Parse[None]:
     if depth > MAX_DEPTH:
         raise Malformed
     yield from stream.space()
-    if (yield from stream.peek(*_QUOTES)):
-        yield from _read_string(stream, write)
+    if (yield from stream.peek(*quotes)):
+        yield from _read_string(stream, write, quotes)
     elif bracket := (yield from stream.accept("{", "[", "(")):
 
         def item(index: int) -> Parse[None]:
             write(", " if index else "")
             if bracket == "{":
-                key = yield from read_key(stream)
-                write(f"{json.dumps(key, ensure_ascii=not key.isprintable())}: ")
-            yield from read_value(stream, write, depth + 1)
+                write(key_text((yield from read_key(stream, quotes))))
+            yield from read_value(stream, write, quotes, depth + 1)
 
         write("{" if bracket == "{" else "[")
         yield from read_items(stream, {"{": "}", "[": "]", "(": ")"}[bracket], item)
@@ -58,10 +59,10 @@ def read_value(stream: TextStream, write: Write, depth: int = 0) -> Parse[None]:
         write(word)
 
 
-def read_json(stream: TextStream) -> Parse[str]:
+def read_json(stream: TextStream, quotes: tuple[str, ...] = QUOTES) -> Parse[str]:
     """The next value, whole."""
     parts: list[str] = []
-    yield from read_value(stream, parts.append)
+    yield from read_value(stream, parts.append, quotes)
     return "".join(parts)
 
 
@@ -79,30 +80,40 @@ def read_items(stream: TextStream, closer: str, item: Callable[[int], Parse[None
             return (yield from stream.expect(closer))
 
 
-def read_key(stream: TextStream, sign: str = ":") -> Parse[str]:
-    if (yield from stream.peek(*_QUOTES)):
-        key: str = json.loads((yield from read_json(stream)))
+def read_key(stream: TextStream, quotes: tuple[str, ...] = QUOTES) -> Parse[str]:
+    if (yield from stream.peek(*quotes)):
+        key: str = json.loads((yield from read_json(stream, quotes)))
     elif not (key := (yield from stream.span(_BARE_KEY)).strip()):
         raise Malformed
-    yield from stream.expect(sign)
+    yield from stream.expect(":")
     return key
 
 
-def read_arguments(stream: TextStream, reply: Reply, signs: Sequence[str] = "{:}") -> Parse[None]:
-    """The open call's arguments. `signs` are the opener, what follows a key, and the closer."""
-    opener, sign, closer = signs
+def read_arguments(stream: TextStream, reply: Reply) -> Parse[None]:
+    """The open call's arguments, as one object."""
 
     def argument(_: int) -> Parse[None]:
-        types = reply.start_argument((yield from read_key(stream, sign)))
-        yield from stream.space()
-        if types and "string" not in types and (yield from stream.peek(*_QUOTES)):
-            quoted = yield from read_json(stream)
-            reply.value(_as_other_type(json.loads(quoted), types) or quoted)
-        else:
-            yield from read_value(stream, reply.value)
+        reply.start_argument(key := (yield from read_key(stream)))
+        types = types_of(member(reply.schema, key, reply.schema), reply.schema)
+        yield from read_typed(stream, reply.value, types)
 
-    yield from stream.expect(opener)
-    yield from read_items(stream, closer, argument)
+    yield from stream.expect("{")
+    yield from read_items(stream, "}", argument)
+
+
+def read_typed(
+    stream: TextStream, write: Write, types: frozenset[str], quotes: tuple[str, ...] = QUOTES
+) -> Parse[None]:
+    """A literal, with its quotes taken off or put on where `types` allows only that."""
+    yield from stream.space()
+    if types and "string" not in types and (yield from stream.peek(*quotes)):
+        quoted = yield from read_json(stream, quotes)
+        write(_as_other_type(json.loads(quoted), types) or quoted)
+    elif "string" in types and (yield from stream.peek(*_STARTS["number"])):
+        number = yield from read_json(stream)
+        write(number if types & {"number", "integer"} else f'"{number}"')
+    else:
+        yield from read_value(stream, write, quotes)
 
 
 def read_unquoted(reply: Reply, types: frozenset[str], *closers: str) -> Parse[None]:
@@ -140,9 +151,9 @@ def _as_other_type(text: str, types: frozenset[str]) -> str | None:
     return "".join(parts) if fits and name != "string" else None
 
 
-def _read_string(stream: TextStream, write: Write) -> Parse[None]:
-    quote = yield from stream.accept(*_QUOTES)
-    ends = (quote,) if quote == GEMMA_QUOTE else (quote, "\\")
+def _read_string(stream: TextStream, write: Write, quotes: tuple[str, ...]) -> Parse[None]:
+    quote = yield from stream.accept(*quotes)
+    ends = (quote, "\\") if quote in QUOTES else (quote,)
     write('"')
     while (yield from stream.through(ends, lambda text: write(_escape(text)))) != quote:
         letter = yield from stream.accept(*"n\"\\'/bfrtuxU")

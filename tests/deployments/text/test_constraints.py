@@ -13,8 +13,7 @@ from deployments.engine.grammar import Grammar
 from deployments.errors import InvalidRequest
 from deployments.protocol import Constraint, Conversation
 from deployments.text.constraints import build_grammar
-from deployments.text.formats import FORMATS
-from tests.support.reply_formats import SAMPLES, TOOLS, each_format, parse
+from tests.support.reply_formats import SAMPLES, TOOLS, each_format, parse, sample_format
 
 VOCAB_SIZE = 576
 PLACE = {
@@ -87,7 +86,10 @@ def grammar_of(tokenizer, kind, value, **options):
 
 def test_a_free_reply_has_no_grammar(tokenizer):
     assert build_grammar(tokenizer, None) is None
-    assert build_grammar(tokenizer, None, Conversation([], TOOLS), FORMATS["hermes"], True) is None
+    assert (
+        build_grammar(tokenizer, None, Conversation([], TOOLS), sample_format("hermes"), True)
+        is None
+    )
 
 
 def test_any_walk_through_a_schema_validates(tokenizer):
@@ -177,7 +179,7 @@ def test_a_constraint_starts_after_the_reasoning(tokenizer):
 
 def calls_grammar(tokenizer, name, tools=TOOLS, required=True, parallel=True, **options):
     conversation = Conversation([], tools, required, parallel)
-    return build_grammar(tokenizer, None, conversation, FORMATS[name], **options)
+    return build_grammar(tokenizer, None, conversation, sample_format(name), **options)
 
 
 @each_format
@@ -250,7 +252,7 @@ def test_a_string_is_free_and_an_open_schema_takes_any_argument(tokenizer, name)
 @each_way_to_write_markers
 def test_with_optional_tools_a_reply_is_the_answer_or_calls(tokenizer, name):
     schema, sample = {"type": "object", "additionalProperties": {"type": "string"}}, SAMPLES[name]
-    options = {"conversation": Conversation([], TOOLS), "reply_format": FORMATS[name]}
+    options = {"conversation": Conversation([], TOOLS), "reply_format": sample_format(name)}
     lark = grammar_of(tokenizer, "json_schema", schema, may_think=True, **options)
     for thought in ("", sample.thought % "Is 1 < 2?"):
         answer = sample.answer % '{"name": "get_tide", "part": "x"}'
@@ -270,8 +272,9 @@ def test_strict_tools_hold_calls_and_leave_prose_free(tokenizer, name):
         assert admits(tokenizer, lark, good), good
     assert not admits(tokenizer, lark, one.replace("Dover", "Rome"))
     assert not admits(tokenizer, lark, thought + one.replace("Dover", "Rome"))
-    if FORMATS[name].calls_follow_text:
+    if sample_format(name).calls_follow_text:
         lead = sample.answer % "Let me see.\n" + (">>>" if name == "functionary" else "")
+        one = one.removeprefix(sample.before_calls)
         assert admits(tokenizer, lark, lead + one)
         assert not admits(tokenizer, lark, lead + one.replace("Dover", "Rome"))
 
@@ -299,6 +302,6 @@ def test_required_calls_start_after_the_reasoning(tokenizer, name):
 )
 def test_a_tools_schema_that_cannot_be_enforced_is_refused(tokenizers, name, schema):
     tools = [{"function": {"name": "f", "parameters": {"properties": {"a": schema}}}}]
-    with pytest.raises(InvalidRequest, match="cannot be constrained") as caught:
+    with pytest.raises(InvalidRequest, match="schema of the tool 'f'") as caught:
         calls_grammar(tokenizers["hf-special"], name, tools)
     assert caught.value.field == "tools"

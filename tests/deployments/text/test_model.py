@@ -49,6 +49,13 @@ async def test_add_special_tokens(with_bos):
         assert [job.prompt_ids.count(bos) for job in jobs] == counts
 
 
+async def test_a_prompt_that_starts_with_bos_gets_no_second(with_bos):
+    expected = with_bos.encode("Hello", add_bos=True)
+    model, prompt = model_of(with_bos), "<|im_start|>Hello"
+    assert (await job_of(model, prompt)).prompt_ids == model.tokenize(prompt) == expected
+    assert model.tokenize("<|im_start|>" + prompt) == [expected[0], *expected]
+
+
 async def test_truncation_keeps_the_end_of_the_prompt(with_bos):
     model, text = model_of(with_bos), "<|im_end|> the license" * 1000
     for prompt in (text, Conversation([{"role": "user", "content": text}])):

@@ -11,6 +11,12 @@ from tests.support.reply_formats import TOKENS, parse, published, splits, templa
 
 FORMATS = {
     "GLM-4.6": "glm",
+    "GLM-5.2": "glm",
+    "Kimi-K3": "template",
+    "LFM3": "qwen_xml",
+    "MiniMax-M2": "template",
+    "MiniMax-M3": "template",
+    "deepseek-ai-DeepSeek-V4": "deepseek_v3.2",
     "HuggingFaceTB-SmolLM3-3B": "generic",
     "Kimi-K2-Instruct": "kimi",
     "LFM2.5-Instruct": "lfm2",
@@ -138,6 +144,17 @@ def test_no_conversation_of_ordinary_turns_is_refused_or_loses_text(file):
 
 
 @each_template
+@pytest.mark.parametrize("last", [[ANSWER, AGAIN], calling({"port": "Port0"}, reasoning="Why0")])
+def test_a_later_system_message_leaves_the_prompt_before_it_alone(file, last):
+    before, after = (
+        render(file, [SYSTEM, ASK, *last, *more], tools=TOOLS).text
+        for more in ([], [turn("system", "Rule1")])
+    )
+    kept = before[: before.index(last[-1]["content"])]
+    assert after.startswith(kept) and "Rule1" in after.removeprefix(kept)
+
+
+@each_template
 def test_a_rendered_reply_parses_back_however_it_is_split(file):
     name, options = FORMATS[file], {"tools": TOOLS, "reasoning_effort": "high"}
     reply = calling(*ARGUMENTS, reasoning="Check both.")[0]
@@ -153,7 +170,7 @@ def test_a_rendered_reply_parses_back_however_it_is_split(file):
     if "Check both." not in text and name != "functionary":  # the template renders no reasoning
         text = "Check both." + text if in_reasoning else f"<think>Check both.</think>{text}"
     for pieces in splits(text, random.Random(0)):
-        reasoning, _, calls = parse(pieces, name, TOOLS, in_reasoning)
+        reasoning, _, calls = parse(pieces, prompt.format, TOOLS, in_reasoning)
         assert calls == [("get_tide", arguments) for arguments in ARGUMENTS]
         assert reasoning == ("" if name == "functionary" else "Check both.")
 
@@ -176,6 +193,8 @@ def test_an_assistant_turns_reasoning_reaches_the_prompt_under_either_name(file)
         ("openai-gpt-oss-120b", "none", "<|channel|>analysis<|message|><|end|><|start|>assistant"),
         ("Qwen3.5-4B", "none", "<think>\n\n</think>"),
         ("GLM-4.6", "none", "/nothink"),
+        ("MiniMax-M3", "none", "Current thinking mode: disabled"),
+        ("Kimi-K3", "minimal", "`thinking_effort=low`"),
         ("google-gemma-4-31B-it", "low", "<|think|>"),
     ],
 )

@@ -9,7 +9,7 @@ from deployments.tokenization.hf import HfTokenizer
 from serve_app.http.messages import ConversationBody
 from tests.support import reply_formats
 from tests.support.models import SMOL, hub_tokenizer
-from tests.support.reply_formats import SAMPLES, each_format, template_of
+from tests.support.reply_formats import SAMPLES, each_format, name_of, template_of
 
 PLAIN = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}[end]{% endfor %}"
@@ -95,7 +95,7 @@ def test_tool_choice_none_hides_the_tools():
 @each_format
 def test_a_format_is_known_by_what_its_template_renders(name):
     template = template_of(SAMPLES[name].template)
-    assert (template.format_name, template.format_reason) == (name, None)
+    assert (template.format_name, template.format_reason) == (name_of(name), None)
 
 
 @each_format
@@ -117,10 +117,10 @@ def test_a_template_that_lists_no_tools_gets_an_example_in_its_own_format():
     ("source", "reason"),
     [
         ("{# tools <tool_call> #}" + PLAIN, "takes no tools"),
-        (SAMPLES["hermes"].template.replace("tool_call>", "call>"), "no known format"),
+        (SAMPLES["glm"].template.replace("% (k, v)", "% (k, v | e)"), "cannot be read back"),
         (SAMPLES["hermes"].template.replace("in messages", "in messages[:2]"), "result"),
     ],
-    ids=["a comment", "unknown tags", "no results"],
+    ids=["a comment", "escaped values", "no results"],
 )
 def test_a_template_that_fails_the_round_trip_gets_the_generic_prompt(source, reason):
     template = template_of(source)
@@ -135,6 +135,12 @@ def test_the_tool_use_template_is_for_requests_with_tools():
     assert render(named, [HI], tools=TOOLS).text.startswith("Tools: [")
 
 
+def test_each_of_two_templates_has_its_own_tags():
+    named = {"default": SAMPLES["new_named"].template, "tool_use": SAMPLES["hermes"].template}
+    assert render(named, [HI]).format.prose.thought == ("⟦hm⟧", "⟦ok⟧")
+    assert render(named, [HI], tools=TOOLS).format.name == "hermes"
+
+
 def test_a_multimodal_template_gets_the_text_as_parts():
     parts = "{% for part in m.content %}{{ part.text if part.type == 'text' }}{% endfor %}"
     assert render(PLAIN.replace("{{ m.content }}", parts), [HI]).text == "[user]Hi[end][assistant]"
@@ -145,11 +151,42 @@ def test_text_that_no_repair_gets_into_the_prompt_is_refused():
         render("{{ messages[-1].content }}", [HI, {"role": "assistant", "content": "Yes?"}, HI])
 
 
-def test_a_second_system_message_is_merged_only_where_it_would_be_lost():
+NO_LATE_SYSTEM = {
+    "drops": PLAIN.replace("in messages", "in messages if m.role != 'system' or m == messages[0]"),
+    "refuses": "{{ 1 / 0 if 'system' in messages[1:] | map(attribute='role') }}" + PLAIN,
+    "hoists": PLAIN.replace("in messages", "in messages | sort(attribute='role')"),
+}
+
+
+@pytest.mark.parametrize("source", NO_LATE_SYSTEM.values(), ids=NO_LATE_SYSTEM)
+def test_a_later_system_message_stays_in_its_place(source):
     messages = [SYSTEM, HI, {"role": "developer", "content": "In Danish."}]
     assert render(PLAIN, messages).text.endswith("[user]Hi[end][system]In Danish.[end][assistant]")
-    source = PLAIN.replace("in messages", "in messages if m.role != 'system' or m == messages[0]")
-    assert render(source, messages).text.startswith("[system]Be brief.\n\nIn Danish.[end][user]")
+    expected = "[system]Be brief.[end][user]Hi\n\nIn Danish.[end][assistant]"
+    assert render(source, messages).text == expected
+
+
+def test_a_fault_of_ours_is_not_blamed_on_the_request(monkeypatch):
+    monkeypatch.setattr("deployments.text.tools.results_as_text", lambda messages: messages.typo)
+    with pytest.raises(AttributeError):
+        render(PLAIN, [HI])
+
+
+@pytest.mark.parametrize(
+    ("source", "in_reasoning"),
+    [
+        (PLAIN + "<idea>\n", True),
+        (PLAIN + "{{ '<idea></idea>' if enable_thinking is false }}", False),
+        (PLAIN.replace("m.content", "m.content.split('</idea>')[-1]"), False),
+    ],
+    ids=["opened", "switched off", "cut out"],
+)
+def test_the_tags_of_reasoning_that_a_template_never_renders(source, in_reasoning):
+    source = source.replace("<idea>\n", "{{ '<idea>\n' if add_generation_prompt }}")
+    rendered = render(source, [HI])
+    text = "Hm</idea>Yes" if in_reasoning else "<idea>Hm</idea>Yes"
+    found = reply_formats.parse([text], rendered.format, in_reasoning=rendered.in_reasoning)
+    assert found == ("Hm", "Yes", [])
 
 
 def test_reasoning_effort_reaches_the_switches_at_the_nearest_level():

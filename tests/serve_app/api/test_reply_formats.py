@@ -1,14 +1,27 @@
 """Scripted models in each reply format, through the `openai` package and the real application."""
 
 import json
+import random
+import re
 from dataclasses import replace
 
+import openai
 import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from deployments.protocol import Conversation, Delta, GenerateRequest
-from deployments.text.formats import FORMATS
 from serve_app.http.output_parser import ReplyParser
-from tests.support.reply_formats import CALLS, SAMPLES, TOOLS, published
+from tests.support.reply_formats import (
+    CALLS,
+    PUBLISHED,
+    SAMPLES,
+    TOOLS,
+    name_of,
+    parse,
+    published,
+    sample_format,
+    splits,
+)
 from tests.support.scripted_models import save_scripted_model, serving_folder
 
 pytestmark = pytest.mark.slow
@@ -16,12 +29,13 @@ pytestmark = pytest.mark.slow
 QUESTION = [{"role": "user", "content": "When is high water?"}]
 ASK = {"model": "chat", "messages": QUESTION, "temperature": 0, "max_tokens": 200}
 
-# A format that only its maker's `response_template` describes.
+# Only its maker's `response_template` describes it, since a value cannot have two lines.
 MAKERS = replace(
     SAMPLES["hermes"],
-    call="<run {{ f.name }}>{{ f.arguments | tojson }}</run>",
-    first=f"<run get_tide>{json.dumps(CALLS[0][1])}</run>",
-    second="<run get_time>{}</run>",
+    call="<run {{ f.name }}>{% for pair in f.arguments.items() %}{{ '%s: %s\\n' % pair }}"
+    "{% endfor %}</run>",
+    first="<run get_tide>days: 2\nport: Dover\n</run>",
+    second="<run get_time></run>",
     between="",
     thought="<muse>%s</muse>",
 )
@@ -33,7 +47,7 @@ RESPONSE_TEMPLATE = {
             "open_pattern": r"<run (?P<name>\w+)>",
             "close": "</run>",
             "repeats": True,
-            "content": "json",
+            "content": "kv-lines",
             "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
         },
         "content": {},
@@ -57,10 +71,10 @@ async def test_a_call_and_the_turn_after_it(tmp_path, name):
     sample, files = (SAMPLES[name], {}) if name in SAMPLES else (MAKERS, MAKERS_FILES)
     why, calls = None if name == "functionary" else "Look it up.", CALLS[: 2 - (name == "harmony")]
     script = sample.thought % why + (sample.two_calls if len(calls) == 2 else sample.one_call)
-    answer = sample.answer % "At noon."
+    script, answer = script + sample.last, sample.answer % "At noon." + sample.last
     _, to_answer = save_scripted_model(tmp_path, sample.template, script, answer, **files)
     async with serving_folder(tmp_path) as client:
-        assert client.text_model.reply_format == name
+        assert client.text_model.reply_format == name_of(name)
         whole = await client.chat.completions.create(**ASK, tools=TOOLS)
         async with client.chat.completions.stream(**ASK, tools=TOOLS) as stream:
             streamed = await stream.get_final_completion()
@@ -103,7 +117,7 @@ async def start_of(model, request, ids):
 @pytest.mark.parametrize("name", ["qwen_xml", "harmony", "gemma4", "lfm2"])
 async def test_a_named_function_is_called_after_the_reasoning(tmp_path, name):
     # Two scripts, since the grammar may force its own tokens for the opener.
-    opener, closer = FORMATS[name].thought
+    opener, closer = sample_format(name).prose.thought
     _, bias = save_scripted_model(
         tmp_path, SAMPLES[name].template, opener, f" Look it up now{closer}"
     )
@@ -122,7 +136,7 @@ async def test_a_required_call_in_a_format_that_only_its_maker_describes(tmp_pat
     save_scripted_model(tmp_path, MAKERS.template, "At noon.", **MAKERS_FILES)
     options = {"tools": TOOLS[1:], "tool_choice": "required", "parallel_tool_calls": False}
     async with serving_folder(tmp_path) as client:
-        reply = await client.chat.completions.create(**ASK, **options)
+        reply = await client.chat.completions.create(**ASK, **options, reasoning_effort="none")
         assert "You can call these functions" in last_prompt(client)
     assert calls_of(reply.choices[0].message) == CALLS[1:]
 
@@ -137,15 +151,16 @@ HARMONY = SAMPLES["harmony"].thought % "Simple sum. " + SAMPLES["harmony"].answe
         (
             "Qwen3.5-4B",
             f"{QWEN_CALL}</tool_call>",
-            {"tools": TOOLS, "reasoning_effort": "none"},
+            {"tools": TOOLS},
             (None, None, [("get_tide", {"port": "Dover"})]),
         ),
         ("openai-gpt-oss-120b", HARMONY, {}, ("Simple sum.", "Seven", [])),
+        ("MiniMax-M3", "</mm:think>Seven", {}, (None, "Seven", [])),
         (
-            "google-gemma-4-31B-it",
-            "<|channel>thought\nSimple sum.<channel|>Seven",
-            {"reasoning_effort": "high"},
-            ("Simple sum.", "Seven", []),
+            "Kimi-K3",
+            "Seven<|close|>response<|sep|><|close|>message<|sep|>",
+            {"reasoning_effort": "none"},
+            (None, "Seven", []),
         ),
         (
             "mistralai-Ministral-3-14B-Reasoning-2512",
@@ -173,6 +188,84 @@ async def test_published_templates(tmp_path, file, script, options, expected):
         message = (await client.chat.completions.create(**ASK, **options)).choices[0].message
     reasoning = getattr(message, "reasoning_content", None)
     assert (reasoning, message.content, calls_of(message)) == expected
+
+
+def written_by(source, tools):
+    """What follows the prompt when transformers renders a turn with reasoning and a call."""
+    function = {"name": "get_tide", "arguments": CALLS[0][1]}
+    turn = {"role": "assistant", "content": "", "reasoning_content": "Look.", "thinking": "Look."}
+    turn["tool_calls"] = [{"id": "abcdefghi", "type": "function", "function": function}]
+    options = {"tools": tools, "chat_template": source, "enable_thinking": True, "thinking": True}
+    options |= {"bos_token": "", "eos_token": "", "thinking_mode": "enabled"}
+    (prompt,), _ = render_jinja_template([QUESTION], add_generation_prompt=True, **options)
+    (whole,), _ = render_jinja_template([[*QUESTION, turn]], **options)
+    assert whole.startswith(prompt)
+    return whole.removeprefix(prompt).rstrip()
+
+
+HERMES_CALL = SAMPLES["hermes"].one_call
+# For templates that render no calls or no reasoning, or that transformers cannot render so.
+SCRIPTS = {
+    "HuggingFaceTB-SmolLM3-3B": f"<think>Look.</think>{HERMES_CALL}",
+    "LFM2.5-Instruct": f"<think>Look.</think>{SAMPLES['lfm2'].one_call}",
+    "Kimi-K2-Instruct": SAMPLES["kimi"].one_call,
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": f"Look.</think>{SAMPLES['deepseek_v3'].one_call}",
+    "deepseek-ai-DeepSeek-V3.1": f"Look.</think>{SAMPLES['deepseek_v3.1'].one_call}",
+    "ibm-granite-granite-3.3-2B-Instruct": f"<think>Look.</think>{SAMPLES['granite'].one_call}",
+    "meetkai-functionary-medium-v3.2": SAMPLES["functionary"].one_call,
+    "google-gemma-2-2b-it": HERMES_CALL,
+    "microsoft-Phi-3.5-mini-instruct": HERMES_CALL,
+}
+END_OF_TURN = r"(<\|(im_end|eot_id|end_of_msg|call|tool_response)\|?>|<｜end▁of▁\w+｜>|\[e~\[)$"
+TOKEN = (
+    r"\]<\]minimax\[>\[|｜DSML｜|<[|｜](?!DSML)[^<>]+>|</?[\w:]*(?:think|tool_call)\|?>|\[[A-Z_]+\]"
+)
+
+
+@pytest.mark.parametrize("file", sorted(path.stem for path in PUBLISHED.glob("*.jinja")))
+async def test_a_round_trip_with_each_published_template(tmp_path, file):
+    properties = {"days": {"type": "integer"}, "port": {"type": "string"}}
+    function = {"name": "get_tide", "description": "Tides"}
+    function["parameters"] = {"type": "object", "properties": properties}
+    source, tools = published(file), [{"type": "function", "function": function}]
+    script = SCRIPTS.get(file) or re.sub(END_OF_TURN, "", written_by(source, tools))
+    markers = sorted({"</think>", *re.findall(TOKEN, script)})
+    save_scripted_model(tmp_path, source, script, markers=markers, after="<|sep|>")
+    async with serving_folder(tmp_path) as client:
+        options = {"tools": tools, "reasoning_effort": "high"}
+        async with client.chat.completions.stream(**ASK, **options) as stream:
+            message = (await stream.get_final_completion()).choices[0].message
+        rendered = client.text_model.template.render(client.requests[-1].prompt)
+    expected = ("Look." if "Look." in script else "", "", CALLS[:1])
+    reasoning = getattr(message, "reasoning_content", "")
+    assert (reasoning or "", message.content or "", calls_of(message)) == expected
+    for pieces in splits(script, random.Random(0)):
+        assert parse(pieces, rendered.format, tools, rendered.in_reasoning) == expected
+
+
+async def test_only_strict_tools_must_be_enforceable(tmp_path):
+    def tool(name, strict, **port):
+        parameters = {"type": "object", "properties": {"port": port}}
+        function = {"name": name, "parameters": parameters, "strict": strict}
+        return {"type": "function", "function": function}
+
+    look_ahead = {"type": "string", "pattern": r"^(?!\.)[A-Za-z.]+$"}
+    save_scripted_model(tmp_path, SAMPLES["hermes"].template, "Fine.")
+    first, last = tool("first", True, type="string"), tool("last", True, type="string")
+    async with serving_folder(tmp_path) as client:
+        loose = tool("get_tide", False, **look_ahead)
+        reply = await client.chat.completions.create(**ASK, tools=[first, loose])
+        assert reply.choices[0].message.content == "Fine."
+        (quote,) = client.text_model.tokenize('"')
+        required = {"tool_choice": "required", "parallel_tool_calls": False}
+        reply = await client.chat.completions.create(
+            **ASK, **required, tools=[loose], logit_bias={str(quote): 50}
+        )
+        assert calls_of(reply.choices[0].message) == [("get_tide", {"port": ""})]
+        tools = [first, loose, tool("lookup", True, **look_ahead), last]
+        with pytest.raises(openai.BadRequestError, match="the tool 'lookup' is strict") as caught:
+            await client.chat.completions.create(**ASK, tools=tools)
+        assert caught.value.param == "tools"
 
 
 async def test_mistral_takes_back_the_call_id_that_it_was_given(tmp_path):

@@ -5,8 +5,7 @@ import random
 
 import pytest
 
-from deployments.protocol import Conversation, Delta, Opening
-from serve_app.http.output_parser import ReplyParser
+from deployments.text.formats.reply import Reply
 from tests.support.reply_formats import (
     CALLS,
     MARKERS,
@@ -14,7 +13,9 @@ from tests.support.reply_formats import (
     TOOLS,
     each_format,
     parse,
+    sample_format,
     splits,
+    template_of,
 )
 
 ANY_PORT = [{"function": {"name": "get_tide", "parameters": {"properties": {"port": {}}}}}]
@@ -43,13 +44,41 @@ def test_verbatim_reasoning_is_between_think_tags_in_any_format(name):
     assert (reasoning.replace("\n", ""), content) == ("<think>Sum.</think>", "Seven")
 
 
+def events_of(text, name, tools=TOOLS):
+    reply = Reply(tools).replay(text)
+    next(sample_format(name).read(reply), None)
+    return [event.kind for event in reply.events]
+
+
 @each_format
-def test_arguments_stream_as_they_are_written(name):
-    parser, text = ReplyParser(Conversation([], TOOLS)), SAMPLES[name].one_call
-    begun = Delta(text[: text.index("Dover") + 3], opening=Opening("", tool_format=name))
-    (delta,) = parser.feed(begun).call_deltas
-    assert (delta.name, delta.opens) == ("get_tide", True)
-    assert (delta.arguments, parser.calls) == ('{"days": 2, "port": "Dov', [])
+def test_a_call_is_whole_or_has_failed_wherever_it_is_cut(name):
+    text = SAMPLES[name].two_calls
+    for end in range(len(text)):
+        kinds, calls = events_of(text[:end], name), parse([text[:end]], name)[2]
+        assert calls == CALLS[: len(calls)] and len(calls) == kinds.count("call_end")
+        assert kinds.count("call_start") == len(calls) or "call_failed" in kinds
+
+
+@each_format
+@pytest.mark.parametrize("value", ['my "old" files', 'a"} b', 'a"}} b', 'a") b', 'a", "b'])
+def test_a_stray_quote_never_gives_part_of_a_call(name, value):
+    text = SAMPLES[name].one_call.replace("Dover", value)
+    calls = same_however_split(text, name, ANY_PORT)[2]
+    assert calls == [("get_tide", {"days": 2, "port": value})] or (
+        calls == [] and "call_failed" in events_of(text, name)
+    )
+
+
+@pytest.mark.parametrize("name", ["qwen_xml", "hermes", "kimi", "new_named"])
+def test_calls_that_end_an_unclosed_reasoning_are_made(name):
+    calls, opener = SAMPLES[name].two_calls, sample_format(name).opener
+    for text, expected in [
+        (f"Hm.\n{calls}\n", ("Hm.", "", CALLS)),
+        (f"With {opener}, then.\n{calls}", (f"With {opener}, then.", "", CALLS)),
+        (f"{calls} No, wait.", (f"{calls} No, wait.", "", [])),
+        (calls[:30], (calls[:30].strip(), "", [])),
+    ]:
+        assert same_however_split(text, name, in_reasoning=True) == expected
 
 
 @each_format
@@ -74,13 +103,13 @@ def test_any_text_reads_the_same_however_it_is_split(name):
 
 @each_format
 def test_a_long_argument_is_not_held_or_read_again(name):
-    parser, (before, _) = (
-        ReplyParser(Conversation([], TOOLS)),
-        SAMPLES[name].one_call.split("Dover"),
-    )
-    parser.feed(Delta(before + "A", opening=Opening("", tool_format=name)))
-    for _ in range(100):
-        assert [each.arguments for each in parser.feed(Delta("word ")).call_deltas] == ["word "]
+    reply = Reply(TOOLS)
+    reading = sample_format(name).read(reply)
+    for text in [SAMPLES[name].one_call.split("Dover")[0] + "A", *["word "] * 100]:
+        reply.events.clear()
+        reply.stream.push(text, ended=False)
+        next(reading)
+        assert text != "word " or reply.events == [("arguments", text)]
 
 
 @pytest.mark.parametrize(
@@ -97,6 +126,8 @@ def test_a_long_argument_is_not_held_or_read_again(name):
         ({"type": ["string", "null"]}, "None", None),
         ({"type": ["string", "null"]}, "nullify", "nullify"),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "7", "7"),
+        ({"anyOf": [{"not": {}}, {"type": "string"}]}, "29200", "29200"),
+        ({"type": ["string", "null"], "allOf": [{"type": "string"}]}, "7", "7"),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"allOf": [{"$ref": "#/$defs/zip"}]}, "90210", "90210"),
         ({"type": "array"}, "['a', (1, None)]", ["a", [1, None]]),
@@ -126,6 +157,31 @@ def test_a_number_in_quotes_is_typed_by_the_schema():
     assert same_however_split(text, "llama3")[2] == CALLS[:1]
 
 
+@each_format
+def test_a_number_is_a_string_where_the_schema_says_so(name):
+    text = {"anyOf": [{"not": {}}, {"type": "string"}]}
+    tools = [{"function": {"name": "get_tide", "parameters": {"properties": {"days": text}}}}]
+    calls = same_however_split(SAMPLES[name].one_call, name, tools)[2]
+    assert calls == [("get_tide", {"days": "2", "port": "Dover"})]
+
+
+def test_values_within_nested_tags_are_typed_by_the_schema():
+    row = {"properties": {"li": {"type": "string"}, "tags": {"type": "array"}}, "type": "object"}
+    parameters = {"properties": {"a": {"type": "array", "items": row}}}
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    text = "<uses><use f><a><li><li>7</li><tags></tags></li></a></use></uses>".replace(
+        "<", "<|x|><"
+    )
+    calls = same_however_split(text, "new_nested", tools)[2]
+    assert calls == [("f", {"a": [{"li": "7", "tags": []}]})]
+
+
+def test_a_call_id_may_be_left_out():
+    source = SAMPLES["mistral_args"].template.replace("[ARGS]", "[CALL_ID]{{ c.id }}[ARGS]")
+    text = "[TOOL_CALLS]get_time[CALL_ID]a1b2c3d4e[ARGS]{}[TOOL_CALLS]get_time[ARGS]{}"
+    assert same_however_split(text, template_of(source).format) == ("", "", CALLS[1:] * 2)
+
+
 @pytest.mark.parametrize(
     "value", ['it\'s "so"\n\\ \x00 é 🙂', {"a b": [1.5, True, None, {}], "": "'"}, [], -3], ids=str
 )
@@ -139,7 +195,8 @@ def test_json_and_python_values(value):
 @pytest.mark.parametrize(
     ("name", "text", "content", "calls"),
     [
-        ("mistral_args", "[TOOL_CALLS]get_time[CALL_ID]a1b2c3d4e[ARGS]{}", "", CALLS[1:]),
+        ("mistral_args", '[TOOL_CALLS][{"name": "get_time"}]', "", CALLS[1:]),
+        ("new_literals", "```run\nprint(1)\n```", "```run\nprint(1)\n```", []),
         ("harmony", " to=functions.get_time<|channel|>commentary json<|message|>{}", "", CALLS[1:]),
         (
             "harmony",
