@@ -61,8 +61,8 @@ class Engine(Protocol):
     def sleep(self) -> None:
         """Give back the KV cache's memory. Blocks: call it off the event loop, and while idle."""
 
-    def wake(self) -> None:
-        """Undo `sleep`, before the next job. Blocks likewise."""
+    def wake(self) -> str | None:
+        """Undo `sleep`, before the next job. Blocks likewise. Returns what it must do without."""
 
     def close(self) -> None: ...
 
@@ -89,6 +89,8 @@ class Runner(Protocol):
     - `cache_slots = N`: it accepts N slots beyond `max_concurrency`, for cached prefixes.
     - `snapshots = True`: though it cannot rewind, it can fork a slot at its whole length.
     - `release()` and `restore()`: give back its KV memory while all slots are empty, and retake it.
+      `restore` may return what it had no room for.
+    - `search_nucleus`: a faster `distribution.sort_nucleus` for its device.
     """
 
     vocab_size: int  # the width of the logits

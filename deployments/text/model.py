@@ -21,7 +21,7 @@ from deployments.protocol import (
     Prompt,
     merge,
 )
-from deployments.sizing.model_sampling import model_sampling
+from deployments.sizing.model_sampling import model_defaults
 from deployments.specs import ActionSpec, Share, TextSpec
 from deployments.text.constraints import build_grammar, holds_calls, loosened, unenforceable_tool
 from deployments.text.control_token_escape import ControlTokenEscape, last_characters, unmark
@@ -41,7 +41,7 @@ class TextModel:
         self._vocab_size = loaded.vocab_size
         self._worker = worker
         self._bos = self.tokenizer.encode("", add_bos=True)[:1]
-        self._model_sampling = model_sampling(spec)
+        self._own = model_defaults(spec)
         self.template: ChatTemplate | None = None
         if source := spec.chat_template or self.tokenizer.chat_template:
             self.template = ChatTemplate(source, self.tokenizer)
@@ -53,7 +53,7 @@ class TextModel:
     def reconfigure(self, spec: TextSpec) -> None:
         """Apply the sampling defaults and limits of `spec` to the requests from now on."""
         self._spec = spec
-        self._defaults = spec.default_sampling(self._model_sampling)
+        self._defaults = spec.default_sampling(self._own.sampling)
         self._eos_ids = self.tokenizer.eos_ids | set(spec.eos_token_ids)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
@@ -151,6 +151,8 @@ class TextModel:
         sampling = replace(self._defaults, **request.sampling)
         self._check_ids(list(sampling.logit_bias), "logit_bias")
         self._check_ids(request.stop_token_ids, "stop_token_ids")
+        bias = {token: v for token, v in self._own.logit_bias.items() if token < self._vocab_size}
+        sampling = replace(sampling, logit_bias={**bias, **sampling.logit_bias})
         conversation = request.prompt if isinstance(request.prompt, Conversation) else None
         conversation = loosened(conversation) if conversation and loose else conversation
         limits = request.max_tokens, self._spec.max_output_tokens, self.max_context - len(ids)
@@ -163,7 +165,7 @@ class TextModel:
             max_tokens=max_tokens,
             sampling=sampling,
             eos_ids=frozenset() if request.ignore_eos else self._eos_ids | end_ids,
-            stop=request.stop,
+            stop=(*request.stop, *self._own.stop),
             grammar=build_grammar(self.tokenizer, request.constraint, *reply),
             logprobs=request.logprobs,
             prompt_logprobs=scores_prompt,
@@ -172,7 +174,7 @@ class TextModel:
             prefix_reuse=self._spec.prefix_reuse,
             speculation=self._spec.speculation,
             client=request.client,
-            min_tokens=min(request.min_tokens, max_tokens),
+            min_tokens=min(request.min_tokens or self._own.min_tokens, max_tokens),
             stop_ids=frozenset(request.stop_token_ids),
             include_stop_text=request.include_stop_text,
             shown_ids=self._shown_ids(request, rendered),
@@ -192,7 +194,8 @@ class TextModel:
         """The control tokens that stay in the text, for stop strings and the reply's parser."""
         if not request.skip_special_tokens:
             return frozenset(self.tokenizer.control_tokens.values())
-        names = [name for stop in request.stop for name in self._escape.controls_in(stop)]
+        stops = (*request.stop, *self._own.stop)
+        names = [name for stop in stops for name in self._escape.controls_in(stop)]
         if rendered.response_template:
             names += rendered.response_template.markers
         elif rendered.format and isinstance(request.prompt, Conversation):

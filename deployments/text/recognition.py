@@ -33,7 +33,7 @@ from deployments.text.probe import (
 from deployments.text.prose_tags import read_turn
 from deployments.text.renderer import REASONING_KEYS, Renderer
 
-_TRIALS = (
+_TRIALS: tuple[dict[str, object], ...] = (
     {"argument_name": "a < b & c,\nd", "count": 2},
     {},
     {"flag": True, "items": [1.5, "x"], "nested": {"key": "y"}},

@@ -92,6 +92,14 @@ async def test_sampling_defaults_rank_below_the_config_and_the_request(with_bos,
     assert (await job_of(model, "Hi", sampling={"top_k": 4})).sampling.top_k == 4
 
 
+async def test_the_stops_and_bans_of_a_models_files_reach_the_job(with_bos, tmp_path):
+    save_model(tmp_path)
+    rules = {"stop_strings": ["END"], "min_new_tokens": 2, "suppress_tokens": [7]}
+    (tmp_path / "generation_config.json").write_text(json.dumps(rules))
+    job = await job_of(model_of(with_bos, tmp_path), "Hi", stop=["."])
+    assert (job.stop, job.min_tokens) == ((".", "END"), 2) and job.sampling.logit_bias[7] <= -100
+
+
 @pytest.mark.parametrize("tokenizer", ["hf-special", "gguf-special"], indirect=True)
 async def test_a_formats_markers_stay_in_a_chat_reply_and_its_end_tokens_end_it(tokenizer):
     model, ids = (

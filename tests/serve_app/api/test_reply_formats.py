@@ -258,6 +258,7 @@ async def test_only_strict_tools_must_be_enforceable(tmp_path):
         assert reply.choices[0].message.content == "Fine."
         (quote,) = client.text_model.tokenize('"')
         required = {"tool_choice": "required", "parallel_tool_calls": False}
+        required["reasoning_effort"] = "none"
         reply = await client.chat.completions.create(
             **ASK, **required, tools=[loose], logit_bias={str(quote): 50}
         )
