@@ -11,7 +11,7 @@ from deployments.scoring.transformer_settings import TransformerSettings
 
 _AFTER_POOLING = ("Dense", "LayerNorm", "Normalize")
 # These give the margin or its sigmoid, and a request may ask for either.
-_SCORE_ACTIVATIONS = ("Identity", "Sigmoid")
+_SCORE_ACTIVATIONS = ("Identity", "Sigmoid", "Softmax")
 
 
 @dataclass(frozen=True)

@@ -45,9 +45,9 @@ class Prompts:
         origins: Sequence[str] = (),
     ) -> None:
         """`name` is the model's own, and `origins` are those of models that it was made from."""
-        self._from_card = in_config is None and not any(in_files.values())
-        card = _from_card(name, origins) if self._from_card else {}
-        self._missing = {role for role, text in card.items() if not text}
+        needs_none = in_config is not None and not in_config
+        card = {} if needs_none or any(in_files.values()) else _from_card(name, origins)
+        self._users_may_write = {*card.values()} - {*(in_config or {}).values()}
         self.by_name = {**in_files, **{k: v for k, v in card.items() if v}, **(in_config or {})}
         # A file lists an empty prompt for each role that has none. In the config, one is meant.
         layers = in_config or {}, {name: text for name, text in self.by_name.items() if text}
@@ -56,6 +56,7 @@ class Prompts:
             for role, names in _NAMES_FOR.items()
             if (found := [layer[name] for layer in layers for name in names if name in layer])
         }
+        self._missing = card.keys() - self._by_role.keys()
         self._default = self.by_name.get(default_name or "", "")
 
     def choose(self, request: EmbedRequest) -> str:
@@ -79,7 +80,7 @@ class Prompts:
 
     def without_prompt(self, text: str, prompt: str) -> str:
         """A model card tells users to write the prompt themselves, so a text may have it."""
-        return text.removeprefix(prompt) if self._from_card else text
+        return text.removeprefix(prompt) if prompt in self._users_may_write else text
 
 
 def _from_card(name: str, origins: Sequence[str]) -> Mapping[str, str]:

@@ -27,9 +27,11 @@ _HUB_KEYS = (
 _RUNTIME_KEYS = (
     *("dtype", "torch_dtype", "device_map", "low_cpu_mem_usage", "use_safetensors", "use_kernels"),
     *("attn_implementation", "_attn_implementation", "use_cache", "add_pooling_layer"),
-    *("return_dict", "output_hidden_states", "output_attentions"),
+    *("return_dict", "output_hidden_states", "output_attentions", "gradient_checkpointing"),
+    *("unpad_inputs", "use_flash_attn", "use_memory_efficient_attention", "reference_compile"),
 )
 _PADDING_KEYS = ("padding", "padding_side", "pad_to_multiple_of", "return_tensors")
+_UNREAD_TOKENIZER_KEYS = ("use_fast", "clean_up_tokenization_spaces", "truncation", "max_length")
 _OTHER_MEDIA = ("image", "audio", "video")
 
 
@@ -51,7 +53,7 @@ class TransformerSettings:
         model = config.section("model_args", "model_kwargs")
         model.refuse_others((*_HUB_KEYS, *_RUNTIME_KEYS), false_is_set=True)
         tokenizer = config.section("tokenizer_args", "processor_kwargs")
-        harmless = (*_HUB_KEYS, *_PADDING_KEYS, "use_fast", "clean_up_tokenization_spaces")
+        harmless = (*_HUB_KEYS, *_PADDING_KEYS, *_UNREAD_TOKENIZER_KEYS)
         tokenizer.refuse_others(
             (*_TOKENIZER_KEYS, "model_max_length", *harmless), false_is_set=True
         )

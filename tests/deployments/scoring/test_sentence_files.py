@@ -16,7 +16,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from deployments.errors import LoadError
 from deployments.loading import load_model
-from deployments.protocol import ScoreRequest
+from deployments.protocol import EmbedRequest, ScoreRequest
 from deployments.scoring.sentence_files import MODEL_KEYS, MODULE_KEYS, TRANSFORMER_FILES
 from deployments.shares import PlanError, standalone_share
 from deployments.sizing.model_kind import read_kind
@@ -65,7 +65,7 @@ EMBEDDER_CHANGES = [
         for change in (
             (BERT, key, [{"add_eos_token": True}], True),
             (BERT, key, [{"model_max_length": 20}, {"add_prefix_space": True}], True),
-            (BERT, key, [{"padding_side": "left", "trust_remote_code": True}], True),
+            (BERT, key, [{"padding_side": "left", "max_length": 8, "truncation": True}], True),
             (BERT, key, [{"tokenizer_file": "other.json"}], False),
         )
     ),
@@ -231,6 +231,12 @@ def test_every_key_of_the_installed_library_is_accounted_for(embedder, cross_enc
         assert taken - {*keys, *refused} <= {"model_name_or_path"}
     for folder in (embedder, cross_encoder):
         assert json.loads((folder / MODEL).read_text()).keys() <= {*MODEL_KEYS}
+
+
+async def test_the_tokenizers_arguments_reach_it(serve, embedder, tmp_path):
+    folder = changed(embedder, tmp_path / "copy", BERT, "tokenizer_args", {"add_eos_token": True})
+    plain, with_eos = [await serve(x).embed(EmbedRequest(["tea"])) for x in (embedder, folder)]
+    assert with_eos[0].tokens == plain[0].tokens + 1
 
 
 async def test_a_tokenizer_that_cuts_on_the_left(serve, embedder, tmp_path):

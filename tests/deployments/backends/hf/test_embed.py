@@ -127,8 +127,10 @@ async def test_a_model_tuned_from_one_that_needs_prompts_asks_for_them(load, tmp
     with pytest.raises(InvalidRequest, match="Set `prompts` in its config"):
         await vectors(embedder, role="query")
     assert_close(await vectors(load(folder, prompts={}), role="query"), expected.encode(TEXTS))
-    found = await vectors(load(folder, prompts={"passage": "Tea "}), role="document")
-    assert_close(found, expected.encode(TEXTS, prompt="Tea "))
+    embedder = load(folder, prompts={"passage": "Tea "})
+    assert_close(await vectors(embedder, role="document"), expected.encode(TEXTS, prompt="Tea "))
+    with pytest.raises(InvalidRequest, match="need a query prompt"):
+        await vectors(embedder, role="query")
 
 
 async def test_the_configs_prompts_go_over_the_files(load, prompted):
