@@ -3,8 +3,8 @@
     python -m benchmarks.working_memory [CASE ...]
 
 Each case is a random model of two layers: one layer's tensors are freed before the next runs, so
-depth does not matter. The peak is how far resident memory rises while the model reads one input as
-long as its context. Exits with 1 if a peak is above what is booked.
+depth does not matter. The peak is how far resident memory rises while the model reads a prompt, or
+two texts, as long as its context. Exits with 1 if a peak is above what is booked.
 """
 
 import asyncio
@@ -50,7 +50,7 @@ SPECIAL_IDS = dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "se
 # The kind, model type, changes to the config, tokens, and settings.
 CASES: dict[str, tuple[str, str, dict[str, Any], int, dict[str, Any]]] = {
     "qwen3": ("embedding", "qwen3", QWEN3_EMBEDDING, 4096, {}),
-    "xlm-roberta": ("embedding", "xlm-roberta", {}, 8192, {}),
+    "xlm-roberta": ("embedding", "xlm-roberta", {}, 8192, {"cpus": 2}),
     "modernbert": ("embedding", "modernbert", SPECIAL_IDS, 4096, {}),
     "mistral": ("embedding", "mistral", {"sliding_window": 512}, 4096, {}),
     "mpnet": ("embedding", "mpnet", {}, 2048, {}),
@@ -67,7 +67,7 @@ CASES: dict[str, tuple[str, str, dict[str, Any], int, dict[str, Any]]] = {
 
 async def read(model: Any, kind: str, ids: list[int]) -> None:
     if kind == "embedding":
-        await model.embed(EmbedRequest([ids]))
+        await model.embed(EmbedRequest([ids, ids]))
     else:
         async for _ in model.engine.generate(Job(prompt_ids=ids[:-2], max_tokens=2)):
             pass

@@ -14,6 +14,8 @@ from deployments.sizing.compatibility import reranker_family
 from deployments.sizing.model_shape import ModelShape
 from deployments.specs import ModelSpec, Share
 
+_FUSED_ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert")
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -56,6 +58,8 @@ def activation_bytes(spec: ModelSpec, shape: ModelShape, share: Share) -> int:
     """The largest step: one layer's tensors, its attention, and the outputs."""
     backend, tokens = descriptor_of(share.backend), step_tokens(spec, share)
     layer = tokens * (12 * shape.hidden_size + 4 * shape.intermediate_size)
+    if share.device == "cpu" and shape.model_type in _FUSED_ENCODERS:
+        layer = 2 * tokens * (11 * shape.hidden_size + 2 * shape.intermediate_size)  # two batches
     match spec.task:
         case "generate":
             # The sampler holds a few float32 copies of each row. A prompt's logprobs need a row

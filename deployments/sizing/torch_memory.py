@@ -36,7 +36,9 @@ class TorchBackend(BackendDescriptor):
             # A sequence's own cache is copied to grow, and then again for each query head.
             copies = 1 + shape.heads // max(shape.kv_heads, 1)
             alone = replace(share, kv_tokens=share.max_context)
-            return step_bytes(shape, alone, tokens, copies * width, score_copies(shape) * width)
+            if scores := score_copies(shape):
+                scores += 1  # the allocator keeps buffers that a growing prompt outgrew
+            return step_bytes(shape, alone, tokens, copies * width, scores * width)
         if share.kv_tokens and share.device == "cuda":
             return _torch_gpu_attention_bytes(shape, share, tokens)
         return super().attention_bytes(spec, shape, share)
