@@ -38,6 +38,13 @@ class Conversation:
     continue_final_message: bool = False
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     reasoning_effort: str | None = None  # `none` turns thinking off
+    described_tools: frozenset[str] = frozenset()  # names of those that a message describes
+    withheld_tools: frozenset[str] = frozenset()  # the client has these, and wants no call of them
+
+    @property
+    def listed_tools(self) -> list[Mapping[str, Any]]:
+        """Those that the template is given."""
+        return [tool for tool in self.tools if tool["function"]["name"] not in self.described_tools]
 
 
 @dataclass(frozen=True)

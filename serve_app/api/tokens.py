@@ -1,9 +1,10 @@
 """`/tokenize`, `/detokenize`, `/tokenizer_info` and `/version`, in vLLM's form."""
 
 from fastapi import Request
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from deployments.errors import InvalidRequest
+from serve_app.http import unsupported
 from serve_app.http.dialect import dialect, model_for
 from serve_app.http.errors import Json, openai_error
 from serve_app.http.limits import MAX_MESSAGES
@@ -16,14 +17,14 @@ routes.responses = OPENAI_ERRORS
 
 
 class TokenizeBody(ConversationBody):
-    model_config = example(prompt="Hello, world!")
+    model_config = example(prompt="Hello, world!") | ConfigDict(extra="allow")
 
     model: str | None = None
     prompt: str | None = None
     messages: list[Message] = Field([], max_length=MAX_MESSAGES)
     """In place of `prompt`: they go through the chat template."""
-    add_special_tokens: bool = True
-    """Whether `prompt` gets what the model expects before a text, such as a BOS token."""
+    add_special_tokens: bool | None = None
+    """If false, `prompt` goes without what the model expects before a text, such as BOS."""
 
 
 class DetokenizeBody(BaseModel):
@@ -37,9 +38,13 @@ class DetokenizeBody(BaseModel):
 async def tokenize(body: TokenizeBody, request: Request) -> Json:
     if (body.prompt is None) != bool(body.messages):
         raise InvalidRequest("send either this or messages", "prompt")
+    unsupported.refuse(body, unsupported.TOKENIZE)
+    if body.messages and body.add_special_tokens:
+        cause = "is not supported with messages, whose template writes the special tokens"
+        raise InvalidRequest(cause, "add_special_tokens", unsupported.CODE)
     model = model_for(request, *GENERATIVE, name=body.model)
     prompt = body.conversation() if body.messages else body.prompt
-    tokens = await model.call("tokenize", prompt, body.add_special_tokens)
+    tokens = await model.call("tokenize", prompt, body.add_special_tokens is not False)
     max_context = model.plan.share.max_context
     return Json({"count": len(tokens), "max_model_len": max_context, "tokens": tokens})
 

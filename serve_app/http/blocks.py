@@ -13,7 +13,7 @@ from fastapi import Response
 
 from deployments.protocol import Conversation, Delta, GenerateRequest
 from serve_app.http.errors import Json, Problem
-from serve_app.http.output_parser import CallDelta, ReplyParser
+from serve_app.http.output_parser import CallCheck, ReplyParser
 from serve_app.http.sse import EventStream
 from serve_app.routing.router import Model
 
@@ -29,7 +29,6 @@ class Block:
     call_id: str = ""
     name: str = ""
     pieces: list[str] = field(default_factory=list)  # of its text, or of a call's arguments
-    is_broken: bool = False  # a call that was malformed or cut short; its text follows as text
 
     @property
     def text(self) -> str:
@@ -49,63 +48,51 @@ class BlockFormat(Protocol):
 
     def close(self, block: Block) -> Iterator[Event]: ...
 
+    def keep_alive(self) -> Iterator[Event]: ...
+
     def end(self, blocks: list[Block], last: Delta) -> Iterator[Event]: ...
 
     def fail(self, problem: Problem) -> Iterator[Event]: ...
 
 
 class BlockWriter:
-    def __init__(self, conversation: Conversation, block_format: BlockFormat) -> None:
-        self.blocks: list[Block] = []  # those that are closed, without broken calls
-        self._parser = ReplyParser(conversation)
+    def __init__(self, parser: ReplyParser, block_format: BlockFormat) -> None:
+        self.blocks: list[Block] = []  # those that are closed
+        self._parser = parser
         self._format = block_format
         self._open: Block | None = None
-        self._count = 0
 
     def feed(self, delta: Delta) -> Iterator[Event]:
         parts = self._parser.feed(delta)
-        calls = list(parts.call_deltas)
-        while calls and not calls[0].opens:
-            yield from self._extend(calls.pop(0).arguments)
         if parts.reasoning:
             yield from self._write("reasoning", parts.reasoning)
         if parts.content:
             yield from self._write("text", parts.content)
-        for call in calls:
-            if call.opens:
-                yield from self._start("call", call)
-            yield from self._extend(call.arguments)
-        if delta.finish_reason or (parts.calls and self._is_complete_call()):
+        for call in parts.calls:
+            function = call["function"]
+            yield from self._close()
+            block = Block("call", len(self.blocks), call["id"], function["name"])
+            block.pieces.append(function["arguments"])
+            self.blocks.append(block)
+            yield from self._format.open(block)
+            yield from self._format.extend(block, block.text)
+            yield from self._format.close(block)
+        if delta.finish_reason:
             yield from self._close()
 
     def _write(self, kind: BlockKind, text: str) -> Iterator[Event]:
         if self._open is None or self._open.kind != kind:
-            yield from self._start(kind)
-        yield from self._extend(text)
-
-    def _start(self, kind: BlockKind, call: CallDelta | None = None) -> Iterator[Event]:
-        yield from self._close()
-        self._open = Block(kind, self._count)
-        self._count += 1
-        if call:
-            self._open.call_id, self._open.name = call.id, call.name
-        yield from self._format.open(self._open)
-
-    def _extend(self, piece: str) -> Iterator[Event]:
-        if piece and self._open:
-            self._open.pieces.append(piece)
-            yield from self._format.extend(self._open, piece)
+            yield from self._close()
+            self._open = Block(kind, len(self.blocks))
+            yield from self._format.open(self._open)
+        self._open.pieces.append(text)
+        yield from self._format.extend(self._open, text)
 
     def _close(self) -> Iterator[Event]:
         if block := self._open:
-            block.is_broken = block.kind == "call" and not self._is_complete_call()
-            self.blocks += [] if block.is_broken else [block]
+            self.blocks.append(block)
             self._open = None
             yield from self._format.close(block)
-
-    def _is_complete_call(self) -> bool:
-        call_id = self._open and self._open.call_id
-        return any(call["id"] == call_id for call in reversed(self._parser.calls))
 
 
 async def respond_in_blocks(
@@ -114,9 +101,10 @@ async def respond_in_blocks(
     block_format: BlockFormat,
     stream: bool,
     deadline_ms: float | None,
+    accepts: CallCheck | None = None,
 ) -> Response:
     assert isinstance(call.prompt, Conversation)
-    writer = BlockWriter(call.prompt, block_format)
+    writer = BlockWriter(ReplyParser(call.prompt, accepts=accepts), block_format)
     if not stream:
         (reply,) = await model.complete([call], deadline_ms)
         for _ in writer.feed(reply):
@@ -132,7 +120,11 @@ async def respond_in_blocks(
                     text += _frames(block_format.end(writer.blocks, delta))
                 yield text
 
-    return await EventStream(frames(), lambda error: _frames(block_format.fail(error))).opened()
+    return await EventStream(
+        frames(),
+        lambda error: _frames(block_format.fail(error)),
+        keep_alive=lambda: _frames(block_format.keep_alive()),
+    ).opened()
 
 
 def _frames(events: Iterator[Event]) -> str:

@@ -1,13 +1,13 @@
 """OpenAI's and vLLM's fields for sampling, stopping and structured output, which dialects share."""
 
 from dataclasses import fields
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from deployments.errors import InvalidRequest
 from deployments.protocol import Constraint, GenerateRequest, Prompt, Sampling
-from serve_app.http import limits
+from serve_app.http import limits, unsupported
 from serve_app.http.limits import Body, SchemaSized, Seed, StopString, StopStrings
 
 
@@ -22,66 +22,50 @@ Regex = Annotated[str, Field(min_length=1), SchemaSized]
 Choices = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1), SchemaSized]
 TokenLimit = Annotated[int, Field(ge=-1), AfterValidator(_check_not_zero)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
-Bias = Annotated[float, Field(ge=-100, le=100)]
+# llama.cpp's clients ban a token with `false`, which would be read as 0.
+Bias = Annotated[
+    float, Field(ge=-100, le=100), BeforeValidator(lambda b: -100 if b is False else b)
+]
 
-# Parameters of OpenAI, vLLM and llama-server that would change the result, with the values that
-# do not. Null is always harmless. Any other unknown field is ignored.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "audio": (),
-    "modalities": (["text"],),
-    "moderation": (),
-    "web_search_options": (),
-    "verbosity": ("medium",),
-    "functions": ([],),
-    "function_call": ("none",),
-    "suffix": ("",),
-    "echo": (False,),  # on chat
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "truncation_side": ("left",),
-    "include_reasoning": (True,),
-    "thinking_token_budget": (),
-    "logits_processors": ([],),
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "prompt_logprobs": (),
-    "prompt_embeds": (),
-    "chat_template": (),
-    "documents": ([],),
-    "guided_grammar": (),
-    "grammar": ("",),
-    "json_schema": (),
-    "n_predict": (),
-    "repeat_penalty": (1,),
-    "typical_p": (1,),
-    "mirostat": (0,),
-}
-_INSTEAD = {
-    "functions": "tools",
-    "function_call": "tool_choice",
-    "json_schema": "response_format",
-    "n_predict": "max_tokens",
-    "repeat_penalty": "repetition_penalty",
-}
+ANY_OBJECT = {"type": "object"}
+_SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "$ref", "anyOf", "oneOf", "allOf"}
 
 
 class NamedSchema(BaseModel):
-    schema_: Schema = Field(default_factory=dict, alias="schema")
+    model_config = ConfigDict(extra="allow")
+
+    schema_: Schema | None = Field(None, alias="schema")
+
+    @model_validator(mode="after")
+    def _check_is_no_schema_itself(self) -> "NamedSchema":
+        if self.schema_ is None and _SCHEMA_KEYWORDS & (self.model_extra or {}).keys():
+            raise ValueError("put the schema under the key 'schema'")
+        return self
 
 
 class ResponseFormat(BaseModel):
+    """Chat's `response_format`, and Responses' `text.format`."""
+
     type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
     json_schema: NamedSchema | None = None
+    schema_: Schema | None = Field(None, alias="schema")
+    """Where Responses and llama.cpp's clients put it."""
 
-    def schema_or_none(self) -> Schema | None:
-        if self.type != "json_schema":
-            return ANY_OBJECT if self.type == "json_object" else None
-        if self.json_schema is None:
-            raise InvalidRequest("needs 'json_schema'", "response_format")
-        return self.json_schema.schema_
-
-
-ANY_OBJECT = {"type": "object"}
+    def constraint(self, field: str) -> Constraint:
+        nested = self.json_schema.schema_ if self.json_schema else None
+        if nested and self.schema_ and nested != self.schema_:
+            raise InvalidRequest("has two schemas; send one", field)
+        schema = nested or self.schema_
+        if self.type == "text":
+            if schema:
+                raise InvalidRequest("has a schema, so its type must be 'json_schema'", field)
+            return Constraint("json_schema", None, field)
+        if self.type == "json_object":
+            return Constraint("json_schema", schema or ANY_OBJECT, field)
+        if self.json_schema is None and self.schema_ is None:
+            raise InvalidRequest("needs 'json_schema' or 'schema'", field)
+        return Constraint("json_schema", schema or {}, field)
 
 
 class StructuredOutputs(BaseModel):
@@ -94,7 +78,8 @@ class StructuredOutputs(BaseModel):
 
 
 class SamplingBody(Body):
-    model_config = ConfigDict(extra="allow")  # so that UNSUPPORTED can be looked for
+    model_config = ConfigDict(extra="allow")  # so that `refused` can be looked for
+    refused: ClassVar[unsupported.Fields] = unsupported.GENERATION
 
     model: str | None = None
     """A model's name or source. By default, the first that suits the route."""
@@ -129,7 +114,7 @@ class SamplingBody(Body):
         """`settings` are further fields of the request."""
         if max_tokens is not None and (self.min_tokens or 0) > max_tokens:
             raise InvalidRequest(f"is over the reply's limit of {max_tokens} tokens", "min_tokens")
-        self._refuse_unsupported()
+        unsupported.refuse(self, self.refused)
         sampling = self.model_dump(include={f.name for f in fields(Sampling)}, exclude_none=True)
         if self.top_k == -1:
             sampling["top_k"] = 0
@@ -152,12 +137,6 @@ class SamplingBody(Body):
             **settings,
         )
 
-    def _refuse_unsupported(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if name in UNSUPPORTED and value is not None and value not in UNSUPPORTED[name]:
-                instead = f"; use {_INSTEAD[name]}" if name in _INSTEAD else ""
-                raise InvalidRequest(f"is not supported{instead}", name, "unsupported_parameter")
-
     def _constraint(self) -> Constraint | None:
         given = [each for each in self.constraints() if each.value is not None]
         if len(given) > 1:
@@ -167,10 +146,9 @@ class SamplingBody(Body):
     def constraints(self) -> list[Constraint]:
         """One for each field that can hold one. Its value is None if the field was not sent."""
         outputs = self.structured_outputs or StructuredOutputs()
-        schema = self.response_format.schema_or_none() if self.response_format else None
         any_object = ANY_OBJECT if outputs.json_object else None
         return [
-            Constraint("json_schema", schema, "response_format"),
+            *([self.response_format.constraint("response_format")] if self.response_format else []),
             Constraint("json_schema", outputs.json_, "structured_outputs.json"),
             Constraint("json_schema", any_object, "structured_outputs.json_object"),
             Constraint("regex", outputs.regex, "structured_outputs.regex"),

@@ -1,16 +1,19 @@
 """Builds chat messages from a dialect that sends a turn as separate blocks or items."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from deployments.errors import InvalidRequest
 from serve_app.http.limits import MAX_MESSAGES
-from serve_app.http.messages import FunctionCall, Message, PastCall
+from serve_app.http.messages import FunctionCall, Message, PastCall, Tool
+from serve_app.http.toolbox import Toolbox
 
 
 class History:
     """Neighbouring text, reasoning and calls of the assistant join into one turn."""
 
     def __init__(self) -> None:
+        self.tools = Toolbox()
         self._messages: list[Message] = []
         self._call_count = 0
         # Of each assistant turn, by its place in `_messages`: its texts and its thoughts.
@@ -37,12 +40,18 @@ class History:
         function = FunctionCall(name=name, arguments=arguments)
         turn.tool_calls.append(PastCall(id=call_id, function=function))
 
+    def add_tools(self, tools: Iterable[Tool]) -> None:
+        """Those that come before any message are listed like the request's own."""
+        text = self.tools.load(tools, is_listed=not self._messages)
+        if text and self._messages:
+            self.add_text("system", text)
+
     def add_result(self, call_id: str, text: str) -> None:
         self._append(Message(role="tool", content=text, tool_call_id=call_id))
 
     def finish(self) -> list[Message]:
         for at, (texts, thoughts) in self._pieces.items():
-            self._messages[at].content = "\n".join(texts)
+            self._messages[at].content = "\n".join(filter(None, texts))
             self._messages[at].reasoning_content = "\n".join(thoughts) or None
         return self._messages
 

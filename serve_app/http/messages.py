@@ -1,5 +1,7 @@
 """OpenAI's messages and tools, which other dialects borrow, and their form for chat templates."""
 
+import re
+from collections.abc import Set
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -11,6 +13,17 @@ from deployments.protocol import Conversation
 from serve_app.http.limits import MAX_MESSAGES, MAX_TOOLS, Body, ToolsSized
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+# Claude Code's, which gateways pass on in any dialect. Its hash changes with each request, so it
+# would cost every turn its cached prefix and its replica.
+_BILLING_HEADER = "x-anthropic-billing-header:"
+_BILLING_LINE = re.compile(rf"^{_BILLING_HEADER}.*\n*", re.MULTILINE)
+
+
+def check_callers(callers: list[str] | None) -> list[str] | None:
+    if callers and "direct" not in callers:
+        raise ValueError("allowed_callers must include 'direct': this server runs no code")
+    return callers
 
 
 class ContentPart(BaseModel):
@@ -71,20 +84,27 @@ class Message(BaseModel):
     function_call: FunctionCall | None = None
     tool_call_id: str | None = None
     audio: Any = None
+    tools: Any = None
 
     @model_validator(mode="after")
     def _check_content(self) -> "Message":
         if self.audio is not None:
             raise ValueError("'audio' is not supported: send text only")
+        if self.tools:
+            raise ValueError("'tools' is not supported in a message: send them beside 'messages'")
         if self.content is None and self.role not in ("assistant", "function"):
             raise ValueError(f"a {self.role} message needs 'content'")
         return self
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self) -> dict[str, Any] | None:
+        """None if it holds nothing for the model."""
         role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
         content = self.content or self.refusal or ""
         if not isinstance(content, str):
             content = "\n".join(getattr(part, part.type) for part in content)
+        is_billed = role == "system" and _BILLING_HEADER in content
+        if is_billed and not (content := _BILLING_LINE.sub("", content)):
+            return None
         message: dict[str, Any] = {"role": role, "content": content}
         if self.name is not None:
             message["name"] = self.name
@@ -141,7 +161,10 @@ class ConversationBody(Body):
     reasoning_effort: ReasoningEffort | None = None
     """For a model whose template has such a switch. `none` turns thinking off."""
 
-    def conversation(self) -> Conversation:
+    def conversation(
+        self, described: Set[str] = frozenset(), removed: Set[str] = frozenset()
+    ) -> Conversation:
+        """The messages describe the tools named in `described`, and withdraw those in `removed`."""
         if self.continue_final_message and self.add_generation_prompt:
             raise InvalidRequest("cannot go with add_generation_prompt", "continue_final_message")
         choice = self.tool_choice
@@ -158,9 +181,15 @@ class ConversationBody(Body):
             required = isinstance(choice, NamedTool) or choice.allowed_tools.mode == "required"
         if required and not tools:
             raise InvalidRequest("a call is required, but there are no tools", "tool_choice")
+        if not (messages := list(filter(None, (each.for_template() for each in self.messages)))):
+            raise InvalidRequest("hold no content", "messages")
+        declared = {tool.function.name for tool in self.tools or ()}
         return Conversation(
-            messages=[message.for_template() for message in self.messages],
+            messages=messages,
             tools=[tool.model_dump(exclude_none=True) for tool in tools.values()],
+            # A template explains how to call only if it has a tool to list.
+            described_tools=frozenset(described if tools.keys() - described else ()),
+            withheld_tools=frozenset((declared | set(removed)) - tools.keys()),
             tool_required=required,
             parallel_tool_calls=not (
                 self.parallel_tool_calls is False or isinstance(choice, NamedTool)

@@ -2,11 +2,15 @@
 
 The result is the same however the text is cut into deltas. It runs in the ingress, so its state
 outlives a replica. The reply's format finds the parts; here they get their ids and are trimmed.
+
+A call is held until it is whole. No dialect can take back the start of one, and clients complete
+partial JSON: they would run `{"path": "/data/my "` as if the model had meant it.
 """
 
+import json
 import secrets
-from dataclasses import dataclass, field, replace
-from itertools import groupby
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from deployments.protocol import PARSED_BY_REPLICA, Conversation, Delta, ReplyEvent
@@ -15,57 +19,39 @@ from deployments.text.formats.base import THINK
 from deployments.text.formats.reply import Reply
 from deployments.text.formats.stream import Parse
 
-
-@dataclass(frozen=True)
-class CallDelta:
-    """The next part of a tool call. A call's first has `opens`, and its arguments join to JSON."""
-
-    index: int
-    id: str
-    name: str
-    arguments: str
-    opens: bool
+CallCheck = Callable[[str, str], bool]
+"""Whether a client can be given the call with this name and these arguments."""
 
 
 @dataclass(frozen=True)
 class Parts:
-    """In the reply's order: a delta of a call that was open before, the texts, the new calls."""
-
     reasoning: str
     content: str
-    calls: list[dict[str, Any]]  # those that are now complete, in OpenAI's form
-    call_deltas: list[CallDelta]
-
-
-@dataclass
-class _OpenCall:
-    head: CallDelta
-    arguments: list[str] = field(default_factory=list)
-    sent: int | None = None  # how many of `arguments`; None until the call's first delta
+    calls: list[dict[str, Any]]  # those that are now whole, in OpenAI's form
 
 
 class ReplyParser:
     """With `verbatim`, the reasoning keeps its spacing, between `<think>` tags in any format.
 
-    A call that is malformed or cut short is never in `calls`. Its text becomes content, also if
-    some of its deltas have been sent.
+    A call becomes content if it is malformed, cut short, of a withheld tool, or fails `accepts`.
     """
 
-    def __init__(self, conversation: Conversation, verbatim: bool = False) -> None:
+    def __init__(
+        self, conversation: Conversation, verbatim: bool = False, accepts: CallCheck | None = None
+    ) -> None:
         self.calls: list[dict[str, Any]] = []
         self._conversation = conversation
         self._verbatim = verbatim
+        self._accepts = accepts
         self._reading: Parse[None] | None = None
         self._reasoning = _Trimmer(skips=not verbatim, holds=not verbatim)
         self._content = _Trimmer(skips=False, holds=bool(conversation.tools))
-        self._call: _OpenCall | None = None
-        self._announced = 0  # calls that have had a delta
+        self._name = ""  # of the open call
+        self._arguments: list[str] = []
 
     def feed(self, delta: Delta) -> Parts:
         calls_before = len(self.calls)
-        deltas: list[CallDelta] = []
-        for kind, group in groupby(self._events(delta), lambda event: event.kind):
-            text = "".join(event.text for event in group)
+        for kind, text in self._events(delta):
             if kind == "content":
                 self._content.write(text)
             elif kind == "reasoning":
@@ -75,11 +61,14 @@ class ReplyParser:
             elif kind == "reasoning_end":
                 self._reasoning.write(THINK[1] if self._verbatim else "")
                 self._content.skips = not self._verbatim
-            else:
-                deltas += self._follow_call(kind, text)
-        deltas += self._unsent()
+            elif kind == "call_start":
+                self._name, self._arguments = text, []
+            elif kind == "arguments":
+                self._arguments.append(text)
+            elif kind == "call_end":
+                self._end_call(self._name, "".join(self._arguments))
         content = self._content.read(with_held=delta.finish_reason is not None)
-        return Parts(self._reasoning.read(), content, self.calls[calls_before:], deltas)
+        return Parts(self._reasoning.read(), content, self.calls[calls_before:])
 
     def finish_reason(self, delta: Delta) -> str | None:
         return "tool_calls" if self.calls and delta.finish_reason == "stop" else delta.finish_reason
@@ -97,32 +86,18 @@ class ReplyParser:
         events, self._reply.events = self._reply.events, []
         return events
 
-    def _follow_call(self, kind: str, text: str) -> list[CallDelta]:
-        if kind == "call_start":
-            if self._conversation.parallel_tool_calls or not self.calls:
-                head = CallDelta(self._announced, f"call_{secrets.token_hex(12)}", text, "", True)
-                self._call = _OpenCall(head)
-            return []
-        deltas = []
-        if self._call and kind == "arguments":
-            self._call.arguments.append(text)
-        elif self._call and kind == "call_end":
-            deltas, head = self._unsent(), self._call.head
-            function = {"name": head.name, "arguments": "".join(self._call.arguments)}
-            self.calls.append({"id": head.id, "type": "function", "function": function})
-        if kind != "arguments":
-            self._call = None
-        if kind == "call_end":
-            self._content.drop_space()
-        return deltas
-
-    def _unsent(self) -> list[CallDelta]:
-        if (call := self._call) is None or call.sent == len(call.arguments):
-            return []
-        opens, text = call.sent is None, "".join(call.arguments[call.sent :])
-        call.sent = len(call.arguments)
-        self._announced += opens
-        return [replace(call.head, arguments=text, opens=opens)]
+    def _end_call(self, name: str, arguments: str) -> None:
+        is_withheld = name in self._conversation.withheld_tools
+        if is_withheld or (self._accepts and not self._accepts(name, arguments)):
+            self._content.write(f'{{"name": {json.dumps(name)}, "arguments": {arguments}}}')
+            return
+        if self._conversation.parallel_tool_calls or not self.calls:
+            call_id, function = (
+                f"call_{secrets.token_hex(12)}",
+                {"name": name, "arguments": arguments},
+            )
+            self.calls.append({"id": call_id, "type": "function", "function": function})
+        self._content.drop_space()
 
 
 class _Trimmer:

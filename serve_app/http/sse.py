@@ -29,6 +29,9 @@ class EventStream(Response):
 
     The first frame, which may be empty, says that the request has been accepted. While a client is
     slow no frame is made: its deltas wait in the router, to be merged, and the engine never waits.
+
+    Silence is filled with a comment, or after the first frame with `keep_alive()`: Codex gives up
+    on a stream that has no events for minutes, as while a long call is written.
     """
 
     def __init__(
@@ -36,11 +39,14 @@ class EventStream(Response):
         frames: AsyncGenerator[str, None],
         error_frame: Callable[[Problem], str],
         media_type: str = "text/event-stream",
+        keep_alive: Callable[[], str] = lambda: _KEEP_ALIVE,
     ) -> None:
         self.status_code, self.media_type, self.background = 200, media_type, None
         self.init_headers(_HEADERS)
         self._frames = frames
         self._error_frame = error_frame
+        self._keep_alive = keep_alive
+        self._has_begun = False
         self._first = asyncio.ensure_future(anext(frames, ""))
         self._is_sending = False
 
@@ -66,8 +72,9 @@ class EventStream(Response):
                 if self._is_sending and silent_s >= SEND_TIMEOUT_S:
                     return
                 if silent_s >= KEEP_ALIVE_S and not self._is_sending:
+                    filler = self._keep_alive() if self._has_begun else _KEEP_ALIVE
                     async with asyncio.timeout(SEND_TIMEOUT_S):
-                        await self._send(send, _KEEP_ALIVE)
+                        await self._send(send, filler)
                     silent_s = 0
                 due_s = KEEP_ALIVE_S - silent_s % KEEP_ALIVE_S
                 await asyncio.wait(tasks[1:], timeout=due_s, return_when=asyncio.FIRST_COMPLETED)
@@ -88,6 +95,7 @@ class EventStream(Response):
         try:
             if first := await self._first:
                 await self._send(send, first)
+            self._has_begun = True
             async for frame in self._frames:
                 if frame:
                     await self._send(send, frame)

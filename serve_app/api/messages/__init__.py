@@ -5,6 +5,7 @@ from pydantic import BaseModel
 
 from serve_app.api.messages.output import MessageOutput, error_envelope
 from serve_app.api.messages.request import CountTokensBody, MessagesBody
+from serve_app.http import unsupported
 from serve_app.http.blocks import respond_in_blocks
 from serve_app.http.dialect import dialect, model_for
 from serve_app.http.errors import Json, Problem
@@ -42,4 +43,5 @@ async def create_message(body: MessagesBody, request: Request) -> Response:
 @routes.post("/v1/messages/count_tokens", summary="Count the tokens of a conversation's prompt")
 async def count_tokens(body: CountTokensBody, request: Request) -> Json:
     model = model_for(request, *GENERATIVE, name=body.model)
+    unsupported.refuse(body, unsupported.COUNT_TOKENS)
     return Json({"input_tokens": len(await model.call("tokenize", body.conversation(), False))})

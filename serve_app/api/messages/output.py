@@ -4,6 +4,7 @@ import hashlib
 import json
 import secrets
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -54,11 +55,8 @@ class MessageOutput:
         yield {"type": "message_start", "message": message}
 
     def open(self, block: Block) -> Iterator[Event]:
-        yield {
-            "type": "content_block_start",
-            "index": block.index,
-            "content_block": _content(block),
-        }
+        empty = _content(replace(block, pieces=[]))
+        yield {"type": "content_block_start", "index": block.index, "content_block": empty}
 
     def extend(self, block: Block, piece: str) -> Iterator[Event]:
         kind, key = _DELTAS[block.kind]
@@ -68,6 +66,9 @@ class MessageOutput:
         if block.kind == "reasoning":
             yield _delta_event(block, {"type": "signature_delta", "signature": _signature(block)})
         yield {"type": "content_block_stop", "index": block.index}
+
+    def keep_alive(self) -> Iterator[Event]:
+        yield {"type": "ping"}
 
     def end(self, blocks: list[Block], last: Delta) -> Iterator[Event]:
         yield {"type": "message_delta", "delta": self._stop(blocks, last), "usage": _usage(last)}

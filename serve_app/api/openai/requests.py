@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import AliasChoices, BaseModel, Field, field_validator
 
 from deployments.errors import InvalidRequest
 from deployments.protocol import GenerateRequest, Prompt
@@ -59,7 +59,9 @@ class CompletionBody(GenerationBody):
         | Annotated[list[str], AtMostPrompts]
         | Annotated[list[TokenIds], AtMostPrompts]
     )
-    max_tokens: int | None = Field(16, ge=0)
+    max_tokens: int | None = Field(
+        16, ge=0, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
+    )
     logprobs: int | None = Field(None, ge=0, le=limits.MAX_TOP_LOGPROBS)
     echo: bool | None = False
 

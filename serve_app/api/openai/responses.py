@@ -51,14 +51,11 @@ class ChatChoice:
         elif parts.content:  # the usual chunk, for which only the text is serialised
             content = json.dumps(parts.content)
             yield f'"delta": {{"content": {content}}}, "logprobs": null, "finish_reason": null'
-        for call in parts.call_deltas:
-            if call.opens:
-                function = {"name": call.name, "arguments": ""}
-                header = {"index": call.index, "id": call.id, "type": "function"}
-                yield _chunk({"tool_calls": [header | {"function": function}]})
-            if call.arguments:
-                arguments = {"index": call.index, "function": {"arguments": call.arguments}}
-                yield _chunk({"tool_calls": [arguments]})
+        for index, call in enumerate(parts.calls, len(self._parser.calls) - len(parts.calls)):
+            head = call | {"index": index, "function": call["function"] | {"arguments": ""}}
+            rest = {"index": index, "function": {"arguments": call["function"]["arguments"]}}
+            yield _chunk({"tool_calls": [head]})
+            yield _chunk({"tool_calls": [rest]})
         if delta.finish_reason:
             reason = self._parser.finish_reason(delta)
             yield _chunk({}, finish_reason=reason, stop_reason=delta.stop_reason)

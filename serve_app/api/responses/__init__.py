@@ -28,7 +28,7 @@ routes.responses = OPENAI_ERRORS
 async def create_response(body: ResponsesBody, request: Request) -> Response:
     """OpenAI's `response`, or with `stream` its events. Nothing is stored."""
     model = model_for(request, *GENERATIVE, name=body.model)
-    tools = body.flat_tools()
-    call = body.call(body.conversation(tools), body.max_output_tokens)
-    output = ResponseOutput(model.name, body, tools)
-    return await respond_in_blocks(model, call, output, bool(body.stream), body.deadline_ms)
+    history = body.history()
+    call, stream = body.call_for(history), bool(body.stream)
+    output = ResponseOutput(model.name, body, history.flat_tools)
+    return await respond_in_blocks(model, call, output, stream, body.deadline_ms, output.accepts)

@@ -1,6 +1,5 @@
 """Writes a reply's blocks as the items and events of a Responses answer."""
 
-import json
 import secrets
 import time
 from collections.abc import Iterator, Mapping
@@ -8,7 +7,9 @@ from itertools import count
 from typing import Any
 
 from deployments.protocol import Delta
-from serve_app.api.responses.request import FlatTool, ResponsesBody
+from serve_app.api.responses.built_in import BUILT_INS
+from serve_app.api.responses.request import ResponsesBody
+from serve_app.api.responses.tools import FlatTool
 from serve_app.http.blocks import Block, Event
 from serve_app.http.errors import Problem, openai_envelope
 
@@ -19,11 +20,15 @@ _ITEMS = {
     "function_call": ("fc", "response.function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "response.custom_tool_call_input", "input"),
 }
+_ID_PREFIXES = {kind: prefix for kind, (prefix, _, _) in _ITEMS.items()} | {
+    f"{name}_call": tool.id_prefix for name, tool in BUILT_INS.items()
+}
 
 
 class ResponseOutput:
     def __init__(self, model: str, body: ResponsesBody, tools: Mapping[str, FlatTool]) -> None:
         self._tools = tools
+        self._only_warms = body.only_warms
         self._id = secrets.token_hex(12)
         self._sequence = count()
         # In JSON mode, a number that overflowed to infinity becomes null.
@@ -47,13 +52,18 @@ class ResponseOutput:
             **body.model_dump(include={"reasoning", "temperature", "top_p"}),
         }
 
+    def accepts(self, name: str, arguments: str) -> bool:
+        """Whether the arguments make an item of the tool's type."""
+        flat = self._tools.get(name)
+        return flat is None or flat.call_fields(arguments) is not None
+
     def whole(self, blocks: list[Block], last: Delta) -> dict[str, Any]:
         response = self._head | {
             "status": "completed",
             "output": [self._item(block) for block in blocks],
             "usage": _usage(blocks, last),
         }
-        if last.finish_reason == "length":
+        if last.finish_reason == "length" and not self._only_warms:
             response["status"] = "incomplete"
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         return response
@@ -69,20 +79,25 @@ class ResponseOutput:
             yield self._part_event("response.content_part.added", block, part=_part(block, ""))
 
     def extend(self, block: Block, piece: str) -> Iterator[Event]:
-        if (kind := self._type_of(block)) != "custom_tool_call":  # whose text is inside JSON
-            yield self._part_event(f"{_ITEMS[kind][1]}.delta", block, delta=piece)
+        if (kind := self._type_of(block)) in _ITEMS:  # a built-in tool's call has no deltas
+            _, events, key = _ITEMS[kind]
+            text = self._item(block)[key] if block.kind == "call" else piece
+            yield self._part_event(f"{events}.delta", block, delta=text)
 
     def close(self, block: Block) -> Iterator[Event]:
         item = self._item(block)
-        _, events, key = _ITEMS[item["type"]]
-        text = item.get(key, block.text)
-        if item["type"] == "custom_tool_call":
-            yield self._part_event(f"{events}.delta", block, delta=text)
-        name = {"name": item["name"]} if block.kind == "call" else {}
-        yield self._part_event(f"{events}.done", block, **{key: text}, **name)
+        if item["type"] in _ITEMS:
+            _, events, key = _ITEMS[item["type"]]
+            name = {"name": item["name"]} if block.kind == "call" else {}
+            text = {key: item.get(key, block.text)}
+            yield self._part_event(f"{events}.done", block, **text, **name)
         if block.kind != "call":
-            yield self._part_event("response.content_part.done", block, part=_part(block, text))
+            part = _part(block, block.text)
+            yield self._part_event("response.content_part.done", block, part=part)
         yield self._event("response.output_item.done", output_index=block.index, item=item)
+
+    def keep_alive(self) -> Iterator[Event]:
+        yield self._event("response.in_progress", response=self._head | {"status": "in_progress"})
 
     def end(self, blocks: list[Block], last: Delta) -> Iterator[Event]:
         response = self.whole(blocks, last)
@@ -101,25 +116,24 @@ class ResponseOutput:
         if block.kind != "call":
             return "message" if block.kind == "text" else "reasoning"
         flat = self._tools.get(block.name)
-        return "custom_tool_call" if flat and flat.tool.type == "custom" else "function_call"
+        return flat.call_type if flat else "function_call"
 
     def _id_of(self, block: Block) -> str:
-        return f"{_ITEMS[self._type_of(block)][0]}_{self._id}{block.index}"
+        return f"{_ID_PREFIXES[self._type_of(block)]}_{self._id}{block.index}"
 
     def _item(self, block: Block, is_open: bool = False) -> dict[str, Any]:
-        kind = self._type_of(block)
-        status = "in_progress" if is_open else "incomplete" if block.is_broken else "completed"
+        kind, status = self._type_of(block), "in_progress" if is_open else "completed"
         item: dict[str, Any] = {"id": self._id_of(block), "type": kind, "status": status}
         if block.kind != "call":
             item["content"] = [] if is_open else [_part(block, block.text)]
             return item | {"role": "assistant"} if kind == "message" else item | {"summary": []}
         flat = self._tools.get(block.name)
-        item |= {"call_id": block.call_id, "name": flat.tool.name if flat else block.name}
-        if flat and flat.namespace:
-            item["namespace"] = flat.namespace.name
-        if kind == "function_call":
-            return item | {"arguments": block.text}
-        return item | {"input": "" if is_open or block.is_broken else _custom_input(block.text)}
+        fields = flat.call_fields(block.text) if flat else None
+        item |= {
+            "call_id": block.call_id,
+            **(fields or {"name": block.name, "arguments": block.text}),
+        }
+        return item | {_ITEMS[kind][2]: ""} if is_open and kind in _ITEMS else item
 
     def _part_event(self, kind: str, block: Block, **fields: Any) -> Event:
         if block.kind != "call":
@@ -136,15 +150,6 @@ def _part(block: Block, text: str) -> dict[str, Any]:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": text}
     return {"type": "output_text", "text": text, "annotations": []}
-
-
-def _custom_input(arguments: str) -> str:
-    """The one argument that a custom tool was given, or if the model wrote others, all of them."""
-    match json.loads(arguments):
-        case {"input": str(text), **others} if not others:
-            return text
-        case _:
-            return arguments
 
 
 def _usage(blocks: list[Block], last: Delta) -> dict[str, Any]:

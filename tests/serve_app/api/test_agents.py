@@ -1,6 +1,8 @@
 """`/v1/responses` and `/v1/messages` on a real fleet, through the clients that agents use."""
 
 import json
+import re
+from functools import partial
 from typing import Literal
 
 import agents
@@ -145,3 +147,42 @@ def test_a_long_prompt_is_refused_in_the_words_that_make_agents_compact(fleet, c
     with pytest.raises(anthropic.NotFoundError, match="the models are") as raised:
         claude.messages.count_tokens(model="nope", messages=ASK)
     assert raised.value.body["error"]["type"] == "not_found_error"
+
+
+def test_a_schema_beside_json_object_is_enforced(fleet):
+    form = {"type": "json_object", "schema": Place.model_json_schema()}
+    form["schema"]["additionalProperties"] = False
+    reply = fleet.openai.chat.completions.create(
+        model="chat", messages=ASK, response_format=form, max_tokens=32
+    )
+    assert json.loads(reply.choices[0].message.content) == {"city": "Rome"}
+
+
+def test_a_custom_tools_input_matches_its_regex(fleet):
+    form = {"type": "grammar", "syntax": "regex", "definition": "R[0-9]{2}|Q[0-9]{2}"}
+    tools = [{"type": "custom", "name": "temperature", "format": form}]
+    response = fleet.openai.responses.create(
+        model="chat", input=QUESTION, tools=tools, tool_choice=tools[0], max_output_tokens=48
+    )
+    assert re.fullmatch(form["definition"], response.output[0].input)
+
+
+def test_no_tokens_warm_the_cache_for_a_turn_with_another_billing_header(fleet, claude):
+    def options(cch):
+        texts = [f"x-anthropic-billing-header: cch={cch};", "Warm the pot. " * 20]
+        system = [{"type": "text", "text": text} for text in texts]
+        return {"model": "chat", "system": system, "messages": ASK}
+
+    warmed = claude.messages.create(**options("1a"), max_tokens=0)
+    with claude.messages.stream(**options("2b"), max_tokens=0) as stream:
+        again = stream.get_final_message()
+    for message in (warmed, again):
+        assert (message.content, message.stop_reason) == ([], "max_tokens")
+        assert message.usage.output_tokens == 0
+    assert warmed.usage.input_tokens > 80
+    assert claude.messages.create(**options("3c"), max_tokens=1).usage.input_tokens == 1
+
+    create = partial(fleet.openai.responses.create, model="chat", input="Warm the cup. " * 20)
+    response = create(prompt_cache_options={"prewarm": True})
+    assert (response.status, response.output) == ("completed", [])
+    assert create(max_output_tokens=1).usage.input_tokens_details.cached_tokens > 80

@@ -1,9 +1,6 @@
 """The chat dialects around a replica that writes a fixed reply, a few characters at a time."""
 
-import asyncio
 import json
-from contextlib import asynccontextmanager
-from types import SimpleNamespace
 
 import anthropic
 import openai
@@ -12,68 +9,7 @@ from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from deployments.errors import EngineFailure
-from deployments.protocol import Delta, Opening, merge
-from tests.support.stand_in_fleet import CountingReplica, model_on, serving
-
-HI = [{"role": "user", "content": "Hi"}]
-PORT = {"type": "object", "properties": {"port": {"type": "string"}}}
-FUNCTION = {"type": "function", "name": "tide", "parameters": PORT, "strict": False}
-TOOL = {"name": "tide", "input_schema": PORT}
-
-
-def call(name, **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
-
-
-CALLS = call("tide", port="Dover") + "\n" + call("tide", port="Île")
-REPLY = f"<think>\nHm, two.\n</think>\n\nOne moment.\n{CALLS}"
-CUT_CALL = call("tide", port="Dover")[:-18]
-
-
-class ScriptedReplica(CountingReplica):
-    def __init__(self, text, ending):
-        super().__init__("scripted")
-        self.text, self.ending = text, ending
-
-    async def _generate(self, request):
-        counts = {"prompt_tokens": 9, "cached_tokens": 4}
-        deltas = [Delta(**counts, opening=Opening("scripted", tool_format="hermes"))]
-        for count, at in enumerate(range(0, len(self.text), 3), 1):
-            deltas.append(
-                Delta(self.text[at : at + 3], (count,), completion_tokens=count, **counts)
-            )
-        if self.ending != "failure":
-            deltas.append(Delta(completion_tokens=count, finish_reason=self.ending, **counts))
-        for delta in deltas if request.stream else [merge(deltas)]:
-            yield delta
-            await asyncio.sleep(0.002)  # so that deltas are not merged on their way
-        if self.ending == "failure":
-            raise EngineFailure("the model broke")
-
-
-@asynccontextmanager
-async def scripted(text=REPLY, ending="stop"):
-    replica = ScriptedReplica(text, ending)
-    async with serving(model_on(replica)) as http:
-        url, options = str(http.base_url).rstrip("/"), {"api_key": "unused", "max_retries": 0}
-        yield SimpleNamespace(
-            http=http,
-            requests=replica.requests,
-            openai=openai.AsyncOpenAI(base_url=f"{url}/v1", **options),
-            claude=anthropic.AsyncAnthropic(base_url=url, **options),
-        )
-
-
-async def events_of(server, path, **body):
-    """Each frame's data. Its `event:` line must name its type."""
-    response = await server.http.post(path, json={"stream": True, **body})
-    events = []
-    for frame in response.raise_for_status().text.strip().split("\n\n"):
-        name, data = frame.split("\n")
-        events.append(json.loads(data.removeprefix("data: ")))
-        assert name == f"event: {events[-1]['type']}"
-    return events
+from tests.support.scripted_replica import FUNCTION, HI, TOOL, call, events_of, scripted
 
 
 def without_ids(items):
@@ -125,37 +61,6 @@ async def test_a_message_has_the_sdks_types_and_the_same_blocks_streamed_and_who
     _, turn, _ = server.requests[-1].prompt.messages
     assert (turn["reasoning_content"], turn["content"]) == ("Hm, two.", "One moment.")
     assert [each["id"] for each in turn["tool_calls"]] == [each.id for each in calls]
-
-
-async def test_chat_completions_stream_arguments_as_they_are_written():
-    tools = [{"type": "function", "function": {"name": "tide", "parameters": PORT}}]
-    async with scripted() as server:
-        completions = server.openai.chat.completions
-        chunks = await completions.create(model="chat", messages=HI, tools=tools, stream=True)
-        calls = [each async for chunk in chunks for each in chunk.choices[0].delta.tool_calls or ()]
-    head, *pieces = [each for each in calls if each.index == 0]
-    assert (head.function.name, head.type) == ("tide", "function")
-    assert len(pieces) > 1
-    assert json.loads("".join(each.function.arguments for each in pieces)) == {"port": "Dover"}
-
-
-async def test_a_call_that_is_cut_short_is_never_given_as_one_to_run():
-    async with scripted(CUT_CALL, "length") as server:
-        events = await events_of(server, "/v1/responses", input="Hi", tools=[FUNCTION])
-        body = {"model": "chat", "messages": HI, "tools": [TOOL], "max_tokens": 9}
-        message = await server.claude.messages.create(**body)
-        blocks = await events_of(server, "/v1/messages", **body)
-    done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
-    assert {item["status"] for item in done if item["type"] == "function_call"} <= {"incomplete"}
-    response = Response.model_validate(events[-1]["response"])
-    assert (events[-1]["type"], response.output_text) == ("response.incomplete", CUT_CALL)
-    assert [item.type for item in response.output] == ["message"]
-    assert ([block.text for block in message.content], message.stop_reason) == (
-        [CUT_CALL],
-        "max_tokens",
-    )
-    kinds = [event["type"] for event in blocks]
-    assert kinds.count("content_block_start") == kinds.count("content_block_stop")
 
 
 async def test_a_failure_in_mid_stream_has_each_dialects_form():
@@ -256,16 +161,29 @@ def user(*content):
 
 IMAGE = {"type": "image", "source": {}}
 RESULT = {"type": "tool_result", "tool_use_id": "a"}
+ADDITION = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "f"}}
+OUTPUT = {"type": "function_call_output", "call_id": "a"}
+MORE = {"type": "additional_tools", "tools": [FUNCTION | {"name": f"f{i}"} for i in range(500)]}
+EMPTYING = {"type": "configuration_update", "tools": {"replace": []}}
 REFUSED = [
     ("/v1/responses", {"previous_response_id": "resp_1"}, "whole history"),
     ("/v1/responses", {"conversation": {"id": "conv_1"}}, "whole history"),
     ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "'item_reference' items"),
     ("/v1/responses", {"input": user({"type": "input_image"})}, "'input_image' content"),
     ("/v1/responses", {"input": [{"type": "function_call", "name": "f"}]}, "needs 'call_id'"),
+    ("/v1/responses", {"input": [MORE | {"tools": [{"type": "computer"}]}]}, "'computer' tools"),
+    ("/v1/responses", {"input": [OUTPUT | {"output": [{"type": "input_image"}]}]}, "'input_image'"),
+    ("/v1/responses", {"input": [MORE, *[EMPTYING] * 99]}, "limit of 32768"),
     ("/v1/responses", {"input": []}, "input: is empty"),
     ("/v1/responses", {"tools": [{"type": "function"}]}, "needs 'name'"),
     ("/v1/responses", {"tool_choice": {"type": "web_search"}}, "must name a function"),
     ("/v1/responses", {"top_logprobs": 2}, "/v1/chat/completions"),
+    ("/v1/responses", {"tools": [{"type": "computer"}]}, "'computer' tools"),
+    ("/v1/responses", {"tools": [FUNCTION | {"allowed_callers": ["programmatic"]}]}, "'direct'"),
+    ("/v1/responses", {"input": [{"type": "shell_call", "call_id": "a"}]}, "needs 'action'"),
+    ("/v1/messages", {"tools": [TOOL | {"allowed_callers": ["code_execution"]}]}, "'direct'"),
+    ("/v1/messages", {"messages": user(ADDITION)}, "'f', which is not among the tools"),
+    ("/v1/messages", {"messages": user(RESULT | {"status": "running"})}, "status"),
     ("/v1/messages", {"messages": user(IMAGE)}, "'image' content"),
     (
         "/v1/messages",
