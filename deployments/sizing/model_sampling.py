@@ -108,10 +108,6 @@ def model_defaults(spec: GenerativeSpec) -> ModelDefaults:
     )
 
 
-def model_sampling(spec: GenerativeSpec) -> dict[str, Any]:
-    return model_defaults(spec).sampling
-
-
 def _sampling(stated: Mapping[str, Any], spec: ChatSpec) -> dict[str, Any]:
     defaults = {"temperature": 0} if stated.get("do_sample") is False else {}
     for key in SamplingDefaults.model_fields:

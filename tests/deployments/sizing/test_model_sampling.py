@@ -3,7 +3,7 @@ import re
 
 import gguf
 import pytest
-from transformers import GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 from deployments import LLM
 from deployments.errors import LoadError
@@ -11,10 +11,11 @@ from deployments.sizing.model_sampling import (
     NOT_APPLIED,
     ModelDefaults,
     model_defaults,
-    model_sampling,
 )
 from deployments.specs import SamplingDefaults
+from tests.support.edited_models import edit_json
 from tests.support.gguf_files import converted, save_model
+from tests.support.models import plain_greedy
 from tests.support.planning import CONFIGS, spec, write_model
 
 
@@ -27,9 +28,9 @@ def with_generation_config(tmp_path, content):
 def test_the_models_defaults_lie_between_the_kinds_and_the_configs(tmp_path):
     folder = with_generation_config(tmp_path, {"top_k": 1, "temperature": 0.2, "eos_token_id": 2})
     chat = spec(folder, sampling={"temperature": 0.9})
-    sampling = chat.default_sampling(model_sampling(chat))
+    sampling = chat.default_sampling(model_defaults(chat).sampling)
     assert (sampling.top_k, sampling.temperature, sampling.top_p) == (1, 0.9, 0.95)
-    assert model_sampling(spec(folder, "action")) == {}
+    assert model_defaults(spec(folder, "action")).sampling == {}
 
 
 @pytest.mark.parametrize(("sampling", "different_replies"), [({}, 1), ({"top_k": 0}, 3)])
@@ -51,7 +52,7 @@ def test_top_k_1_makes_every_seed_give_one_reply(tmp_path, sampling, different_r
     ],
 )
 def test_odd_values(tmp_path, content, expected):
-    assert model_sampling(spec(with_generation_config(tmp_path, content))) == expected
+    assert model_defaults(spec(with_generation_config(tmp_path, content))).sampling == expected
 
 
 def test_a_gguf_files_own_keys(tmp_path):
@@ -62,7 +63,11 @@ def test_a_gguf_files_own_keys(tmp_path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
-    assert model_sampling(spec(tmp_path)) == {"top_k": 20, "top_p": 0.95, "temperature": 0.7}
+    assert model_defaults(spec(tmp_path)).sampling == {
+        "top_k": 20,
+        "top_p": 0.95,
+        "temperature": 0.7,
+    }
 
 
 @pytest.mark.parametrize("kind", ["chat", "gpt"])
@@ -81,6 +86,30 @@ def test_a_setting_that_the_engine_lacks_is_refused(tmp_path, kind, content):
     cause = rf"generation_config\.json in .* sets {next(iter(content))} to .* remove the key"
     with pytest.raises(LoadError, match=cause):
         model_defaults(spec(with_generation_config(tmp_path, content), kind))
+
+
+def test_bans_a_minimum_and_a_stop_string_give_the_reply_of_transformers(tmp_path):
+    plain = save_model(tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}])["input_ids"]
+    free = plain_greedy(plain, prompt, 12)
+    content = {"suppress_tokens": free[:1], "sequence_bias": [[[2], 50.0]], "min_new_tokens": 8}
+    plain.generation_config.update(**content)
+    ids = plain_greedy(plain, prompt, 12)
+    assert (len(ids), ids[-1]) == (9, 2)  # the bias ends it as soon as it may end
+    whole = tokenizer.decode(ids, skip_special_tokens=True)
+
+    def reply(**content):
+        edit_json(tmp_path / "generation_config.json", **content)
+        with LLM(tmp_path, device="cpu") as llm:
+            return llm.generate("Hi", max_tokens=12, temperature=0).text.strip()
+
+    assert reply(**content) == whole.strip()
+    stop = re.findall(r"[a-z]{2}", whole)[-1]
+    cut = reply(
+        min_new_tokens=0, sequence_bias=[], suppress_tokens=[*free[:1], 2], stop_strings=stop
+    )
+    assert cut == whole.partition(stop)[0].strip()
 
 
 def test_a_conversion_keeps_the_settings(tmp_path):
