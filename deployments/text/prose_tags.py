@@ -37,7 +37,9 @@ def read_turn(probe: Probe, eos_texts: Collection[str]) -> Turn:
     start, shown, tail = probe.reply(answering(), thought_open=opener).partition(ANSWER)
     if not shown:
         return Turn(Prose(thought), bool(found), "")
-    if answer_open is None:
+    if probe.render(prompt=True) == probe.render():  # with no header, the model writes its own
+        answer_open = ""
+    elif answer_open is None:
         answer_open = start.rpartition(closer)[2].strip().removeprefix(opener)
     tail, end = split_at_eos(tail, eos_texts)
     answer_close = through_first_tag(tail) if answer_open and (end or TAG.search(tail)) else ""
@@ -97,7 +99,7 @@ def _mentioned_thought(probe: Probe) -> tuple[str, str] | None:
     off = probe.after_question(prompt=True, variables=THINKING_OFF)
     if past and len(empty := TAG.findall(without_start(off, past))) == 2 and past in off:
         return empty[0], empty[1]
-    for tag in TAG.findall(source):
+    for tag in dict.fromkeys(TAG.findall(source)):
         opener = tag.replace("/", "", 1)
         closer = tag if "/" in tag else re.sub(r"(?=\w)", "/", tag, count=1)
         text = probe.render(answering(content=opener + REASONING + closer + ANSWER), ASKING)

@@ -88,7 +88,7 @@ class ChatTemplate:
         variables |= self.escape.mark(conversation.template_kwargs)
         try:
             text = self._prompt(conversation, support, variables)
-        except Refusal as error:
+        except (Refusal, RecursionError) as error:
             cause = unmark(str(error)).partition("\n")[0]
             raise InvalidRequest(f"the chat template refuses these: {cause}", "messages") from None
         text, in_reasoning, may_think = thinking.at_end(text, conversation, variables)

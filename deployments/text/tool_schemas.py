@@ -53,12 +53,20 @@ class ToolSchemas:
         return lambda function: _with_no_parameters(_plain(function, repeats=True))
 
     def _shows_all(self, function: Function) -> bool:
-        needed: list[str] = []
-        outline = _outline(function.get("parameters") or {}, needed, 0)
-        if not needed:
+        outline = _Outline()
+        numbered = json.dumps(outline.of(function.get("parameters") or {}, 0))
+        if not outline.needed:
             return True
-        text = self._render({**function, "name": "f", "description": "", "parameters": outline})
-        return not _words(" ".join(needed)).keys() - (_words(text) - self._boilerplate).keys()
+
+        def rendered(parameters: str) -> str:
+            blank = {"name": "f", "description": "", "parameters": json.loads(parameters)}
+            return self._render({**function, **blank})
+
+        text = rendered(numbered)
+        if _words(" ".join(outline.needed)).keys() - (_words(text) - self._boilerplate).keys():
+            return False
+        # A template may take a parameter for the keyword whose name it has.
+        return not _words(outline.named(text)) - _words(rendered(outline.named(numbered)))
 
     def _render(self, function: Function) -> str:
         return self._renderer.sample([ASKING], [{"type": "function", "function": function}])
@@ -68,36 +76,51 @@ def _words(text: str) -> Counter[str]:
     return Counter(re.findall(r"\w+", text.lower()))
 
 
-def _outline(schema: Any, needed: list[str], depth: int) -> Any:
-    """The schema with numbers for values. `needed` gains the words that a rendering must have."""
+class _Outline:
+    """Puts numbers in the place of a schema's values and its members' names."""
 
-    def number() -> str:
-        needed.append(f"{_TAG}{len(needed):06}")
-        return needed[-1]
+    def __init__(self) -> None:
+        self.needed: list[str] = []  # the words that a rendering must have
+        self._keywords: dict[str, str] = {}  # by number, the names that could be keywords
 
-    if depth > _MAX_DEPTH:
-        number()
-        return {}
-    if isinstance(schema, list):
-        return [_outline(each, needed, depth + 1) for each in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    outline = dict(schema)
-    for name, value in schema.items():
-        if name in _BY_NAME and isinstance(value, Mapping):
-            needed += value
-            outline[name] = {key: _outline(each, needed, depth + 1) for key, each in value.items()}
-        elif name in _SUBSCHEMAS:
-            is_plain = name == "items" or isinstance(value, bool)
-            needed += [] if is_plain else [name]
-            outline[name] = _outline(value, needed, depth + 1)
-        elif name == "type":
-            needed += map(str, value) if isinstance(value, list) else ()
-        elif name == "enum" and isinstance(value, list):
-            outline[name] = [number() for _ in value]
-        elif name != "required" and name not in _NO_MEANING and value != "":
-            outline[name] = number()
-    return outline
+    def of(self, schema: Any, depth: int) -> Any:
+        if depth > _MAX_DEPTH:
+            self._number()  # which no rendering will have
+            return {}
+        if isinstance(schema, list):
+            return [self.of(each, depth + 1) for each in schema]
+        if not isinstance(schema, Mapping):
+            return schema
+        outline = dict(schema)
+        for name, value in schema.items():
+            if name in _BY_NAME and isinstance(value, Mapping):
+                outline[name] = {self._key(k): self.of(v, depth + 1) for k, v in value.items()}
+            elif name in _SUBSCHEMAS:
+                self.needed += [] if name == "items" or isinstance(value, bool) else [name]
+                outline[name] = self.of(value, depth + 1)
+            elif name == "type":
+                self.needed += map(str, value) if isinstance(value, list) else ()
+            elif name == "enum" and isinstance(value, list):
+                outline[name] = [self._number() for _ in value]
+            elif name == "required":
+                outline[name] = []
+            elif name not in _NO_MEANING and value != "":
+                outline[name] = self._number()
+        return outline
+
+    def named(self, text: str) -> str:
+        """With those names back in place."""
+        return re.sub(rf"{_TAG}\d{{6}}", lambda match: self._keywords.get(match[0], match[0]), text)
+
+    def _key(self, name: str) -> str:
+        number = self._number()
+        if name.isascii() and name.isalpha():
+            self._keywords[number] = name
+        return number
+
+    def _number(self) -> str:
+        self.needed.append(f"{_TAG}{len(self.needed):06}")
+        return self.needed[-1]
 
 
 def _with_optional_keys(function: Function) -> Function:

@@ -6,7 +6,7 @@ character twice, and what it decides does not depend on where the pieces were cu
 
 import re
 from collections.abc import Callable, Generator
-from functools import cache
+from functools import lru_cache
 from typing import TypeVar
 
 from deployments.engine.detokenizer import partial_match
@@ -136,6 +136,6 @@ def run_to_end(parse: Parse[object]) -> None:
     next(parse, None)
 
 
-@cache
+@lru_cache(maxsize=1024)
 def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, markers)) or r"\Z(?!)")

@@ -67,9 +67,14 @@ def pieces(text: str) -> tuple[str, ...]:
 
 @lru_cache(maxsize=256)
 def tokens_in(text: str, tokens: frozenset[str]) -> tuple[str, ...]:
-    """Longest first, and without those that are only whitespace."""
-    found = (token for token in tokens if token in text and token.strip())
+    """Longest first, and without those that ordinary text may be made of."""
+    found = (token for token in tokens if token in text and _is_markup(token))
     return tuple(sorted(found, key=lambda token: (-len(token), token)))
+
+
+def _is_markup(token: str) -> bool:
+    text = token.strip()
+    return not (text.replace("_", "").isalnum() or (text.isascii() and len(text) < 3))
 
 
 def expect(stream: TextStream, text: str) -> Parse[None]:

@@ -109,9 +109,10 @@ def read_typed(
     if types and "string" not in types and (yield from stream.peek(*quotes)):
         quoted = yield from read_json(stream, quotes)
         write(_as_other_type(json.loads(quoted), types) or quoted)
-    elif "string" in types and (yield from stream.peek(*_STARTS["number"])):
-        number = yield from read_json(stream)
-        write(number if types & {"number", "integer"} else f'"{number}"')
+    elif "string" in types and (yield from stream.peek(*_STARTS["number"], *_STARTS["boolean"])):
+        word = yield from read_json(stream)
+        fitting = {"boolean"} if word in ("true", "false") else {"number", "integer"}
+        write(word if types & fitting else f'"{word}"')
     else:
         yield from read_value(stream, write, quotes)
 

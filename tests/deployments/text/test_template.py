@@ -141,6 +141,11 @@ def test_each_of_two_templates_has_its_own_tags():
     assert render(named, [HI], tools=TOOLS).format.name == "hermes"
 
 
+def test_a_turns_header_is_not_taken_for_a_tag_of_the_answer():
+    source = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
+    assert template_of(source).format.markers(frozenset({"<|im_start|>", "think", "<"})) == ()
+
+
 def test_a_multimodal_template_gets_the_text_as_parts():
     parts = "{% for part in m.content %}{{ part.text if part.type == 'text' }}{% endfor %}"
     assert render(PLAIN.replace("{{ m.content }}", parts), [HI]).text == "[user]Hi[end][assistant]"

@@ -74,6 +74,12 @@ def test_a_schema_that_the_template_shows_is_left_alone():
         assert f'"Sets off", "parameters": {json.dumps(parameters)}' in text
 
 
+def test_a_parameter_that_is_named_as_a_keyword_is_missed_among_the_keywords():
+    source = OWN.replace("{{ p.description }}", " description: {{ p.description }}")
+    parameters = {"properties": {"description": {"type": "boolean"}, "port": TEXT}}
+    assert json.dumps(parameters) in prompt(template_of(source), parameters)
+
+
 def test_references_that_multiply_give_a_prompt_of_bounded_size():
     node = {"type": "object", "properties": {f"p{i}": {"$ref": "#"} for i in range(40)}}
     assert len(prompt(template_of(OWN), node)) < 10_000
