@@ -100,7 +100,7 @@ class ChatTemplate:
         mark = self.escape.mark
         # Templates find a past reply's reasoning by its markers, so those stay.
         messages = [mark(m, keep_markers=m["role"] == "assistant") for m in conversation.messages]
-        offered, renderer = conversation.tools, self._with_tools
+        offered, renderer = conversation.listed_tools, self._with_tools
         is_generic = isinstance(support.format, Generic) and not support.renders_calls
         if is_generic or not (offered or renderer.source == self.source):
             renderer = self._plain
