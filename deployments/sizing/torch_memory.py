@@ -10,6 +10,7 @@ from deployments.sizing.model_shape import ModelShape
 from deployments.specs import ModelSpec, Share
 
 _QUANTIZED_BYTES = {"int8": 1.005, "int4": 0.625}  # for each weight, scales included
+_OUTGROWN_BYTES = 128 * MIB  # the scores of a prompt's earlier steps, which the allocator keeps
 _GRAPH_OVERHEAD_BYTES = 128 * MIB  # the graphs, cuBLAS's workspaces and split-KV partial results
 
 
@@ -36,9 +37,9 @@ class TorchBackend(BackendDescriptor):
             # A sequence's own cache is copied to grow, and then again for each query head.
             copies = 1 + shape.heads // max(shape.kv_heads, 1)
             alone = replace(share, kv_tokens=share.max_context)
-            if scores := score_copies(shape):
-                scores += 1  # the allocator keeps buffers that a growing prompt outgrew
-            return step_bytes(shape, alone, tokens, copies * width, scores * width)
+            score_bytes = score_copies(shape) * width
+            outgrown_bytes = _OUTGROWN_BYTES if score_bytes else 0
+            return step_bytes(shape, alone, tokens, copies * width, score_bytes) + outgrown_bytes
         if share.kv_tokens and share.device == "cuda":
             return _torch_gpu_attention_bytes(shape, share, tokens)
         return super().attention_bytes(spec, shape, share)
