@@ -121,11 +121,11 @@ class YesNoDecoder:
         self._model = model
         self._pad_id = layout.pad_id
         head, rows = model.get_output_embeddings(), [layout.no_id, layout.yes_id]
+        self._classifier: nn.Linear | None = None
         if head is None:
             self._classifier = _float32_rows(model.score, list(range(model.config.num_labels)))
         else:
             # Left in the model, whose forward pass may scale or cap the logits.
-            self._classifier = None
             model.set_output_embeddings(_float32_rows(head, rows))
 
     @torch.inference_mode()
