@@ -23,7 +23,7 @@ Spec = TypeVar("Spec", bound=BaseSpec)
 # A larger file is read in samples, so that a deploy takes no longer for a large model.
 WHOLE_FILE_BYTES = 32 << 20
 _SAMPLES, _SAMPLE_BYTES = 1024, 4096
-_REMEDY = "Deploy again to serve the new files, or put the old ones back"
+_REMEDY = "To serve the new files, run `fleetserve apply` or deploy with a new `args.deploy_id`"
 
 
 @dataclass(frozen=True)

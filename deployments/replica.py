@@ -47,7 +47,7 @@ _REPORT_PERIOD_S = 0.5  # while something changes
 _HEARTBEAT_S = 2.0
 _EXIT_DELAY_S = 1.0  # for the failed health check to reach the controller's log
 _LATENCY_WINDOW_S = 10.0
-_HUB_PAUSE_S = 15.0  # between rounds of `load_retries`
+_HUB_PAUSE_S = 5.0  # between rounds of `load_retries`
 
 
 class Replica(ABC, Generic[Spec, Model, Info]):

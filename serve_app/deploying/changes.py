@@ -44,16 +44,13 @@ def next_plan(
     """Raises PlanError for a fleet that does not fit, or that would lose a running model."""
     specs, old = config.models, running.models if running else {}
 
+    def digest_of(name: str, pin: Pin) -> str:
+        return load_digest(specs[name], pin, code_digest, runtime_env)
+
     def pin_of(name: str) -> Pin:
-        spec, model = specs[name], old.get(name)
-        kept = model.pin if model else None
-        if (
-            model
-            and kept
-            and model.load_digest != load_digest(spec, kept, code_digest, runtime_env)
-        ):
-            kept = None
-        return with_retries(spec, lambda: _pin(spec, kept))
+        pin = old[name].pin if name in old else None
+        kept = pin if pin and old[name].load_digest == digest_of(name, pin) else None
+        return with_retries(specs[name], lambda: _pin(specs[name], kept))
 
     with ThreadPoolExecutor(max_workers=8) as threads:
         pinning = {name: threads.submit(pin_of, name) for name in specs}
@@ -64,7 +61,7 @@ def next_plan(
     for name, error in failed.items():
         if name in old or (error.transient and refuses_transient_failure):
             raise PlanError(f"{name}: {error}")
-    digests = {n: load_digest(specs[n], pin, code_digest, runtime_env) for n, pin in pins.items()}
+    digests = {name: digest_of(name, pin) for name, pin in pins.items()}
     plan = plan_over(running, sized, cluster, digests, failed_versions, pins)
     causes = {name: str(error) for name, error in failed.items()}
     return plan.model_copy(update={"failed": causes, "code_digest": code_digest})

@@ -5,7 +5,9 @@ private names in `ray_private` that need a running Serve.
 """
 
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -23,6 +25,7 @@ from serve_app.cli import app
 from serve_app.config import with_defaults
 from serve_app.local.local_ray import LocalRay, free_port
 from tests.support.fleet import document_for, wait_for
+from tests.support.mock_hub import running_hub
 from tests.support.models import save_tiny_chat_model
 
 pytestmark = pytest.mark.slow
@@ -83,6 +86,9 @@ class Fleet:
             for name, each in deployments.items()
         }
 
+    def log_of(self, model):
+        return "".join(p.read_text() for p in self.ray.logs.glob(f"serve/replica_fleet_{model}_*"))
+
     def complete(self, model, **more):
         body = {"model": model, "prompt": "Once upon a time", "max_tokens": 8} | more
         return self.http.post("/v1/completions", json=body)
@@ -96,7 +102,13 @@ class Fleet:
 
 
 @pytest.fixture(scope="module")
-def running(tmp_path_factory):
+def mock_hub():
+    with running_hub() as hub:
+        yield hub
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory, mock_hub):
     folder = tmp_path_factory.mktemp("changing")
     save_tiny_chat_model(folder / "one")
     save_tiny_chat_model(folder / "two", "qwen2")
@@ -104,6 +116,9 @@ def running(tmp_path_factory):
     (shutil.copytree(folder / "one", folder / "broken") / "tokenizer.json").write_text("{")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_USAGE_STATS_KUBERAY_IN_USE", "1")
+        patch.setenv("HF_ENDPOINT", mock_hub.url)
+        patch.setenv("HF_HUB_CACHE", str(folder / "hub"))
+        patch.delenv("HF_HUB_OFFLINE", raising=False)
         ray = LocalRay(num_cpus=1, num_gpus=0)
     with chdir(folder), ray, ThreadPoolExecutor(1) as thread:
         ray.preload(["transformers:generate"])
@@ -203,6 +218,41 @@ def test_health_is_true_after_a_build_that_fails_outside_fleetserve(fleet):
     assert "deploy_error" not in fleet.deploy()
 
 
+def test_weights_that_were_replaced_are_served_only_after_a_deploy(fleet):
+    folder = shutil.copytree(fleet.folder / "one", fleet.folder / "local")
+    fleet.deploy(e=fleet.model("local"))
+    before = fleet.complete("e", temperature=0).json()["choices"]
+    retrained = save_tiny_chat_model(fleet.folder / "retrained", initializer_range=1.0)
+    (retrained / "model.safetensors").replace(folder / "model.safetensors")
+    assert fleet.complete("e", temperature=0).json()["choices"] == before
+    os.kill(fleet.pids()["e"].pop(), signal.SIGKILL)
+
+    def error():
+        time.sleep(0.5)
+        return fleet.http.get("/health").json()["models"]["e"].get("error")
+
+    assert "has changed since the deploy" in wait_for(error, PATIENCE_S)
+    fleet.deploy()
+    wait_for(lambda: not error(), PATIENCE_S)
+    assert fleet.complete("e", temperature=0).json()["choices"] != before
+    fleet.deploy(e=None)
+
+
+def test_under_kuberay_a_model_outlasts_an_outage_and_its_log_says_so(fleet, mock_hub):
+    mock_hub.push_folder("org/repo", fleet.folder / "one")
+    mock_hub.fault = lambda _, path: 520 if "/tree/" in path else None  # only a download lists
+    model = fleet.model() | {"source": "org/repo", "load_retries": 0}
+    with ThreadPoolExecutor(1) as thread:
+        deploying = thread.submit(fleet.deploy, f=model)
+        try:  # Ray would have given up after two attempts
+            wait_for(lambda: fleet.log_of("f").count("the hub answered 520") >= 2, PATIENCE_S)
+        finally:
+            mock_hub.fault = lambda *_: None
+    assert deploying.result()["models"]["f"]["status"] == "healthy"
+    assert fleet.complete("f").status_code == 200
+    fleet.deploy(f=None)
+
+
 def test_under_kuberay_a_model_that_cannot_load_leaves_the_application_running(fleet):
     fleet.send(fleet.write(fleet.models | {"d": fleet.model("broken")}))
 
@@ -215,6 +265,11 @@ def test_under_kuberay_a_model_that_cannot_load_leaves_the_application_running(f
     wait_for(is_running_without_it, PATIENCE_S)
     model = fleet.http.get("/health").json()["models"]["d"]
     assert model["status"] == "failed" and model["error"]
+
+
+def test_the_fleets_periodic_calls_leave_no_records_in_rays_gcs(running):
+    listed = running.ray.dashboard.get("/api/v0/tasks").json()["data"]["result"]["result"]
+    assert [task["name"] for task in listed if "StatsActor" in task["name"]] == []
 
 
 def test_a_stopping_fleet_refuses_new_requests_and_gives_open_streams_a_last_frame(running):
