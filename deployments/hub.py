@@ -57,6 +57,9 @@ def download(repo_id: str, commit: str, names: Sequence[str]) -> Path:
         folder = snapshot_download(repo_id, revision=commit, allow_patterns=[*map(escape, names)])
     except RuntimeError as error:  # how Xet, the hub's file storage, reports a failed transfer
         raise ConnectionError(error) from error
+    # When the hub fails to list the files, the client returns whatever the cache has.
+    if missing := [name for name in names if not Path(str(folder), name).is_file()]:
+        raise ConnectionError(f"the hub failed before {missing[0]} was fetched")
     return Path(str(folder))
 
 

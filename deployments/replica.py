@@ -153,6 +153,7 @@ class Replica(ABC, Generic[Spec, Model, Info]):
                 break
             except LoadError as error:
                 if not (error.transient and self._waits_for_hub):
+                    logger.error("The model cannot load: %s", error)
                     raise
                 logger.warning("%s. Waiting for the hub", error)
             await asyncio.sleep(_HUB_PAUSE_S)

@@ -232,6 +232,7 @@ def test_weights_that_were_replaced_are_served_only_after_a_deploy(fleet):
         return fleet.http.get("/health").json()["models"]["e"].get("error")
 
     assert "has changed since the deploy" in wait_for(error, PATIENCE_S)
+    assert "has changed since the deploy" in fleet.log_of("e")
     fleet.deploy()
     wait_for(lambda: not error(), PATIENCE_S)
     assert fleet.complete("e", temperature=0).json()["choices"] != before
@@ -245,7 +246,7 @@ def test_under_kuberay_a_model_outlasts_an_outage_and_its_log_says_so(fleet, moc
     with ThreadPoolExecutor(1) as thread:
         deploying = thread.submit(fleet.deploy, f=model)
         try:  # Ray would have given up after two attempts
-            wait_for(lambda: fleet.log_of("f").count("the hub answered 520") >= 2, PATIENCE_S)
+            wait_for(lambda: fleet.log_of("f").count("Waiting for the hub") >= 2, PATIENCE_S)
         finally:
             mock_hub.fault = lambda *_: None
     assert deploying.result()["models"]["f"]["status"] == "healthy"

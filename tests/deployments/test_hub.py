@@ -42,6 +42,16 @@ def test_an_outage_is_transient_at_every_stage(hub, monkeypatch, stage, fault):
     assert (source.fetch() / "model.safetensors").read_text() == "weights"
 
 
+def test_what_planning_has_fetched_is_not_taken_for_the_model_during_an_outage(hub):
+    hub.push("org/repo", MODEL)
+    source = Source.of(spec("org/repo"))
+    source.fetch_file("config.json")
+    hub.fault = lambda method, path: 503 if STAGES["listing"](method, path) else None
+    with pytest.raises(LoadError, match=r"before model\.safetensors was fetched") as error:
+        source.fetch()
+    assert error.value.transient
+
+
 @pytest.mark.parametrize(
     ("settings", "fault", "message"),
     [
