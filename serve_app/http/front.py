@@ -1,7 +1,7 @@
 """Guards for the uvicorn servers that Ray Serve runs in front of the ingress's own code.
 
 Serve calls `guards` in its Python proxy and, behind HAProxy, in the ingress, when
-RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH names it. So this imports nothing else of ours.
+RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH names it. So this imports nothing heavy of ours.
 """
 
 import asyncio
@@ -12,6 +12,8 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from serve_app.http.heap import keep_heap_trimmed
+
 HEADERS_TIMEOUT_S = 10.0
 _PRINTABLE = bytes(range(0x20, 0x7F))
 _REQUEST_ID_BYTES = 128  # Serve puts it in each line of its logs
@@ -19,6 +21,7 @@ _KEY_HEADERS = (b"authorization", b"x-api-key")
 
 
 def guards() -> list[Middleware]:
+    keep_heap_trimmed()
     uvicorn.config.HTTP_PROTOCOLS["auto"] = f"{__name__}:HeadersTimeout"  # Serve has no setting
     return [Middleware(PrintableHeaders)]
 
