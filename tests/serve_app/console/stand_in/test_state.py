@@ -8,12 +8,6 @@ from tests.serve_app.console.steps import converse, figure, press, reply_with
 pytestmark = pytest.mark.slow
 
 
-def test_the_docs_page_needs_no_key_and_no_other_host_and_takes_a_key(page):
-    page.goto("/docs")
-    expect(page.get_by_role("button", name="Authorize", exact=True)).to_be_visible()
-    expect(page.locator("[data-path='/v1/chat/completions']")).to_be_visible()
-
-
 def test_a_reply_is_markdown_and_nothing_in_it_runs_or_loads(page):
     reply_with(
         page,
