@@ -76,7 +76,7 @@ class GenerateRequest:
     ignore_eos: bool = False
     logprobs: int | None = None  # report each token's, and this many alternatives
     echo: bool = False  # report the prompt too, with its logprobs if those are asked for
-    stream: bool = True  # if not, the whole reply crosses the handle as one delta
+    stream: bool = True  # if not, the replica joins its deltas, and sends a few a second
     deadline: float | None = None  # seconds since the epoch
     resume_ids: Sequence[int] = ()  # the start of the reply, which the client already has
     client: str = ""  # the name of its API key; clients share no cached prefix

@@ -44,6 +44,7 @@ Model = TypeVar("Model", bound=AnyModel)
 Info = TypeVar("Info", bound=ModelInfo)
 
 _REPORT_PERIOD_S = 0.5  # while something changes
+_PROGRESS_PERIOD_S = 0.2  # of an unstreamed reply
 _HEARTBEAT_S = 2.0
 _EXIT_DELAY_S = 1.0  # for the failed health check to reach the controller's log
 _LATENCY_WINDOW_S = 10.0
@@ -264,8 +265,10 @@ class TextReplica(Replica[Text, LoadedModel, TextInfo]):
         return self.model.generate(request)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
+        """An unstreamed reply comes in a few parts, so that one that is abandoned is counted."""
         started_s: float | None = time.monotonic()
-        whole = []
+        held: list[Delta] = []
+        due_s = 0.0
         async with self.awake(), aclosing(self.reply(request)) as deltas:
             async for delta in deltas:
                 if delta.opening:
@@ -273,18 +276,14 @@ class TextReplica(Replica[Text, LoadedModel, TextInfo]):
                 if started_s is not None and delta.token_ids:
                     self.record_latency(started_s)
                     started_s = None
-                if request.stream:
-                    yield delta
-                else:
-                    whole.append(delta)
-        if whole:
-            yield merge(whole)
+                held.append(delta)
+                if request.stream or delta.finish_reason or time.monotonic() >= due_s:
+                    yield merge(held)
+                    held, due_s = [], time.monotonic() + _PROGRESS_PERIOD_S
 
-    async def deliver(
-        self, request: GenerateRequest, address: StreamAddress | None
-    ) -> Delta | None:
+    async def deliver(self, request: GenerateRequest, address: StreamAddress) -> None:
         """`generate` as the ingress calls it: a unary call, with the deltas on the step stream."""
-        return await self._steps.deliver(self.generate(request), address)
+        await self._steps.deliver(self.generate(request), address)
 
     async def tokenize(self, prompt: Prompt, add_bos: bool) -> list[int]:
         async with self.awake():

@@ -23,7 +23,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from deployments.errors import Unavailable
-from deployments.protocol import Delta, merge
+from deployments.protocol import Delta
 
 logger = logging.getLogger(__name__)
 
@@ -53,20 +53,14 @@ class StepSender:
     def __init__(self) -> None:
         self._links: dict[Endpoint, asyncio.Task[_Outgoing]] = {}
 
-    async def deliver(
-        self, deltas: AsyncGenerator[Delta, None], address: StreamAddress | None
-    ) -> Delta | None:
-        """Send a reply to `address`, or without one, return it whole."""
+    async def deliver(self, deltas: AsyncGenerator[Delta, None], address: StreamAddress) -> None:
         async with aclosing(deltas):
-            if address is None:
-                return merge([delta async for delta in deltas])
             endpoint = address.endpoint
             if endpoint not in self._links:
                 self._links[endpoint] = asyncio.create_task(self._connect(endpoint))
             link = await asyncio.shield(self._links[endpoint])
             async for delta in deltas:
                 link.put(address.stream_id, delta)
-        return None
 
     async def _connect(self, endpoint: Endpoint) -> "_Outgoing":
         def forget() -> None:

@@ -14,6 +14,7 @@ from serve_app.deploying.stop_channel import obey_launcher
 from serve_app.deploying.table import FleetTable
 from serve_app.dialects import AT_ROOT, PER_MODEL
 from serve_app.http.app import apply_config, create_app
+from serve_app.http.heap import keep_heap_trimmed
 from serve_app.routing.model_table import Fleet
 
 
@@ -23,6 +24,7 @@ class Ingress:
         self, table: FleetTable, handles: Mapping[str, DeploymentHandle]
     ) -> None:
         log_at_once()
+        keep_heap_trimmed()
         self._api = build_api(table.config)
         self._fleet = self._api.state.fleet = fleet = Fleet(table, handles)
         self._stopping = asyncio.create_task(

@@ -199,16 +199,16 @@ class Model:
         with self._timing(caller) as timing:
             self._losses.check(request)
             for attempt in count(1):
-                # A named client is charged as its reply is made. A trial ends at the first token.
-                streamed = request.stream or bool(request.client) or attempt > 1
-                endpoint = await self._steps.endpoint() if streamed else None
+                # A limit is charged for each token as it is made. A trial ends at the first token.
+                streamed = request.stream or bool(caller.client.tokens.per_minute) or attempt > 1
+                endpoint = await self._steps.endpoint()
                 call = Call(self.name, request.client, prefix)
                 call.version = opening.version if opening else None
                 call.on_answer = timing.saw
-                address = endpoint and StreamAddress(endpoint, call.id)
+                address = StreamAddress(endpoint, call.id)
                 rest = replace(request, stream=streamed, resume_ids=tuple(sent_ids))
                 with self._attempt(call, request, attempt, request.deadline):
-                    self._send(call, "deliver", (rest, address), attempt, streamed)
+                    self._send(call, "deliver", (rest, address), attempt, streamed=True)
                     while True:
                         delta = merge(await call.take(whole=not request.stream))
                         if delta.opening and opening:

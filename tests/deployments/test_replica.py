@@ -15,7 +15,7 @@ from deployments import replica
 from deployments.chat import Chat
 from deployments.errors import LoadError, Unavailable
 from deployments.pins import Pin
-from deployments.protocol import GenerateRequest
+from deployments.protocol import GenerateRequest, merge
 from deployments.shares import standalone_share
 from deployments.sources import Source
 from tests.support.planning import spec
@@ -42,7 +42,7 @@ async def start(model, share, **options):
 
 async def reply(started):
     request = GenerateRequest("Hello", max_tokens=4, sampling={"temperature": 0}, stream=False)
-    return (await started.deliver(request, None)).token_ids
+    return merge([delta async for delta in started.generate(request)]).token_ids
 
 
 def retrain(folder):

@@ -54,10 +54,6 @@ async def test_a_message_larger_than_a_read_arrives_whole(receiver):
     assert [(await receiver.heard.get())[1].text for _ in range(2)] == ["é" * 2**21, "end"]
 
 
-async def test_without_an_address_the_reply_is_returned_whole():
-    assert await StepSender().deliver(reply("a", "b"), None) == Delta("ab")
-
-
 async def test_nothing_is_read_from_a_peer_without_the_secret(receiver):
     endpoint, message = await receiver.endpoint(), pickle.dumps([("id", Delta("forged"))])
     reader, writer = await asyncio.open_connection(endpoint.host, endpoint.port)
