@@ -10,6 +10,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from serve_app.routing import router
+from tests.support.scripted_models import save_scripted_model, serving_folder
 from tests.support.scripted_replica import FUNCTION, HI, PORT, TOOL, call, events_of, scripted
 
 SEARCH = {"type": "tool_search", "execution": "client", "description": "Finds", "parameters": PORT}
@@ -138,6 +139,28 @@ async def test_a_tool_that_a_search_finds_is_described_in_place_and_can_be_calle
     assert json.dumps(PORT) in after.prompt.messages[-1]["content"]
     assert (response.output[0].namespace, response.output[0].name) == ("sea", "tide")
     assert_grows(before, after)
+
+
+async def test_the_turn_after_a_search_comes_from_the_cache(tmp_path):
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    save_scripted_model(tmp_path, template, call("tool_search", port="any"))
+    options = {"model": "chat", "tools": [SEARCH, FUNCTION | DEFERRED], "temperature": 0}
+    async with serving_folder(tmp_path) as client:
+        first = await client.responses.create(input=HI, **options)
+        (search,) = first.output
+        found = {
+            "type": "tool_search_output",
+            "call_id": search.call_id,
+            "tools": options["tools"][1:],
+        }
+        second = await client.responses.create(input=[*HI, search, found], **options)
+        model = client.text_model
+        prompts = [model.detokenize(model.tokenize(each.prompt)) for each in client.requests]
+    assert [prompt.count("High water") for prompt in prompts] == [0, 1]
+    assert second.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens
 
 
 async def test_items_add_and_remove_tools_and_change_settings():
