@@ -56,7 +56,7 @@ def fleet():
             "narrow": {"kind": "action", "source": tiny, **narrow},
             "reranker": {"kind": "reranker", "source": str(save_tiny_reranker(folder / "ranker"))},
             "holed": {"kind": "chat", "source": str(holed)},
-            "absent": {"kind": "gpt", "source": str(folder / "absent")},
+            "unsaved": {"kind": "gpt", "source": str(folder / "unsaved")},
         }
         settings = {"api_keys_file": str(folder / "keys"), "cors_origins": [ORIGIN]}
         settings["clients"] = {
@@ -88,13 +88,13 @@ def wait_until_idle(fleet, model):
 
 def test_models_that_cannot_load_are_named_once_and_the_others_serve(fleet):
     assert fleet.output.count("holed cannot load") == fleet.output.count("lacks 9 weights") == 1
-    assert fleet.output.count("absent cannot load") == fleet.output.count("does not exist") == 1
+    assert fleet.output.count("unsaved cannot load") == fleet.output.count("does not exist") == 1
     assert "Traceback" not in fleet.output
     health = fleet.http.get("/health")
     assert (health.status_code, health.json()["status"]) == (503, "degraded")
     assert "lacks 9 weights" in health.json()["models"]["holed"]["error"]
     assert chat(fleet).status_code == 200
-    for model in ("holed", "absent"):
+    for model in ("holed", "unsaved"):
         refused = chat(fleet, model=model)
         assert (refused.status_code, refused.headers["Retry-After"]) == (503, "5")
         assert model in refused.json()["error"]["message"]
@@ -146,12 +146,12 @@ def every_request(models):
 
 @pytest.mark.parametrize("key", [SEARCH_KEY, None])
 def test_no_route_tells_a_client_of_another_or_of_its_models(fleet, key):
-    fleet.http.post("/query", json={"state": "x"}, headers={"Authorization": f"Bearer {ANN_KEY}"})
-    others = r"\b(ann|ops|narrow|holed|absent)\b" + ("" if key else r"|\b(tiny|ranker)\b")
-    assert {"ann", "narrow"} <= set(re.findall(r"\w+", fleet.http.get("/usage").text))
+    assert fleet.http.post("/query", json={"state": "x"}).json()["action"]
+    others = r"\b(ann|ops|narrow|holed|unsaved)\b" + ("" if key else r"|\b(tiny|ranker)\b")
+    assert {"ops", "narrow"} <= set(re.findall(r"\w+", fleet.http.get("/usage").text))
     statuses = set()
     with httpx.Client(base_url=fleet.url, headers={"X-API-Key": key} if key else {}) as http:
-        for method, path, parts in every_request([None, "reranker", "narrow", "absent", "nope"]):
+        for method, path, parts in every_request([None, "reranker", "narrow", "unsaved", "nope"]):
             response = http.request(method, path, timeout=300, **parts)
             statuses.add(response.status_code)
             assert not re.search(others, response.text + str(response.headers)), (path, parts)
