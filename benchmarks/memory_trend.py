@@ -105,6 +105,8 @@ def _name(process: psutil.Process) -> str:
         return words[0].partition(".")[0]  # without the method that is running
     if not process.name().startswith("python"):
         return process.name()
+    if "-c" in words:
+        return "python -c"
     return next((Path(word).name for word in words[1:] if not word.startswith("-")), "python")
 
 

@@ -20,6 +20,7 @@ from ray.serve.config import AutoscalingContext
 from serve_app.autoscaling.arbitration import decide
 from serve_app.autoscaling.demand import LoadSample, ScalingLimits, Timing
 from serve_app.autoscaling.memory import PolicyMemory, memory_of
+from serve_app.http.heap import keep_heap_trimmed
 from serve_app.planning.plan import Plan
 from serve_app.ray_private import replica_pids
 from serve_app.telemetry.stats_actor import find_stats_actor
@@ -125,6 +126,7 @@ def _stats_actor(app_name: str) -> Any:
 
 
 def _exchange(app_name: str, changes: list[Change]) -> ClusterNews:
+    keep_heap_trimmed()  # the controller's
     stats = _stats_actor(app_name)
     calls = [stats.record_scaling.remote(*change) for change in changes]
     plan = ray.get([stats.get_plan.remote(), *calls], timeout=_STATS_TIMEOUT_S)[0]

@@ -1,7 +1,8 @@
-"""Gives back the memory that large bodies leave behind in a process that speaks HTTP.
+"""Gives back the memory that large messages leave behind in a process that runs no model.
 
-glibc shrinks its heap only from the top. Small, lasting objects between freed bodies hold the rest,
-so the process would ratchet up by megabytes at a time.
+Once glibc has freed a large block, it serves such blocks from its heaps, and lets each thread's
+heap keep twice that size unused. Small, lasting objects between freed blocks hold more. So the
+process would ratchet up by megabytes at a time.
 """
 
 import ctypes
@@ -10,16 +11,22 @@ import time
 from functools import cache
 
 _PERIOD_S = 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
+_LARGE_BLOCK_BYTES = 1 << 20  # above the sockets' buffers, so that a usual request maps nothing
 
 
 @cache
 def keep_heap_trimmed() -> None:
     """Starts one thread for the process, however often it is called."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # another C library has none
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "malloc_trim"):  # another C library
+        return
+    libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK_BYTES)
 
     def run() -> None:
-        while trim:
+        while True:
             time.sleep(_PERIOD_S)
-            trim(0)
+            libc.malloc_trim(0)
 
     threading.Thread(target=run, name="heap-trim", daemon=True).start()

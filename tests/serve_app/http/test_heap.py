@@ -8,15 +8,21 @@ import pytest
 
 FRAGMENTING = """
 import time, psutil
+from concurrent.futures import ThreadPoolExecutor
 from serve_app.http import heap
+
+def serve():
+    lasting = [b"1" * 50_000 for _ in range(2000)][19::20]
+    for _ in range(3):
+        len(b"1" * 30_000_000)
+    return lasting
 
 rss = lambda: psutil.Process().memory_info().rss
 start = rss()
-lasting = [b"1" * 50_000 for _ in range(2000)][9::10]
-assert rss() - start > 80e6
 heap._PERIOD_S = 0.01
 heap.keep_heap_trimmed()
-while rss() - start > 30e6:
+lasting = ThreadPoolExecutor(1).submit(serve).result()  # Serve's loop has a thread's heap
+while rss() - start > 20e6:
     time.sleep(0.01)
 """
 
