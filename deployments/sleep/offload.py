@@ -19,8 +19,8 @@ from types import FunctionType, ModuleType
 import numpy as np
 import psutil
 import torch
-from huggingface_hub import cached_assets_path
 
+from deployments.folders import model_cache
 from deployments.hardware import cpu_count
 from deployments.sleep.mapped_weights import MappedRegion, maps_huge_pages
 from deployments.torch_runtime.weight_memory import WeightMemory
@@ -42,7 +42,7 @@ class FileOffload:
 
     def __init__(self, model: object) -> None:
         self._model = model
-        self._folder = cached_assets_path("fleetserve", "sleep")
+        self._folder = model_cache("sleep")
         self._mapped: list[MappedRegion] = []
         self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
         self._blocks: list[tuple[int, int]] = []  # address and size, in the file's order
