@@ -156,10 +156,11 @@ def test_settings_change_in_place(fleet):
     settings = {"replicas": {"min": 2, "max": 2}, "priority": 3, "latency_target_ms": 60_000}
     settings |= {"max_queue": 7, "deadline_ms": 200_000, "aliases": ["gpt-4o"]}
     settings |= {"sampling": {"temperature": 0}, "max_output_tokens": 5}
-    fleet.args["clients"] = {"team": {"models": ["a"]}}
+    fleet.args["allowed_hosts"] = ["fleet.example"]
     entry = fleet.deploy(a=fleet.model(**settings))["models"]["a"]
     assert (entry["replicas"], entry["priority"], entry["latency_target_ms"]) == (2, 3, 60_000)
     assert all(pids <= fleet.pids()[name] for name, pids in before.items())
+    assert fleet.http.get("/live", headers={"Host": "fleet.example"}).status_code == 200
     replies = [fleet.complete("gpt-4o").json() for _ in range(6)]
     assert len({reply["choices"][0]["text"] for reply in replies}) == 1
     assert replies[0]["usage"]["completion_tokens"] == 5

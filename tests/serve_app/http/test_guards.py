@@ -56,7 +56,7 @@ def fleet():
             "narrow": {"kind": "action", "source": tiny, **narrow},
             "reranker": {"kind": "reranker", "source": str(save_tiny_reranker(folder / "ranker"))},
             "holed": {"kind": "chat", "source": str(holed)},
-            "unsaved": {"kind": "gpt", "source": str(folder / "unsaved")},
+            "unfetched": {"kind": "gpt", "source": str(folder / "unfetched")},
         }
         settings = {"api_keys_file": str(folder / "keys"), "cors_origins": [ORIGIN]}
         settings["clients"] = {
@@ -88,13 +88,13 @@ def wait_until_idle(fleet, model):
 
 def test_models_that_cannot_load_are_named_once_and_the_others_serve(fleet):
     assert fleet.output.count("holed cannot load") == fleet.output.count("lacks 9 weights") == 1
-    assert fleet.output.count("unsaved cannot load") == fleet.output.count("does not exist") == 1
+    assert fleet.output.count("unfetched cannot load") == fleet.output.count("does not exist") == 1
     assert "Traceback" not in fleet.output
     health = fleet.http.get("/health")
     assert (health.status_code, health.json()["status"]) == (503, "degraded")
     assert "lacks 9 weights" in health.json()["models"]["holed"]["error"]
     assert chat(fleet).status_code == 200
-    for model in ("holed", "unsaved"):
+    for model in ("holed", "unfetched"):
         refused = chat(fleet, model=model)
         assert (refused.status_code, refused.headers["Retry-After"]) == (503, "5")
         assert model in refused.json()["error"]["message"]
@@ -147,11 +147,11 @@ def every_request(models):
 @pytest.mark.parametrize("key", [SEARCH_KEY, None])
 def test_no_route_tells_a_client_of_another_or_of_its_models(fleet, key):
     assert fleet.http.post("/query", json={"state": "x"}).json()["action"]
-    others = r"\b(ann|ops|narrow|holed|unsaved)\b" + ("" if key else r"|\b(tiny|ranker)\b")
+    others = r"\b(ann|ops|narrow|holed|unfetched)\b" + ("" if key else r"|\b(tiny|ranker)\b")
     assert {"ops", "narrow"} <= set(re.findall(r"\w+", fleet.http.get("/usage").text))
     statuses = set()
     with httpx.Client(base_url=fleet.url, headers={"X-API-Key": key} if key else {}) as http:
-        for method, path, parts in every_request([None, "reranker", "narrow", "unsaved", "nope"]):
+        for method, path, parts in every_request([None, "reranker", "narrow", "unfetched", "nope"]):
             response = http.request(method, path, timeout=300, **parts)
             statuses.add(response.status_code)
             assert not re.search(others, response.text + str(response.headers)), (path, parts)
@@ -203,16 +203,28 @@ def test_probes_answer_while_the_controller_is_frozen(fleet):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("old", "new", "cause"),
-    [("api_keys_file:", "# api_keys_file:", "API key"), ("search:", "serach:", "is 'search'")],
+    ("old", "new", "exit_code", "said", "limit"),
+    [
+        ("api_keys_file:", "# api_keys_file:", 1, "API key", 1000),
+        ("search:", "serach:", 1, "is 'search'", 1000),
+        ("minute: 1000", "minute: 2000", 0, "Applied", 2000),
+    ],
 )
-def test_apply_reports_an_edit_that_would_lift_a_limit(fleet, tmp_path, old, new, cause):
+def test_apply_changes_a_limit_in_place_and_reports_an_edit_that_would_lift_it(
+    fleet, tmp_path, old, new, exit_code, said, limit
+):
     (config := tmp_path / "config.yaml").write_text(fleet.config.read_text().replace(old, new))
+    document = yaml.safe_load(config.read_text())
+    for broken in ("holed", "unfetched"):
+        del document["applications"][0]["args"]["models"][broken]
+    config.write_text(yaml.safe_dump(document, sort_keys=False))
     command = [sys.executable, "-m", "serve_app", "apply", config, "--port", str(fleet.port)]
+    ingress = fleet.pids("ingress")
     result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 1 and cause in " ".join((result.stdout + result.stderr).split())
+    assert result.returncode == exit_code
+    assert said in " ".join((result.stdout + result.stderr).split())
     usage = fleet.http.get("/usage", headers={"Authorization": f"Bearer {SEARCH_KEY}"}).json()
-    assert usage["limits"]["tokens_per_minute"] == 1000
+    assert (usage["limits"]["tokens_per_minute"], fleet.pids("ingress")) == (limit, ingress)
 
 
 @pytest.mark.slow
