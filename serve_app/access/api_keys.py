@@ -82,7 +82,8 @@ class ApiKeys:
     def check(self, known_clients: Collection[str]) -> None:
         """Raises ConfigError unless these keys are what the config means."""
         if self._source_problems:
-            raise ConfigError("; ".join(self._source_problems))
+            path = f" ({self._path})" if self._file and self._file[1] else ""
+            raise ConfigError("; ".join(self._source_problems) + path)
         if self._clients and not self._are_on:
             raise ConfigError(
                 "args.clients: nobody can be limited without API keys. Set `api_keys_file`, or "

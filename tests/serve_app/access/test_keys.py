@@ -170,7 +170,7 @@ def test_a_key_without_a_name_is_an_admin_only_while_no_key_has_one():
         ({}, "", {}, "is set, and holds no key"),
         ({}, "secret", {}, "line 1 of FLEETSERVE_API_KEYS"),
         ({"api_keys_env": "UNSET"}, None, {}, "UNSET is not set"),
-        ({"api_keys_file": "/absent"}, A, {}, "No such file"),
+        ({"api_keys_file": "/absent"}, A, {}, "No such file.*/absent"),
         ({"api_keys_file": None}, None, {}, "api_keys_file: has no value"),
         ({"clients": {"search": {"models": None}}}, f"search: {A}", {}, "models: has no value"),
         ({"clients": LIMITED, "allow_anonymous": True}, None, {}, "without API keys"),
