@@ -14,6 +14,7 @@ from deployments.errors import LoadError
 from deployments.hardware import cpu_count, return_freed_memory
 from deployments.hub import with_retries
 from deployments.scoring.interfaces import Embedder, Scorer
+from deployments.shares import fit_to_own_gpus
 from deployments.sizing.backend_descriptor import BackendDescriptor, descriptor_of
 from deployments.specs import EmbeddingSpec, ModelSpec, RerankerSpec, Share, TextSpec
 
@@ -51,7 +52,7 @@ def load_model(spec: ModelSpec, shares: Sequence[Share]) -> Loaded[AnyModel]:
             # On a thread that then ends, and its OpenMP team with it. With more teams than cores
             # alive, OpenMP sleeps between any two kernels, and a step has hundreds.
             with ThreadPoolExecutor(1, "load") as thread:
-                share = _fit_to_gpu(share)
+                share = fit_to_own_gpus(spec, share)
                 model = thread.submit(_load, spec, share).result()
             return Loaded(model, share, "; ".join(failures) or None)
         except LoadError as error:
@@ -79,14 +80,10 @@ def _load(spec: ModelSpec, share: Share) -> AnyModel:
     return model
 
 
-def _fit_to_gpu(share: Share) -> Share:
-    from deployments.torch_runtime.cuda_setup import fit_to_gpu  # late: it imports torch
-
-    return fit_to_gpu(share)
-
-
 def _limit_torch(backend: BackendDescriptor, share: Share) -> None:
     import torch
+
+    from deployments.torch_runtime.cuda_setup import disable_cudnn_attention
 
     # Ray sets OMP_NUM_THREADS=1 for a fraction of a CPU, which would idle the other cores.
     torch.set_num_threads(share.threads or cpu_count())
@@ -94,6 +91,7 @@ def _limit_torch(backend: BackendDescriptor, share: Share) -> None:
     if share.device != "cuda" or backend.gpu_owner == "process":
         return
     if torch.cuda.is_available():
+        disable_cudnn_attention()
         if 0 < share.num_gpus < 1:
             # The limit counts torch's tensors only, so the CUDA context comes off the share.
             context = CUDA_CONTEXT_BYTES / torch.cuda.get_device_properties(0).total_memory

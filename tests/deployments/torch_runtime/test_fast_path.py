@@ -16,10 +16,8 @@ from deployments.sleep.suspension import Suspension
 from deployments.specs import Share
 from deployments.torch_runtime import crash_guard, fast_path
 from deployments.torch_runtime.cuda_graphs import GraphRecorder
-from deployments.torch_runtime.cuda_setup import fit_to_gpu
 from deployments.torch_runtime.fast_path import serving_runner, try_fast_path
 from tests.support.byte_tokenizer import ByteTokenizer
-from tests.support.nvidia_smi import H100, T4, install_nvidia_smi
 from tests.support.runner_suite import KV_TOKENS, SLOTS, RunnerSuite, random_tokens
 from tests.support.stand_in_attention import stand_in_attention
 from tests.support.tiny_gpt import VOCAB_SIZE, gpt_reference, gpt_share, tiny_gpt
@@ -232,9 +230,3 @@ def test_what_rules_out_a_trial(monkeypatch, settings, cause):
     assert kernels == "plain"
     assert cause in reason
     assert not torch.backends.cuda.cudnn_sdp_enabled()
-
-
-@pytest.mark.parametrize(("visible", "dtype"), [("0", "float16"), ("1", "bfloat16")])
-def test_bfloat16_becomes_float16_on_a_t4(tmp_path, monkeypatch, visible, dtype):
-    install_nvidia_smi(tmp_path, monkeypatch, [T4, H100], visible)
-    assert fit_to_gpu(Share("native", "cuda", "bfloat16", 8, 1, 8)).dtype == dtype
