@@ -17,6 +17,7 @@ from deployments.errors import FleetError
 from deployments.specs import ModelSpec
 from serve_app import ray_private
 from serve_app.access.api_keys import check_access
+from serve_app.access.hosts import is_loopback
 from serve_app.config import IMPORT_PATH, INGRESS, FleetConfig, parse_args
 from serve_app.deploying import kuberay
 from serve_app.deploying.changes import next_plan
@@ -138,6 +139,8 @@ def _accept(config: FleetConfig, running: RunningFleet) -> FleetTable:
         and plan.models[name].version != old.plan.version
         and plan.models[name].kind == old.plan.kind
     }
+    if not is_loopback(running.host):  # it may be a name, and is then one of the fleet's own
+        config = config.model_copy(update={"allowed_hosts": (*config.allowed_hosts, running.host)})
     return FleetTable(
         config=config,
         plan=plan.model_copy(update={"failed": plan.failed | left_out}),

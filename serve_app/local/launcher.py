@@ -207,8 +207,10 @@ class _Launch:
         return starting if deployments else [INGRESS]
 
     def _answers(self) -> bool:
-        with suppress(httpx.HTTPError):  # no secret is sent, so any certificate will do
-            return httpx.get(f"{self._url}/live", trust_env=False, verify=False).is_success
+        """Whether the ingress, whose probes answer from memory, has seen the start end."""
+        with suppress(httpx.HTTPError, ValueError):  # no secret is sent, so any certificate will do
+            health = httpx.get(f"{self._url}/health", trust_env=False, verify=False).json()
+            return health.get("status") in ("healthy", "degraded")
         return False
 
     def _fail(self, name: str, cause: str) -> None:

@@ -128,7 +128,7 @@ class Fleet:
             return await self.health()
         if self._health_age_s > _STATUS_MAX_AGE_S or self._health.table is not self.table:
             reading = self._start_reading()
-            if self._is_unsettled(self._health):  # whoever waits for a start asks as it ends
+            if self._max_health_age_s() < _QUIET_MAX_AGE_S:  # it is known to be changing
                 await asyncio.wait([reading], timeout=_PROBE_WAIT_S)
         return self._health
 
@@ -207,6 +207,9 @@ class Fleet:
 
     async def _read_health(self) -> None:
         health = await asyncio.to_thread(read_health, self._context.app_name, self.table)
+        if self._health is None or self._is_unsettled(self._health):
+            with suppress(Unavailable, TimeoutError):  # a model that is ready has its facts too
+                await asyncio.wait_for(self._post_counts(), _POST_PERIOD_S)
         self._health, self._read_s = health, time.monotonic()
         if health.table is self.table:
             self._warming -= {name for name, state in health.models.items() if state.can_serve}

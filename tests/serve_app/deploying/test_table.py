@@ -168,3 +168,11 @@ def test_a_private_name_that_is_gone_means_a_full_restart_and_a_warning(model, m
         version = DeploymentConfig.from_proto_bytes(sent["deployment_config_proto_bytes"]).version
         assert (version == "all") == bool(broken)
     assert bool(built.deployments[-1].user_config["warning"]) == bool(broken)
+
+
+def test_a_deploy_beyond_loopback_needs_keys_or_consent(model):
+    args, running = {"models": {"a": model("135m")}}, RunningFleet({}, host="fleet.example")
+    with pytest.raises(ConfigError, match="allow_anonymous"):
+        next_table(args, running)
+    table = next_table(args | {"allow_anonymous": True}, running)
+    assert table.config.allowed_hosts == ("fleet.example",)
