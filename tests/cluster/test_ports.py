@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,6 +48,16 @@ def wait_until_it_acts(ray):
             return response.is_success and response.json()["action"]
 
     wait_for(acts, PATIENCE_S)
+    wait_for(lambda: ray.applications()["fleet"]["status"] == "RUNNING", PATIENCE_S)
+    time.sleep(2)  # for HAProxy's last reload, so that the sockets stand still while they are read
+
+
+def _names_of_children():
+    names = set()
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # a grammar's trial or a replaced HAProxy ends soon
+            names.add(child.name())
+    return names
 
 
 @in_own_network
@@ -65,7 +76,7 @@ def test_the_root_config_opens_nothing_beyond_loopback_and_is_refused_with_https
         command = [serve, "deploy", tmp_path / "config.yaml", "--address", ray.dashboard_url]
         subprocess.run(command, env=ray.env, check=True)
         wait_until_it_acts(ray)
-        assert "haproxy" in {each.name() for each in psutil.Process().children(recursive=True)}
+        assert "haproxy" in _names_of_children()
         assert assert_only_keys_open_ports(ray.folder) == set()
 
 

@@ -34,8 +34,10 @@ def in_own_network(test):
             [*_UNSHARE, sys.executable, "-m", "pytest", "-q", "--tb=short", name],
             cwd=Path(__file__).parents[2],
             env=os.environ | {_INSIDE_VARIABLE: "1", "HF_HUB_OFFLINE": "1"},
+            capture_output=True,
+            text=True,
         )
-        assert inner.returncode == 0
+        assert inner.returncode == 0, inner.stdout + inner.stderr
 
     return run
 
