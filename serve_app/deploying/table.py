@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import ray
 from pydantic import BaseModel, ConfigDict, ValidationError
 from ray.serve.exceptions import RayServeException
 
@@ -27,8 +26,6 @@ from serve_app.planning.plan import ModelPlan, Plan
 from serve_app.ray_private import DeploymentState
 
 logger = logging.getLogger("ray.serve")
-
-_LOOPBACK = "127.0.0.1"
 
 
 class ModelVersion(BaseModel):
@@ -65,14 +62,14 @@ class RunningFleet:
     runtime_env: Mapping[str, Any]
     table: FleetTable | None = None
     states: Mapping[str, DeploymentState] | None = None
-    host: str = _LOOPBACK  # that Serve listens on; this is its default under `serve run`
+    host: str = "127.0.0.1"  # that Serve listens on; this is its default under `serve run`
 
 
 def find_running(args: Mapping[str, Any]) -> RunningFleet:
     """A builder is not told its application's name, so that is found by its `args`."""
     try:
         configs = ray_private.application_configs()
-        host = (ray_private.http_options().host or "") if ray.is_initialized() else _LOOPBACK
+        host = ray_private.http_options().host or ""
     except RayServeException:  # no controller yet, as under `serve run`
         return RunningFleet({})
     ours = [
