@@ -7,7 +7,8 @@ SMALL = {"max_tokens": 2, "max_completion_tokens": 2, "max_length": 2, "n": 2}
 SMALL["max_output_tokens"] = 2
 MODEL_FOR = {"Chat": "chat", "Native GPT": "gpt", "Action": "action", "Fleet": "gpt"}
 GENERATING = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
-EXAMPLES_PER_ROUTE = 25
+EXAMPLES_PER_ROUND = 20
+MOST_ROUNDS = 20
 
 
 @pytest.fixture(scope="module")
@@ -15,15 +16,19 @@ def document(fleet):
     return fleet.http.get("/openapi.json").json()
 
 
+def examples(document, path):
+    if "post" not in document["paths"][path] or "{" in path:
+        return []
+    body = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    return document["components"]["schemas"][body["$ref"].rpartition("/")[2]].get("examples", [])
+
+
 def test_the_documents_examples_work(fleet, document):
     tried = []
-    for path, operations in document["paths"].items():
-        if "post" in operations and "{" not in path:
-            body = operations["post"]["requestBody"]["content"]["application/json"]["schema"]
-            schema = document["components"]["schemas"][body["$ref"].rpartition("/")[2]]
-            for example in schema.get("examples", ()):
-                assert fleet.http.post(path, json=example | SMALL).status_code == 200, path
-                tried.append(path)
+    for path in document["paths"]:
+        for example in examples(document, path):
+            assert fleet.http.post(path, json=example | SMALL).status_code == 200, path
+            tried.append(path)
     assert {"/chat", "/generate", "/query", "/rerank", *GENERATING, "/v1/embeddings"} <= set(tried)
     assert "openapi.json" in fleet.http.get("/docs").text
 
@@ -47,14 +52,14 @@ def shorten(body):
 @pytest.mark.slow
 def test_schemathesis_finds_no_500(fleet, document):
     import schemathesis
-    from hypothesis import HealthCheck, Phase, given, settings, strategies
+    from hypothesis import HealthCheck, Phase, given, seed, settings, strategies
 
     outcomes = set()
 
-    def fuzz(operation):
+    def fuzz(operation, round_seed):
+        @seed(round_seed)
         @settings(
-            max_examples=EXAMPLES_PER_ROUTE,
-            derandomize=True,
+            max_examples=EXAMPLES_PER_ROUND,
             database=None,
             deadline=None,
             phases=[Phase.generate],
@@ -63,9 +68,11 @@ def test_schemathesis_finds_no_500(fleet, document):
         @given(
             strategies.one_of(map(operation.as_strategy, schemathesis.GenerationMode)),
             strategies.sampled_from([True, True, True, False]),
+            strategies.sampled_from([{}, *examples(document, operation.path)]),
         )
-        def send(case, reach_a_model):
+        def send(case, reach_a_model, example):
             if isinstance(case.body, dict):
+                case.body |= example  # random options reach a model only beside a valid prompt
                 shorten(case.body)
                 if reach_a_model:  # a random name or deadline ends a request at the door
                     case.body.pop("deadline_ms", None)
@@ -82,6 +89,12 @@ def test_schemathesis_finds_no_500(fleet, document):
         send()
 
     for result in schemathesis.openapi.from_dict(document).get_all_operations():
-        fuzz(result.ok())
-    for path in (*GENERATING, "/v1/completions", "/v1/embeddings"):
-        assert {(path, 200), (path, 400)} <= outcomes
+        operation = result.ok()
+        is_central = operation.path in (*GENERATING, "/v1/completions", "/v1/embeddings")
+        wanted = {(operation.path, 200), (operation.path, 400)} if is_central else set()
+        # A seed does not fix the cases: Hypothesis also draws constants from the imported code.
+        for round_seed in range(MOST_ROUNDS):
+            fuzz(operation, round_seed)
+            if wanted <= outcomes:
+                break
+        assert wanted <= outcomes
