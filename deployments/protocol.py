@@ -251,7 +251,7 @@ class ReplicaReport:
     model: str
     worker: str
     activity: Activity
-    facts: ModelInfo
+    info: ModelInfo
     memory_percent: float  # of its node
 
 

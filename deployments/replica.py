@@ -244,7 +244,7 @@ class TextReplica(Replica[Text, LoadedModel, TextInfo]):
     async def start(self, model: LoadedModel, spec: Text) -> Engine:
         self.model = TextModel(model, spec, self.share, self.worker)
         self.info = replace(
-            model.facts,
+            model.info,
             vocab_size=model.vocab_size,
             test_generation=await self.model.warm_up(),
             reply_format=self.model.reply_format,

@@ -2,7 +2,6 @@
 
 `wanted_share` is what a model takes when memory is no object. `fit_share` and `with_kv_tokens`
 trade its KV budget, and a context that the user left open, against the memory that there is.
-The model's shape is passed as `anatomy`, a name that is public.
 """
 
 import logging
@@ -11,12 +10,11 @@ from bisect import bisect_right
 from dataclasses import replace
 
 from deployments import hardware
-from deployments.budgets import USABLE_MEMORY as USABLE_MEMORY
+from deployments.budgets import USABLE_MEMORY
 from deployments.errors import FleetError, LoadError
 from deployments.model_info import ModelInfo
 from deployments.sizing.backend_descriptor import Runtimes, descriptor_of, installed_runtimes
 from deployments.sizing.compatibility import candidates, refusal, reranker_family
-from deployments.sizing.gguf_types import gguf_type as gguf_type
 from deployments.sizing.gpu_fit import graph_obstacle, half_precision, without_bfloat16
 from deployments.sizing.memory_estimate import estimate
 from deployments.sizing.model_shape import ModelShape, read_shape
@@ -39,7 +37,7 @@ class PlanError(FleetError):
 
 def choose_backend(
     spec: ModelSpec,
-    anatomy: ModelShape,
+    shape: ModelShape,
     device: Device,
     runtimes: Runtimes,
     gpu_memory_bytes: int = 0,
@@ -48,7 +46,7 @@ def choose_backend(
 
     `gpu_memory_bytes` is that of the largest GPU, or 0 if it is not known.
     """
-    return explain_backend(spec, anatomy, device, runtimes, gpu_memory_bytes)[0]
+    return explain_backend(spec, shape, device, runtimes, gpu_memory_bytes)[0]
 
 
 def explain_backend(
@@ -99,15 +97,13 @@ def _runs_badly(
     return "its experts have no fused kernel" if shape.expert_parameters else None
 
 
-def choose_device(
-    spec: ModelSpec, anatomy: ModelShape, has_gpu: bool, runtimes: Runtimes
-) -> Device:
+def choose_device(spec: ModelSpec, shape: ModelShape, has_gpu: bool, runtimes: Runtimes) -> Device:
     """For `auto`, a GPU if there is one and the model's runtime was built for it."""
     if spec.device != "auto":
         return spec.device
     if not has_gpu or spec.gpu_fraction == 0:
         return "cpu"
-    backend = choose_backend(spec, anatomy, "cuda", runtimes)
+    backend = choose_backend(spec, shape, "cuda", runtimes)
     # A runtime that is missing altogether should fail with that reason, or hand over to `fallback`.
     is_cpu_build = backend in runtimes.on_cpu - runtimes.on_gpu
     return "cpu" if is_cpu_build and not spec.gpu_fraction else "cuda"
@@ -115,7 +111,7 @@ def choose_device(
 
 def wanted_share(
     spec: ModelSpec,
-    anatomy: ModelShape,
+    shape: ModelShape,
     backend: Backend,
     device: Device,
     gpu_capability: tuple[int, int] | None = None,
@@ -124,7 +120,7 @@ def wanted_share(
 
     `gpu_capability` is the compute capability of the oldest GPU that the model may get.
     """
-    if reason := refusal(spec, anatomy, backend, device):
+    if reason := refusal(spec, shape, backend, device):
         raise PlanError(reason)
     concurrency = spec.max_concurrency or _CONCURRENCY[device]
     descriptor = descriptor_of(backend)
@@ -136,43 +132,43 @@ def wanted_share(
     gpus = spec.gpu_fraction or 0
     if gpus > 1 and gpus % 1:
         raise PlanError(f"gpu_fraction is {gpus:g}, but above 1 it must be a whole number")
-    if gpus > 1 and device == "cuda" and not descriptor.spans_gpus(spec, anatomy, int(gpus)):
+    if gpus > 1 and device == "cuda" and not descriptor.spans_gpus(spec, shape, int(gpus)):
         raise PlanError(
             f"{backend} cannot spread this model over {gpus:g} GPUs. vllm can, if they divide "
-            f"its {anatomy.heads} attention heads"
+            f"its {shape.heads} attention heads"
         )
-    context = _context(spec, anatomy)
+    context = _context(spec, shape)
     usual_tokens = min(context, _KV_TOKENS_PER_REQUEST[device]) * concurrency
-    dtype = _dtype(spec, anatomy, backend, device)
+    dtype = _dtype(spec, shape, backend, device)
     is_old_gpu = device == "cuda" and gpu_capability and gpu_capability < _BFLOAT16_CAPABILITY
     if dtype == "bfloat16" and is_old_gpu:
-        dtype = without_bfloat16(anatomy)
+        dtype = without_bfloat16(shape)
     share = Share(
         backend=backend,
         device=device,
         dtype=dtype,
         max_context=context,
         max_concurrency=concurrency,
-        kv_tokens=max(context, usual_tokens) if descriptor.keeps_kv(spec, anatomy) else 0,
+        kv_tokens=max(context, usual_tokens) if descriptor.keeps_kv(spec, shape) else 0,
         num_gpus=gpus,
         kernels=spec.kernels,
     )
-    return with_kv_tokens(spec, anatomy, share, share.kv_tokens)
+    return with_kv_tokens(spec, shape, share, share.kv_tokens)
 
 
-def with_kv_tokens(spec: ModelSpec, anatomy: ModelShape, share: Share, tokens: int) -> Share:
+def with_kv_tokens(spec: ModelSpec, shape: ModelShape, share: Share, tokens: int) -> Share:
     """The share with the nearest KV budget that makes sense, and its memory estimated anew."""
     if share.kv_tokens:
-        context = _context(spec, anatomy)
+        context = _context(spec, shape)
         least = spec.max_context or min(context, LEAST_CONTEXT)
         tokens = min(max(tokens, least), context * share.max_concurrency)
         share = replace(share, kv_tokens=tokens, max_context=min(context, tokens))
-    footprint = estimate(spec, anatomy, share)
+    footprint = estimate(spec, shape, share)
     return replace(share, kv_bytes=footprint.kv_bytes, memory_bytes=footprint.total_bytes)
 
 
 def fit_share(
-    spec: ModelSpec, anatomy: ModelShape, share: Share, budget_bytes: float, grow: bool = False
+    spec: ModelSpec, shape: ModelShape, share: Share, budget_bytes: float, grow: bool = False
 ) -> Share:
     """The largest KV budget within `budget_bytes`; the smallest, if even that does not fit.
 
@@ -180,12 +176,12 @@ def fit_share(
     """
     if spec.memory:
         budget_bytes, grow = spec.memory, False
-    most = _context(spec, anatomy) * share.max_concurrency if grow else share.kv_tokens
+    most = _context(spec, shape) * share.max_concurrency if grow else share.kv_tokens
     steps = [*range(0, most, 256), most]  # llama.cpp and vLLM allocate in blocks that divide this
     fitting = bisect_right(
-        steps, budget_bytes, key=lambda n: with_kv_tokens(spec, anatomy, share, n).memory_bytes
+        steps, budget_bytes, key=lambda n: with_kv_tokens(spec, shape, share, n).memory_bytes
     )
-    share = with_kv_tokens(spec, anatomy, share, steps[max(fitting - 1, 0)])
+    share = with_kv_tokens(spec, shape, share, steps[max(fitting - 1, 0)])
     return replace(share, memory_bytes=int(spec.memory or share.memory_bytes))
 
 
@@ -194,21 +190,21 @@ def standalone_share(spec: ModelSpec, device: Device | None = None) -> Share:
 
     Raises LoadError or PlanError.
     """
-    anatomy = read_shape(spec)
+    shape = read_shape(spec)
     runtimes = installed_runtimes()
     gpus = hardware.gpu_memory_bytes()
-    device = device or choose_device(spec, anatomy, bool(gpus), runtimes)
-    backend = choose_backend(spec, anatomy, device, runtimes, min(gpus, default=0))
+    device = device or choose_device(spec, shape, bool(gpus), runtimes)
+    backend = choose_backend(spec, shape, device, runtimes, min(gpus, default=0))
     capabilities = [gpu.compute_capability for gpu in hardware.gpus()] if device == "cuda" else []
     oldest = min(filter(None, capabilities), default=None)
-    share = wanted_share(spec, anatomy, backend, device, oldest)
+    share = wanted_share(spec, shape, backend, device, oldest)
     share = replace(share, threads=max(1, int(spec.cpus)) if spec.cpus else None)
     if device == "cpu":
-        return fit_share(spec, anatomy, share, hardware.ram_bytes() * USABLE_MEMORY)
+        return fit_share(spec, shape, share, hardware.ram_bytes() * USABLE_MEMORY)
     if not gpus:
         raise PlanError("device is cuda, but this machine has no NVIDIA GPU. Set `device: cpu`")
     share = replace(share, num_gpus=share.num_gpus or 1)
-    return fit_share(spec, anatomy, share, min(gpus) * share.num_gpus * USABLE_MEMORY)
+    return fit_share(spec, shape, share, min(gpus) * share.num_gpus * USABLE_MEMORY)
 
 
 def fit_to_own_gpus(spec: ModelSpec, share: Share) -> Share:
@@ -231,10 +227,10 @@ def fit_to_own_gpus(spec: ModelSpec, share: Share) -> Share:
     return share
 
 
-def expected_info(spec: ModelSpec, anatomy: ModelShape, share: Share) -> ModelInfo:
+def expected_info(spec: ModelSpec, shape: ModelShape, share: Share) -> ModelInfo:
     """Whether the model will batch, and on which kernels, if its trials at load pass."""
     descriptor = descriptor_of(share.backend)
-    obstacle = descriptor.batching_obstacle(spec, anatomy, share.max_context)
+    obstacle = descriptor.batching_obstacle(spec, shape, share.max_context)
     info = ModelInfo(batches=obstacle is None, batches_reason=obstacle)
     if not isinstance(descriptor, TorchBackend):
         return info  # another runtime, with kernels of its own
@@ -247,45 +243,45 @@ def expected_info(spec: ModelSpec, anatomy: ModelShape, share: Share) -> ModelIn
         reason = "the GPU kernels are for text generation"
     else:
         reason = "the model is spread over several GPUs" if share.num_gpus > 1 else obstacle
-    if not reason and share.device == "cuda" and (obstacle := graph_obstacle(anatomy)):
+    if not reason and share.device == "cuda" and (obstacle := graph_obstacle(shape)):
         return replace(info, kernels="triton", kernels_reason=f"no CUDA graphs: {obstacle}")
     own = "cpu" if share.device == "cpu" else "triton"
     return replace(info, kernels="plain" if reason else own, kernels_reason=reason)
 
 
-def share_notes(spec: ModelSpec, anatomy: ModelShape, share: Share) -> list[str]:
+def share_notes(spec: ModelSpec, shape: ModelShape, share: Share) -> list[str]:
     """Where the model will not run as its config or its files suggest."""
     notes = []
-    if share.dtype != (wanted := _dtype(spec, anatomy, share.backend, share.device)):
+    if share.dtype != (wanted := _dtype(spec, shape, share.backend, share.device)):
         notes.append(f"it runs in {share.dtype}, because a GPU here is too old for {wanted}")
-    elif spec.dtype == "auto" and anatomy.dtype == "float32" != share.dtype:
+    elif spec.dtype == "auto" and shape.dtype == "float32" != share.dtype:
         notes.append(f"its float32 weights run in {share.dtype}, which is faster on a GPU")
     descriptor = descriptor_of(share.backend)
-    if missing := descriptor.missing_packages(anatomy):
+    if missing := descriptor.missing_packages(shape):
         notes.append(f"it loads only with {' and '.join(missing)}, which this machine lacks")
-    if descriptor.expands(anatomy):
-        notes.append(f"{share.backend} expands its {anatomy.quant_method} weights to {share.dtype}")
-    if anatomy.is_multimodal:
+    if descriptor.expands(shape):
+        notes.append(f"{share.backend} expands its {shape.quant_method} weights to {share.dtype}")
+    if shape.is_multimodal:
         notes.append("it is served as text only, without its vision and audio towers")
     return notes
 
 
-def _context(spec: ModelSpec, anatomy: ModelShape) -> int:
-    limit = anatomy.context_limit
+def _context(spec: ModelSpec, shape: ModelShape) -> int:
+    limit = shape.context_limit
     if spec.max_context and spec.max_context > limit:
         raise PlanError(f"max_context is {spec.max_context}, above the model's limit of {limit}")
-    needed = anatomy.sentence_limit if spec.task == "embed" else spec.context_needed()
+    needed = shape.sentence_limit if spec.task == "embed" else spec.context_needed()
     return spec.max_context or min(limit, needed or limit)
 
 
-def _dtype(spec: ModelSpec, anatomy: ModelShape, backend: Backend, device: Device) -> Dtype:
+def _dtype(spec: ModelSpec, shape: ModelShape, backend: Backend, device: Device) -> Dtype:
     if spec.dtype != "auto":
         return spec.dtype
     if fixed := descriptor_of(backend).auto_dtype:
         return fixed
     if device == "cpu":
         return "float32"
-    if anatomy.dtype == "float16" and reranker_family(spec, anatomy) == "kalm":
+    if shape.dtype == "float16" and reranker_family(spec, shape) == "kalm":
         return "bfloat16"
-    is_float32 = anatomy.dtype == "float32" and anatomy.format != "gguf"  # whose norms always are
-    return half_precision(anatomy) if is_float32 else anatomy.dtype
+    is_float32 = shape.dtype == "float32" and shape.format != "gguf"  # whose norms always are
+    return half_precision(shape) if is_float32 else shape.dtype

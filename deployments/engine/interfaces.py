@@ -141,4 +141,4 @@ class LoadedModel:
     engine: Engine
     tokenizer: Tokenizer
     vocab_size: int
-    facts: TextInfo = field(default_factory=TextInfo)
+    info: TextInfo = field(default_factory=TextInfo)

@@ -13,7 +13,7 @@ from dataclasses import replace
 import typer
 
 from deployments.action_table import ActionTable
-from deployments.backends import llama
+from deployments.backends.llama import generate as llama
 from deployments.protocol import Constraint, GameState, GenerateRequest
 from deployments.shares import standalone_share
 from deployments.specs import ActionSpec

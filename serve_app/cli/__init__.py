@@ -221,7 +221,7 @@ def convert(
     revision: Annotated[str | None, typer.Option(help="A hub branch, tag or commit.")] = None,
 ) -> None:
     """Convert a Llama or Qwen2 family model to GGUF."""
-    from deployments.backends import gguf_convert
+    from deployments.backends.llama import convert as gguf_convert
     from deployments.sources import Source
     from deployments.specs import BaseSpec
 

@@ -7,8 +7,9 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from deployments import hardware
+from deployments.budgets import USABLE_MEMORY
 from deployments.settings import Bytes, Settings
-from deployments.shares import USABLE_MEMORY, PlanError
+from deployments.shares import PlanError
 from deployments.sizing.backend_descriptor import Runtimes, installed_runtimes
 
 NODE_ID_LABEL = "ray.io/node-id"

@@ -10,7 +10,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from deployments.shares import USABLE_MEMORY, PlanError, expected_info, share_notes
+from deployments.budgets import USABLE_MEMORY
+from deployments.shares import PlanError, expected_info, share_notes
 from deployments.specs import ModelSpec
 from serve_app.planning.booking import OWN_CORES, Booking, book, kv_cap_for_ram
 from serve_app.planning.gpu_packing import GpuShortage, Pool, label_selector, pack

@@ -166,7 +166,7 @@ class StatsActor:
 
     async def post_report(self, report: ReplicaReport) -> None:
         self._reports[report.worker] = time.monotonic(), report
-        self._infos[report.model] = report.facts
+        self._infos[report.model] = report.info
 
     async def record_scaling(self, deployment: str, replicas: int, reason: str) -> None:
         self._scalings[deployment] = Scaling(deployment, replicas, reason, time.time())
@@ -203,9 +203,7 @@ class StatsActor:
         return ModelView(
             **vars(self._status(model)),
             totals=self._totals[model],
-            cache_size=sum(
-                r.facts.cache_size or 0 for r in reports if isinstance(r.facts, TextInfo)
-            ),
+            cache_size=sum(r.info.cache_size or 0 for r in reports if isinstance(r.info, TextInfo)),
             memory_percent=max((report.memory_percent for report in reports), default=0),
             requests_per_s=rates["requests"] / _RATE_WINDOW_S,
             tokens_per_s=rates["generated_tokens"] / _RATE_WINDOW_S,

@@ -69,7 +69,7 @@ async def test_concurrent_replies_equal_generate(tmp_path, kernels, running):
     opening = random_tokens(0, 40)  # shared, and repeated so that there are drafts
     prompts = [opening * (1 + i % 3) + random_tokens(i, 1 + 5 * i) for i in range(12)]
     with loaded(tmp_path, dtype="float32", kernels=kernels, max_concurrency=8) as (model, _):
-        assert model.facts.kernels == running or not ON_GPU, model.facts.kernels_reason
+        assert model.info.kernels == running or not ON_GPU, model.info.kernels_reason
         replies = await run_all(model, [Job(prompt, 16, GREEDY) for prompt in prompts])
     assert replies == [plain_greedy(reference, prompt, 16) for prompt in prompts]
 

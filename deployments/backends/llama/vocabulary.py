@@ -34,7 +34,7 @@ Rules = dict[str, Any]  # the content of tokenizer.json
 
 
 def add_vocabulary(writer: GGUFWriter, folder: Path, config: Any) -> None:
-    from transformers import AutoTokenizer  # late, as in gguf_convert
+    from transformers import AutoTokenizer  # late: it is slow to import
 
     if not any((folder / f).is_file() for f in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise ValueError("it has no tokenizer.json, tokenizer.model or vocab.json")

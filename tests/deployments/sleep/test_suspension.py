@@ -39,11 +39,11 @@ async def test_a_chat_model_gives_back_its_weights_and_replies_as_before(is_mapp
     for _ in range(2):
         awake_bytes = resident_bytes()
         suspension.sleep()
-        assert awake_bytes - resident_bytes() > 2 * loaded.model.facts.parameters
+        assert awake_bytes - resident_bytes() > 2 * loaded.model.info.parameters
         suspension.wake()
         after = await model.complete(request)
         assert (after.logprobs, after.cached_tokens) == (before.logprobs, 0)
-        assert (mapped_bytes() - earlier_bytes > loaded.model.facts.parameters) == is_mapped
+        assert (mapped_bytes() - earlier_bytes > loaded.model.info.parameters) == is_mapped
     model.engine.close()
 
 

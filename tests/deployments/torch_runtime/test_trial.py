@@ -32,5 +32,5 @@ def test_smollm2_in_bfloat16_batches_on_the_fused_layers():
     """One row of its trial differs by half between torch's bfloat16 and float32."""
     loaded = generate.load(ChatSpec(source=SMOL), replace(cpu_share(), dtype="bfloat16"))
     loaded.engine.close()
-    info = loaded.facts
+    info = loaded.info
     assert (info.batches, info.kernels, info.kernels_reason) == (True, "cpu", None)

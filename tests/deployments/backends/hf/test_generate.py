@@ -142,5 +142,5 @@ async def test_conversations_on_a_hybrid_reuse_their_states(tmp_path, name):
 
     with closing(loaded.engine):
         second_turns = await asyncio.gather(*map(converse, range(3)))
-    assert loaded.facts.batches
+    assert loaded.info.batches
     assert all(delta.cached_tokens >= 50 for delta in second_turns)

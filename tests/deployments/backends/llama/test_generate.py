@@ -11,7 +11,7 @@ import torch
 from tokenizers import Tokenizer
 
 from deployments.action_table import ActionTable
-from deployments.backends import llama
+from deployments.backends.llama import generate as llama
 from deployments.backends.llama.convert import convert
 from deployments.engine.interfaces import Chunk, Job
 from deployments.errors import LoadError
@@ -118,7 +118,7 @@ def test_a_file_loads_quietly_and_shows_only_its_name(tmp_path, capfd):
     path = write_random(tmp_path / "tiny.gguf", "lfm2")
     loaded = llama.load(ChatSpec(source=str(path)), SHARE)
     loaded.engine.close()
-    assert loaded.facts["model_path"] == "tiny.gguf"
+    assert loaded.info["model_path"] == "tiny.gguf"
     assert capfd.readouterr() == ("", "")
 
 
@@ -178,7 +178,7 @@ async def test_smollm2_as_an_action_model():
     ids = loaded.tokenizer.encode(prompt)
     assert ids == Tokenizer.from_file(str(fetch(SMOL) / "tokenizer.json")).encode(prompt).ids
     assert loaded.tokenizer.chat_template == hub_tokenizer(SMOL).chat_template
-    assert loaded.facts["model_path"] == SMOL
+    assert loaded.info["model_path"] == SMOL
     job = Job(ids, table.max_tokens, eos_ids=loaded.tokenizer.eos_ids, grammar=table.grammar)
     with closing(loaded.engine) as engine:
         jobs = [replace(job, sampling=Sampling(seed=seed)) for seed in range(4)]

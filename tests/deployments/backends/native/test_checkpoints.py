@@ -111,14 +111,14 @@ def check_against_naive(source, state, ids):
     spec = GptSpec(source=str(source))
     share = standalone_share(spec, "cpu")
     assert (share.backend, share.max_context) == ("native", CONTEXT)
-    runner, tokenizer, facts = native.load_parts(spec, share)
+    runner, tokenizer, info = native.load_parts(spec, share)
     assert tokenizer.encode(PROMPT, add_bos=True) == ids
     prefill = runner.forward([Chunk(0, 0, ids[:-1], len(ids) - 1)])
     decode = runner.forward([Chunk(0, len(ids) - 1, ids[-1:], 1)])
     expected = naive_logits(state, ids)
     torch.testing.assert_close(torch.cat([prefill, decode]), expected, atol=1e-4, rtol=0)
     how = {"batches": True, "kernels": "cpu"}
-    assert facts == SIZES | how | {"parameters": read_shape(spec).parameters}
+    assert info == SIZES | how | {"parameters": read_shape(spec).parameters}
     return tokenizer
 
 
@@ -166,13 +166,13 @@ def test_the_head_alone_stands_for_a_tied_pair(tmp_path):
 def test_quantisation_is_applied(tmp_path, quantization, most_error):
     state, ids = random_state(), list(range(5, 25))
     save_openllm(tmp_path, state)
-    runner, _, facts = native.load_parts(
+    runner, _, info = native.load_parts(
         GptSpec(source=str(tmp_path), quantization=quantization), SHARE
     )
     expected = naive_logits(state, ids)
     error = (runner.forward([Chunk(0, 0, ids, len(ids))]) - expected).norm() / expected.norm()
     assert most_error / 10 < error < most_error
-    assert facts["parameters"] == read_shape(GptSpec(source=str(tmp_path))).parameters
+    assert info["parameters"] == read_shape(GptSpec(source=str(tmp_path))).parameters
 
 
 def refusal(folder):

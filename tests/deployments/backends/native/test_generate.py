@@ -90,7 +90,7 @@ async def test_real_gpt2_is_greedy_like_transformers_alone_and_in_a_batch():
     prompts = [story[index % 5 :][: 1 + 2 * index] for index in range(16)]
     expected = [plain_greedy(plain, prompt, 6) for prompt in prompts]
     loaded = native.load(GptSpec(source=GPT2), cpu_share("native"))
-    assert loaded.facts == {
+    assert loaded.info == {
         "n_layer": 12,
         "n_head": 12,
         "n_embd": 768,
