@@ -30,9 +30,9 @@ from benchmarks.simulated_cluster import (
 )
 from benchmarks.simulated_sleep import SLEEP_AFTER_S, SleepingReplicas
 from benchmarks.traces import WARM_UP_STEPS
-from deployments.shares import PlanError
+from deployments.protocol.specs import ChatSpec
 from deployments.sizing.model_shape import from_config
-from deployments.specs import ChatSpec
+from deployments.sizing.shares import PlanError
 from serve_app.autoscaling.arbitration import decide
 from serve_app.autoscaling.demand import DemandHistory, LoadSample, ScalingLimits, Timing
 from serve_app.planning.model_needs import SizedModel, size_model

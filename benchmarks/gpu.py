@@ -27,20 +27,20 @@ from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from deployments.backends.hf.shared_attention import forward_batch, use_shared_attention
-from deployments.budgets import MIB
+from deployments.backends.loading import load_model
 from deployments.engine.interfaces import Engine, Job
 from deployments.engine.loop import BatchingEngine
-from deployments.hardware import installed_version
-from deployments.loading import load_model
-from deployments.protocol import Sampling
-from deployments.shares import standalone_share
+from deployments.executors.cuda_setup import disable_cudnn_attention
+from deployments.executors.fast_path import serving_runner
+from deployments.executors.quantization import quantize
+from deployments.protocol.budgets import MIB
+from deployments.protocol.messages import Sampling
+from deployments.protocol.specs import Backend, ChatSpec, Share
 from deployments.sizing.backend_descriptor import installed_runtimes
+from deployments.sizing.hardware import installed_version
+from deployments.sizing.shares import standalone_share
 from deployments.sleep.suspension import suspension_of
-from deployments.specs import Backend, ChatSpec, Share
 from deployments.tokenization.hf import HfTokenizer
-from deployments.torch_runtime.cuda_setup import disable_cudnn_attention
-from deployments.torch_runtime.fast_path import serving_runner
-from deployments.torch_runtime.quantization import quantize
 
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _QWEN3 = {"vocab_size": 151936, "num_key_value_heads": 8, "head_dim": 128}

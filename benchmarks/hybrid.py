@@ -13,8 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from deployments.backends.hf.generate import choose_runner
 from deployments.backends.hf.unbatched_runner import UnbatchedRunner
 from deployments.engine.interfaces import Chunk, Runner
-from deployments.hardware import cpu_count
-from deployments.specs import Share
+from deployments.protocol.specs import Share
+from deployments.sizing.hardware import cpu_count
 
 ATTENTION_LAYERS = (2, 5, 8, 10, 12, 14)
 PROMPT_TOKENS = 16

@@ -17,12 +17,12 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from deployments.budgets import MIB
+from deployments.backends.loading import load_model
 from deployments.engine.interfaces import Job
-from deployments.loading import load_model
+from deployments.protocol.budgets import MIB
+from deployments.protocol.specs import ModelSpec, Share
 from deployments.sizing.memory_estimate import estimate
 from deployments.sizing.model_shape import read_shape
-from deployments.specs import ModelSpec, Share
 from serve_app.config import fleet_application, parse_args, read_document
 from serve_app.planning.nodes import local_cluster
 from serve_app.planning.planner import make_plan

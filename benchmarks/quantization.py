@@ -21,13 +21,13 @@ from typing import Any
 
 import psutil
 
+from deployments.backends.loading import load_model
 from deployments.engine.interfaces import Engine, Job
-from deployments.loading import load_model
-from deployments.protocol import Delta, Sampling, merge
-from deployments.shares import standalone_share
+from deployments.files.sources import Source
+from deployments.protocol.messages import Delta, Sampling, merge
+from deployments.protocol.specs import ChatSpec
 from deployments.sizing.backend_descriptor import descriptor_of
-from deployments.sources import Source
-from deployments.specs import ChatSpec
+from deployments.sizing.shares import standalone_share
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS = [

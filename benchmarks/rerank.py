@@ -17,12 +17,12 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from deployments.loading import load_model
-from deployments.protocol import ScoreRequest
+from deployments.backends.loading import load_model
+from deployments.files.sources import Source
+from deployments.protocol.messages import ScoreRequest
+from deployments.protocol.specs import RerankerSpec
 from deployments.scoring.interfaces import Scorer
-from deployments.shares import standalone_share
-from deployments.sources import Source
-from deployments.specs import RerankerSpec
+from deployments.sizing.shares import standalone_share
 
 Pair = tuple[str, str]
 

@@ -18,14 +18,14 @@ from typing import Any
 from transformers import AutoModel, AutoModelForCausalLM
 
 from benchmarks.memory_estimate import peak_bytes
-from deployments.budgets import MIB
+from deployments.backends.loading import load_model
 from deployments.engine.interfaces import Job
-from deployments.hardware import return_freed_memory
-from deployments.loading import load_model
-from deployments.protocol import EmbedRequest
-from deployments.shares import standalone_share
+from deployments.protocol.budgets import MIB
+from deployments.protocol.messages import EmbedRequest
+from deployments.sizing.hardware import return_freed_memory
 from deployments.sizing.memory_estimate import activation_bytes
 from deployments.sizing.model_shape import read_shape
+from deployments.sizing.shares import standalone_share
 from tests.support.planning import spec
 from tests.support.tiny_embedders import save_modules
 from tests.support.tiny_rerankers import save_qwen3

@@ -3,11 +3,11 @@
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 
-from deployments.action_table import ActionTable
 from deployments.engine.interfaces import Engine, LoadedModel
-from deployments.protocol import Constraint, Delta, GameState, GenerateRequest
+from deployments.protocol.messages import Constraint, Delta, GameState, GenerateRequest
+from deployments.protocol.specs import ActionSpec
 from deployments.replica import TextReplica
-from deployments.specs import ActionSpec
+from deployments.text.action_table import ActionTable
 
 
 class Action(TextReplica[ActionSpec]):

@@ -3,8 +3,8 @@
 import logging
 
 from deployments.engine.interfaces import Engine, LoadedModel
+from deployments.protocol.specs import ChatSpec
 from deployments.replica import TextReplica
-from deployments.specs import ChatSpec
 
 logger = logging.getLogger(__name__)
 

@@ -2,11 +2,11 @@
 
 import time
 
-from deployments.model_info import EmbeddingInfo
-from deployments.protocol import EmbedRequest, TextVector
+from deployments.protocol.messages import EmbedRequest, TextVector
+from deployments.protocol.model_info import EmbeddingInfo
+from deployments.protocol.specs import EmbeddingSpec
 from deployments.replica import Replica
 from deployments.scoring.interfaces import Embedder
-from deployments.specs import EmbeddingSpec
 
 
 class Embedding(Replica[EmbeddingSpec, Embedder, EmbeddingInfo]):

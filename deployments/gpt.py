@@ -7,9 +7,9 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from deployments.engine.interfaces import Engine, LoadedModel
-from deployments.protocol import Delta, GenerateRequest, merge
+from deployments.protocol.messages import Delta, GenerateRequest, merge
+from deployments.protocol.specs import GptSpec
 from deployments.replica import TextReplica
-from deployments.specs import GptSpec
 
 
 class Gpt(TextReplica[GptSpec]):

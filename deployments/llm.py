@@ -10,12 +10,12 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
+from deployments.backends.loading import load_model
 from deployments.errors import EngineFailure, InvalidRequest
-from deployments.loading import load_model
-from deployments.protocol import Conversation, Delta, GenerateRequest, Prompt, merge
-from deployments.shares import standalone_share
+from deployments.protocol.messages import Conversation, Delta, GenerateRequest, Prompt, merge
+from deployments.protocol.specs import ChatSpec, GptSpec
 from deployments.sizing.backend_descriptor import descriptors
-from deployments.specs import ChatSpec, GptSpec
+from deployments.sizing.shares import standalone_share
 from deployments.text.model import TextModel
 
 T = TypeVar("T")

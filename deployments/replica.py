@@ -17,21 +17,29 @@ import psutil
 from ray import serve
 from ray.serve import metrics
 
+from deployments.backends.loading import AnyModel, Loaded, load_model
 from deployments.engine.interfaces import Engine, LoadedModel
 from deployments.errors import LoadError, Unavailable
-from deployments.hardware import return_freed_memory
-from deployments.loading import AnyModel, Loaded, load_model
-from deployments.model_info import ModelInfo, TextInfo
-from deployments.pins import MappedFiles, Pin
-from deployments.protocol import Activity, Delta, GenerateRequest, Prompt, ReplicaReport, merge, p90
-from deployments.replica_log import log_at_once
+from deployments.files.pins import MappedFiles, Pin
+from deployments.files.replica_log import log_at_once
+from deployments.protocol.messages import (
+    Activity,
+    Delta,
+    GenerateRequest,
+    Prompt,
+    ReplicaReport,
+    merge,
+    p90,
+)
+from deployments.protocol.model_info import ModelInfo, TextInfo
+from deployments.protocol.specs import ModelSpec, Share, TextSpec
+from deployments.protocol.step_stream import StepSender, StreamAddress
 from deployments.scoring.interfaces import Embedder, Scorer
+from deployments.sizing.hardware import return_freed_memory
 from deployments.sleep.cycle import SleepCycle
 from deployments.sleep.ledger import Claim
 from deployments.sleep.node_ledger import open_node_ledger
 from deployments.sleep.suspension import Suspension, suspension_of
-from deployments.specs import ModelSpec, Share, TextSpec
-from deployments.step_stream import StepSender, StreamAddress
 from deployments.text.model import TextModel
 
 logger = logging.getLogger(__name__)

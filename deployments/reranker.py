@@ -2,11 +2,11 @@
 
 import time
 
-from deployments.model_info import RerankerInfo
-from deployments.protocol import PairScore, ScoreRequest
+from deployments.protocol.messages import PairScore, ScoreRequest
+from deployments.protocol.model_info import RerankerInfo
+from deployments.protocol.specs import RerankerSpec
 from deployments.replica import Replica
 from deployments.scoring.interfaces import Scorer
-from deployments.specs import RerankerSpec
 
 
 class Reranker(Replica[RerankerSpec, Scorer, RerankerInfo]):

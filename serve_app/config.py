@@ -10,8 +10,8 @@ import yaml
 from pydantic import Field, ValidationError, field_validator
 
 from deployments.errors import FleetError
-from deployments.settings import Settings, refuse_unknown_keys
-from deployments.specs import ModelSpec
+from deployments.protocol.settings import Settings, refuse_unknown_keys
+from deployments.protocol.specs import ModelSpec
 from serve_app.planning.nodes import ClusterSpec
 
 IMPORT_PATH = "serve_app.graph:build"

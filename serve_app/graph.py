@@ -16,7 +16,7 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
 from deployments.errors import Unavailable
-from deployments.kinds import KINDS
+from deployments.protocol.kinds import KINDS
 from serve_app import ray_private
 from serve_app.config import HAPROXY_VARIABLE, INGRESS, ConfigError, FleetConfig
 from serve_app.deploying import kuberay

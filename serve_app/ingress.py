@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from deployments.replica_log import log_at_once
+from deployments.files.replica_log import log_at_once
 from serve_app.config import FleetConfig
 from serve_app.deploying.stop_channel import obey_launcher
 from serve_app.deploying.table import FleetTable

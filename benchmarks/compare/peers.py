@@ -14,8 +14,8 @@ from benchmarks.compare import workloads as work
 from benchmarks.compare.machine import has_bfloat16_instructions
 from benchmarks.compare.process import Command
 from benchmarks.compare.servers.deployed import READY
-from deployments.sources import Source
-from deployments.specs import BaseSpec, EmbeddingSpec
+from deployments.files.sources import Source
+from deployments.protocol.specs import BaseSpec, EmbeddingSpec
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from deployments.protocol import Sampling
+from deployments.protocol.messages import Sampling
 
 _BLOCK = 64
 _NUCLEUS_GUESS = 64  # most nuclei fit in this many tokens, which saves sorting the vocabulary

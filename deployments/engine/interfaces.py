@@ -6,8 +6,8 @@ from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from deployments.model_info import TextInfo
-from deployments.protocol import Activity, Delta, Sampling
+from deployments.protocol.messages import Activity, Delta, Sampling
+from deployments.protocol.model_info import TextInfo
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer

@@ -12,7 +12,7 @@ from deployments.engine.reply import Reply
 from deployments.engine.sampler import Pick, Row, draw
 from deployments.engine.sequence import Sequence
 from deployments.errors import EngineFailure
-from deployments.protocol import TokenLogprob
+from deployments.protocol.messages import TokenLogprob
 
 _MAX_FORCED = 16
 

@@ -19,10 +19,10 @@ from deployments.engine.job_state import JobState
 from deployments.engine.outbox import Outbox, wake_readers
 from deployments.engine.sampler import Row, sample
 from deployments.engine.scheduler import Fork, Scheduler, Sequence, Step
+from deployments.engine.step_health import STALL_S, StepHealth
 from deployments.errors import DeadlineExceeded, EngineFailure, FleetError, InvalidRequest
-from deployments.protocol import Activity, Delta
-from deployments.specs import Share
-from deployments.step_health import STALL_S, StepHealth
+from deployments.protocol.messages import Activity, Delta
+from deployments.protocol.specs import Share
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from deployments.errors import FleetError
-from deployments.protocol import Delta, merge
+from deployments.protocol.messages import Delta, merge
 
 
 class Outbox:

@@ -9,7 +9,7 @@ from functools import partial
 from deployments.engine.detokenizer import Detokenizer
 from deployments.engine.grammar import Grammar
 from deployments.engine.interfaces import Job, Tokenizer
-from deployments.protocol import Delta, FinishReason, TokenLogprob
+from deployments.protocol.messages import Delta, FinishReason, TokenLogprob
 
 
 def ending_ids(job: Job, tokenizer: Tokenizer) -> frozenset[int]:

@@ -24,7 +24,7 @@ from deployments.engine.distribution import (
     sort_nucleus,
 )
 from deployments.engine.penalties import Adjustment
-from deployments.protocol import Sampling
+from deployments.protocol.messages import Sampling
 
 GREEDY_BELOW = 1e-5  # a temperature
 _GREEDY = Sampling(temperature=0)

@@ -11,11 +11,11 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from deployments.engine.step_health import StepHealth
 from deployments.errors import DeadlineExceeded, EngineFailure
-from deployments.protocol import Activity
+from deployments.protocol.messages import Activity
 from deployments.scoring.inputs import Encoded
 from deployments.scoring.schedule import BatchLimits, FairSchedule
-from deployments.step_health import StepHealth
 
 logger = logging.getLogger(__name__)
 

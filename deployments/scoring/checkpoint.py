@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from deployments.errors import LoadError
-from deployments.model_info import RerankerInfo
+from deployments.files.sources import Source
+from deployments.protocol.model_info import RerankerInfo
+from deployments.protocol.specs import EncoderChunkSize, RerankerFamily, RerankerSpec, Share
 from deployments.scoring.family import family_of, family_refusal, is_classifier, prompt_refusal
 from deployments.scoring.formats import CrossEncoderFormat, KalmFormat, PairFormat, Qwen3Format
 from deployments.scoring.labels import labels_refusal, lists_relevant_first
@@ -18,8 +20,6 @@ from deployments.scoring.model_files import (
 from deployments.scoring.pair_template import render_probe
 from deployments.scoring.pipeline import ScorePipeline, check_activation
 from deployments.scoring.sentence_files import Section, SentenceFiles
-from deployments.sources import Source
-from deployments.specs import EncoderChunkSize, RerankerFamily, RerankerSpec, Share
 
 _FORMATS: dict[RerankerFamily, type[PairFormat]] = {
     "cross_encoder": CrossEncoderFormat,

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from deployments.errors import EngineFailure, InvalidRequest
-from deployments.model_info import EmbeddingInfo
-from deployments.protocol import EmbedRequest, TextVector
+from deployments.protocol.messages import EmbedRequest, TextVector
+from deployments.protocol.model_info import EmbeddingInfo
 from deployments.scoring.batcher import Batched, Batcher, count_tokens
 from deployments.scoring.embedding_checkpoint import EmbeddingCheckpoint
 from deployments.scoring.inputs import EncodedText

@@ -6,8 +6,11 @@ from typing import Any
 
 from transformers import AutoModel, AutoModelForTextEncoding
 
-from deployments.adapters import ADAPTER_FOLDER
-from deployments.model_info import EmbeddingInfo
+from deployments.files.adapters import ADAPTER_FOLDER
+from deployments.files.names import ADAPTER_CONFIG
+from deployments.files.sources import Source
+from deployments.protocol.model_info import EmbeddingInfo
+from deployments.protocol.specs import EmbeddingSpec, Share
 from deployments.scoring.model_files import (
     architecture_of,
     most_tokens,
@@ -19,9 +22,6 @@ from deployments.scoring.pooling import Head
 from deployments.scoring.prompts import Prompts
 from deployments.scoring.sentence_files import SentenceFiles, read_section
 from deployments.scoring.text_format import TextFormat
-from deployments.source_files import ADAPTER_CONFIG
-from deployments.sources import Source
-from deployments.specs import EmbeddingSpec, Share
 
 _ENCODER_DECODERS = frozenset({"t5", "mt5", "umt5"})  # of which only the encoder is used
 

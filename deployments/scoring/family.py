@@ -2,7 +2,7 @@
 
 import re
 
-from deployments.specs import RerankerFamily, RerankerSpec
+from deployments.protocol.specs import RerankerFamily, RerankerSpec
 
 # A decoder's tokenizer puts nothing between two texts, so it would get a pair glued together.
 _DECODERS = re.compile(

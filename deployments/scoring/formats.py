@@ -10,12 +10,12 @@ from functools import cache, partial
 from typing import Any, ClassVar
 
 from deployments.errors import InvalidRequest, LoadError
-from deployments.protocol import ScoreRequest
+from deployments.protocol.messages import ScoreRequest
+from deployments.protocol.specs import RerankerFamily, RerankerSpec
 from deployments.scoring.inputs import EncodedPair
 from deployments.scoring.pair_template import DOCUMENT, QUERY
 from deployments.scoring.pipeline import ScorePipeline
 from deployments.scoring.text import TextEncoder, slices
-from deployments.specs import RerankerFamily, RerankerSpec
 
 SYSTEM = (
     "Judge whether the Document meets the requirements based on the Query and the Instruct "

@@ -6,7 +6,7 @@ from itertools import chain
 
 import numpy as np
 
-from deployments.protocol import PairScore
+from deployments.protocol.messages import PairScore
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,14 @@
 
 from typing import Protocol
 
-from deployments.model_info import EmbeddingInfo, RerankerInfo
-from deployments.protocol import Activity, EmbedRequest, PairScore, ScoreRequest, TextVector
+from deployments.protocol.messages import (
+    Activity,
+    EmbedRequest,
+    PairScore,
+    ScoreRequest,
+    TextVector,
+)
+from deployments.protocol.model_info import EmbeddingInfo, RerankerInfo
 
 
 class Scorer(Protocol):

@@ -6,10 +6,10 @@ from typing import Any
 from tokenizers import normalizers
 from transformers import AutoConfig, AutoTokenizer
 
-from deployments.budgets import OFFSET_POSITIONS
 from deployments.errors import LoadError
+from deployments.protocol.budgets import OFFSET_POSITIONS
+from deployments.protocol.specs import BaseSpec, Share
 from deployments.scoring.transformer_settings import TransformerSettings
-from deployments.specs import BaseSpec, Share
 
 
 def read_config(folder: Path, spec: BaseSpec) -> Any:

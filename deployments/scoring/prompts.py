@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from deployments.errors import InvalidRequest
-from deployments.protocol import EmbedRequest, TextRole
+from deployments.protocol.messages import EmbedRequest, TextRole
 
 _NAMES_FOR: dict[TextRole, tuple[str, ...]] = {
     "query": ("query", "search_query"),

@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 from deployments.errors import EngineFailure
-from deployments.model_info import RerankerInfo
-from deployments.protocol import PairScore, ScoreRequest
+from deployments.protocol.messages import PairScore, ScoreRequest
+from deployments.protocol.model_info import RerankerInfo
 from deployments.scoring.batcher import Batched, Batcher, count_tokens
 from deployments.scoring.formats import PairFormat
 from deployments.scoring.inputs import EncodedPair

@@ -13,10 +13,10 @@ from typing import Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from deployments.adapters import ADAPTER_FOLDER
 from deployments.errors import LoadError
-from deployments.hardware import installed_version
-from deployments.source_files import MODULES_FILE
+from deployments.files.adapters import ADAPTER_FOLDER
+from deployments.files.names import MODULES_FILE
+from deployments.sizing.hardware import installed_version
 
 MODEL_FILE = "config_sentence_transformers.json"
 TRANSFORMER_FILES = tuple(

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from deployments.errors import InvalidRequest, LoadError
-from deployments.protocol import EmbedRequest
+from deployments.protocol.messages import EmbedRequest
 from deployments.scoring.inputs import EncodedText
 from deployments.scoring.prompts import Prompts
 from deployments.scoring.text import bare_copy, read_texts, slices

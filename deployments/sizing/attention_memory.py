@@ -4,11 +4,11 @@ A mask has a value for each pair of a query and a key, and the scores have one f
 Fused kernels build no scores. The counts here round up what benchmarks/working_memory.py measures.
 """
 
+from deployments.files.model_config import layer_kinds
+from deployments.files.transformers_catalog import modeling_source
+from deployments.protocol.specs import Share
 from deployments.scoring.schedule import BATCH_LIMITS
-from deployments.sizing.model_config import layer_kinds
 from deployments.sizing.model_shape import ModelShape
-from deployments.sizing.transformers_catalog import modeling_source
-from deployments.specs import Share
 
 # Bytes for each pair, with what it takes to make the mask.
 MASK_BYTES = 12

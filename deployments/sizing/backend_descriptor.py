@@ -12,13 +12,9 @@ from functools import cache
 from types import ModuleType
 from typing import ClassVar, Literal, assert_never
 
-from deployments.budgets import CUDA_CONTEXT_BYTES, DTYPE_BYTES, MIB
 from deployments.engine.interfaces import STEP_TOKENS
-from deployments.hardware import has_file
-from deployments.scoring.schedule import BATCH_LIMITS
-from deployments.sizing.attention_memory import one_pass_bytes, score_copies, step_bytes
-from deployments.sizing.model_shape import ModelShape, WeightFormat
-from deployments.specs import (
+from deployments.protocol.budgets import CUDA_CONTEXT_BYTES, DTYPE_BYTES, MIB
+from deployments.protocol.specs import (
     BACKEND_PACKAGES,
     Backend,
     Device,
@@ -30,6 +26,10 @@ from deployments.specs import (
     Share,
     Task,
 )
+from deployments.scoring.schedule import BATCH_LIMITS
+from deployments.sizing.attention_memory import one_pass_bytes, score_copies, step_bytes
+from deployments.sizing.hardware import has_file
+from deployments.sizing.model_shape import ModelShape, WeightFormat
 
 INTEGER_TYPES: frozenset[Quantization] = frozenset({"int8", "int4"})
 CHECKPOINT_TYPES: frozenset[Quantization] = frozenset({"gptq", "awq"})

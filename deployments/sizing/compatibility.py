@@ -1,5 +1,8 @@
 """Whether a model runs on a backend, in a quantisation, on a device. Descriptors have the facts."""
 
+from deployments.files.gguf_types import GGUF_ALIASES
+from deployments.files.transformers_catalog import has_head, is_known
+from deployments.protocol.specs import Backend, Device, ModelSpec, RerankerFamily, RerankerSpec
 from deployments.scoring.family import family_of
 from deployments.sizing.backend_descriptor import (
     CHECKPOINT_TYPES,
@@ -7,11 +10,8 @@ from deployments.sizing.backend_descriptor import (
     descriptor_of,
     descriptors,
 )
-from deployments.sizing.gguf_types import GGUF_ALIASES
 from deployments.sizing.model_kind import kind_refusal
 from deployments.sizing.model_shape import ModelShape
-from deployments.sizing.transformers_catalog import has_head, is_known
-from deployments.specs import Backend, Device, ModelSpec, RerankerFamily, RerankerSpec
 
 
 def reranker_family(spec: ModelSpec, shape: ModelShape) -> RerankerFamily | None:

@@ -1,9 +1,9 @@
 """What a model's config tells of how it runs on a GPU: in which 16 bits, and what slows it."""
 
-from deployments.sizing.model_config import Config
+from deployments.files.model_config import Config
+from deployments.files.transformers_catalog import has_head
+from deployments.protocol.specs import Dtype
 from deployments.sizing.model_shape import ModelShape
-from deployments.sizing.transformers_catalog import has_head
-from deployments.specs import Dtype
 
 _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma4", "t5", "mt5", "umt5", "glm4", "gpt_oss")
 

@@ -8,11 +8,11 @@ import math
 from dataclasses import dataclass
 from typing import assert_never
 
-from deployments.budgets import KALM_CACHE_BYTES
+from deployments.protocol.budgets import KALM_CACHE_BYTES
+from deployments.protocol.specs import ModelSpec, Share
 from deployments.sizing.backend_descriptor import descriptor_of, step_tokens
 from deployments.sizing.compatibility import reranker_family
 from deployments.sizing.model_shape import ModelShape
-from deployments.specs import ModelSpec, Share
 
 _FUSED_ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert")
 

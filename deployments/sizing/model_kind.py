@@ -1,12 +1,12 @@
 """Which kind of model a checkpoint is, by its config and its sentence-transformers files."""
 
 from deployments.errors import LoadError
-from deployments.kinds import KINDS
+from deployments.files.transformers_catalog import has_head
+from deployments.protocol.kinds import KINDS
+from deployments.protocol.specs import BaseSpec, Kind, ModelSpec, RerankerSpec
 from deployments.scoring.family import family_of, family_refusal, is_classifier
 from deployments.scoring.labels import labels_refusal
 from deployments.sizing.model_shape import ModelShape, read_shape
-from deployments.sizing.transformers_catalog import has_head
-from deployments.specs import BaseSpec, Kind, ModelSpec, RerankerSpec
 
 _LANGUAGE_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice", "ForCTC")

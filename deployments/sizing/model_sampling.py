@@ -9,9 +9,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from deployments.errors import LoadError
-from deployments.sizing.tensor_headers import read_header
-from deployments.sources import Source
-from deployments.specs import ChatSpec, GenerativeSpec, SamplingDefaults
+from deployments.files.sources import Source
+from deployments.files.tensor_headers import read_header
+from deployments.protocol.specs import ChatSpec, GenerativeSpec, SamplingDefaults
 
 logger = logging.getLogger(__name__)
 

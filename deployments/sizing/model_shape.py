@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from deployments.errors import LoadError
-from deployments.scoring.family import family_of
-from deployments.sizing.gguf_types import exact_context_length, longrope_length
-from deployments.sizing.model_config import (
+from deployments.files.gguf_types import exact_context_length, longrope_length
+from deployments.files.model_config import (
     TOWER,
     Config,
     context_limit,
@@ -21,13 +20,14 @@ from deployments.sizing.model_config import (
     state_elements,
     text_config,
 )
+from deployments.files.names import MODULES_FILE
+from deployments.files.sources import Source
+from deployments.files.tensor_headers import Header, TensorInfo, read_header
+from deployments.files.transformers_catalog import config_defaults
+from deployments.protocol.specs import BaseSpec, Dtype, EmbeddingSpec, GenerativeSpec, RerankerSpec
+from deployments.scoring.family import family_of
 from deployments.sizing.model_sampling import model_defaults
 from deployments.sizing.sentence_shape import SentenceShape, read_sentence_shape
-from deployments.sizing.tensor_headers import Header, TensorInfo, read_header
-from deployments.sizing.transformers_catalog import config_defaults
-from deployments.source_files import MODULES_FILE
-from deployments.sources import Source
-from deployments.specs import BaseSpec, Dtype, EmbeddingSpec, GenerativeSpec, RerankerSpec
 
 WeightFormat = Literal["safetensors", "pickle", "gguf", "onnx"]
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from deployments.errors import LoadError
+from deployments.files.names import MODULES_FILE
+from deployments.files.sources import Source
 from deployments.scoring.pipeline import EmbedPipeline, ScorePipeline
 from deployments.scoring.sentence_files import (
     MODEL_FILE,
@@ -12,8 +14,6 @@ from deployments.scoring.sentence_files import (
     SentenceFiles,
     read_section,
 )
-from deployments.source_files import MODULES_FILE
-from deployments.sources import Source
 
 _TOKENIZER_FILE = "tokenizer_config.json"
 

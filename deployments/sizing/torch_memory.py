@@ -1,13 +1,13 @@
-"""The memory of the backends that run on `torch_runtime`, which packs or quantises weights."""
+"""The memory of the backends that run on our executors, which pack or quantise weights."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
-from deployments.budgets import DTYPE_BYTES, MAX_GATHERED_CELLS, MIB, graph_rows
+from deployments.protocol.budgets import DTYPE_BYTES, MAX_GATHERED_CELLS, MIB, graph_rows
+from deployments.protocol.specs import ModelSpec, Share
 from deployments.sizing.attention_memory import score_copies, step_bytes
 from deployments.sizing.backend_descriptor import BackendDescriptor, step_tokens
 from deployments.sizing.model_shape import ModelShape
-from deployments.specs import ModelSpec, Share
 
 _QUANTIZED_BYTES = {"int8": 1.005, "int4": 0.625}  # for each weight, scales included
 _OUTGROWN_BYTES = 128 * MIB  # the scores of a prompt's earlier steps, which the allocator keeps

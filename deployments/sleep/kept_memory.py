@@ -6,8 +6,8 @@ import sys
 
 import psutil
 
-from deployments import hardware
-from deployments.budgets import CUDA_CONTEXT_BYTES, MIB, USABLE_MEMORY
+from deployments.protocol.budgets import CUDA_CONTEXT_BYTES, MIB, USABLE_MEMORY
+from deployments.sizing import hardware
 from deployments.sleep.ledger import GPU, Amounts, Claim
 
 logger = logging.getLogger(__name__)

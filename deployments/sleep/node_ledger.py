@@ -4,7 +4,7 @@ from pathlib import Path
 
 import ray
 
-from deployments.folders import private_folder
+from deployments.files.folders import private_folder
 from deployments.sleep.kept_memory import kept_of_gpu
 from deployments.sleep.ledger import GPU, RAM, Amounts, Claim
 from deployments.sleep.ledger_file import LedgerFile

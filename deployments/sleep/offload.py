@@ -20,10 +20,10 @@ import numpy as np
 import psutil
 import torch
 
-from deployments.folders import model_cache
-from deployments.hardware import cpu_count
+from deployments.executors.weight_memory import WeightMemory
+from deployments.files.folders import model_cache
+from deployments.sizing.hardware import cpu_count
 from deployments.sleep.mapped_weights import MappedRegion, maps_huge_pages
-from deployments.torch_runtime.weight_memory import WeightMemory
 
 _LEAST_BYTES = 64 << 10
 _BLOCK_BYTES = 16 << 20  # copied at a time, by one thread

@@ -4,8 +4,8 @@ import sys
 from typing import Protocol
 
 from deployments.engine.interfaces import LoadedModel
+from deployments.protocol.specs import Share
 from deployments.sizing.backend_descriptor import descriptor_of
-from deployments.specs import Share
 
 
 class Offload(Protocol):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from deployments.engine.interfaces import Engine, Job, Tokenizer
 from deployments.errors import InvalidRequest
-from deployments.protocol import Constraint, Conversation
+from deployments.protocol.messages import Constraint, Conversation
 from deployments.text.formats import GENERIC
 from deployments.text.formats.base import Allowed, Message, ReplyFormat
 from deployments.text.formats.lark import Lark, literal, regex

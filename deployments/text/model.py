@@ -10,7 +10,7 @@ from typing import Any
 from deployments.engine.interfaces import Job, LoadedModel
 from deployments.engine.reply import Reply
 from deployments.errors import InvalidRequest, PromptTooLong
-from deployments.protocol import (
+from deployments.protocol.messages import (
     PARSED_BY_REPLICA,
     Constraint,
     Conversation,
@@ -21,8 +21,8 @@ from deployments.protocol import (
     Prompt,
     merge,
 )
+from deployments.protocol.specs import ActionSpec, Share, TextSpec
 from deployments.sizing.model_sampling import model_defaults
-from deployments.specs import ActionSpec, Share, TextSpec
 from deployments.text.constraints import build_grammar, holds_calls, loosened, unenforceable_tool
 from deployments.text.control_token_escape import ControlTokenEscape, last_characters, unmark
 from deployments.text.response_template import TemplateParser

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
-from deployments.protocol import ReplyEvent
+from deployments.protocol.messages import ReplyEvent
 from deployments.text import call_history
 from deployments.text.call_history import Fit
 from deployments.text.call_tags import CallWriter, Unreadable, read_layout

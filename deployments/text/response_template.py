@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from deployments.protocol import Delta, ReplyEvent
+from deployments.protocol.messages import Delta, ReplyEvent
 from deployments.text.formats.base import Message, ReplyFormat
 from deployments.text.probe import SAMPLE_FUNCTION, SAMPLE_TOOL
 from deployments.text.recognition import calls_in, read_whole

@@ -7,7 +7,7 @@ from typing import Any
 
 from deployments.engine.interfaces import MARKERS, Tokenizer
 from deployments.errors import InvalidRequest
-from deployments.protocol import PARSED_BY_REPLICA, Conversation
+from deployments.protocol.messages import PARSED_BY_REPLICA, Conversation
 from deployments.text import recognition, tools
 from deployments.text.call_history import fitted
 from deployments.text.control_token_escape import ControlTokenEscape, unmark

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from deployments.protocol import Conversation
+from deployments.protocol.messages import Conversation
 from deployments.text.formats.base import EFFORTS, ReplyFormat
 from deployments.text.renderer import THINKING_ON, Renderer
 

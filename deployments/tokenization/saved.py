@@ -14,7 +14,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from deployments.artifacts import cached_on_machine
+from deployments.files.artifacts import cached_on_machine
 
 _FILES = (
     *("*token*.json", "tekken.json", "*.model", "*.tiktoken", "*vocab*", "merges.txt"),

@@ -12,11 +12,11 @@ from dataclasses import replace
 
 import typer
 
-from deployments.action_table import ActionTable
 from deployments.backends.llama import generate as llama
-from deployments.protocol import Constraint, GameState, GenerateRequest
-from deployments.shares import standalone_share
-from deployments.specs import ActionSpec
+from deployments.protocol.messages import Constraint, GameState, GenerateRequest
+from deployments.protocol.specs import ActionSpec
+from deployments.sizing.shares import standalone_share
+from deployments.text.action_table import ActionTable
 from deployments.text.model import TextModel
 from examples.sumobot.arena import Bout, State
 from examples.sumobot.policy import at_random, scripted

@@ -16,8 +16,8 @@ from torch.nn.functional import cross_entropy
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from deployments.backends.llama.convert import convert
-from deployments.sources import Source
-from deployments.specs import SUMO_PROMPT, ActionSpec
+from deployments.files.sources import Source
+from deployments.protocol.specs import SUMO_PROMPT, ActionSpec
 from examples.sumobot.arena import ARENA_RADIUS, BOT_RADIUS, Bot, State
 from examples.sumobot.policy import scripted
 from examples.sumobot.vocabulary import DECIMALS, END, WHOLE_NUMBERS, build_tokenizer

@@ -5,9 +5,9 @@ from dataclasses import asdict
 
 from fastapi import Request
 
-from deployments.action_table import ActionTable
-from deployments.protocol import GameState, GenerateRequest
-from deployments.specs import ActionSpec
+from deployments.protocol.messages import GameState, GenerateRequest
+from deployments.protocol.specs import ActionSpec
+from deployments.text.action_table import ActionTable
 from serve_app.http.dialect import dialect, fleet_of, model_for
 from serve_app.http.errors import Json, Problem, detail_error
 from serve_app.http.limits import Body

@@ -8,8 +8,8 @@ from typing import Any
 from fastapi import Request, Response
 from pydantic import Field
 
-from deployments.protocol import Delta
-from deployments.specs import ChatSpec
+from deployments.protocol.messages import Delta
+from deployments.protocol.specs import ChatSpec
 from serve_app.http.dialect import dialect, model_for
 from serve_app.http.errors import Json
 from serve_app.http.generation import SamplingBody

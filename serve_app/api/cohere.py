@@ -10,8 +10,8 @@ from fastapi import Request, Response
 from pydantic import AliasChoices, BaseModel, Field
 
 from deployments.errors import InvalidRequest
-from deployments.protocol import EmbedRequest, TextRole, TextVector, best_first
-from deployments.settings import AnyCase
+from deployments.protocol.messages import EmbedRequest, TextRole, TextVector, best_first
+from deployments.protocol.settings import AnyCase
 from serve_app.http.dialect import dialect, model_for
 from serve_app.http.errors import Json, Problem
 from serve_app.http.limits import MAX_DOCUMENTS, Body

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from fastapi import HTTPException, Request, Response
 
 from deployments.errors import FleetError, UnknownModel
-from deployments.kinds import KINDS
+from deployments.protocol.kinds import KINDS
 from serve_app.http.dialect import dialect, model_for
 from serve_app.http.limits import MAX_DOCUMENTS
 from serve_app.http.vectors import MAX_TEXTS

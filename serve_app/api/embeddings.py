@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from fastapi import Request, Response
 from pydantic import AliasChoices, Field, field_validator
 
-from deployments.protocol import EmbedRequest, TextRole
-from deployments.settings import AnyCase
+from deployments.protocol.messages import EmbedRequest, TextRole
+from deployments.protocol.settings import AnyCase
 from serve_app.http.dialect import dialect, model_for
 from serve_app.http.errors import openai_error
 from serve_app.http.generation import TokenLimit

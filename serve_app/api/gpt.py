@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from fastapi import Request, Response
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from deployments.protocol import GenerateRequest
-from deployments.specs import GptSpec
+from deployments.protocol.messages import GenerateRequest
+from deployments.protocol.specs import GptSpec
 from serve_app.http.dialect import dialect, fleet_of, model_for
 from serve_app.http.errors import Json
 from serve_app.http.limits import MAX_PROMPTS, Body, Seed, StopStrings

@@ -6,7 +6,7 @@ from fastapi import Request
 from pydantic import BaseModel, Field
 
 from deployments.errors import InvalidRequest
-from deployments.protocol import PairScore, best_first
+from deployments.protocol.messages import PairScore, best_first
 from serve_app.http.dialect import dialect
 from serve_app.http.errors import Json
 from serve_app.http.limits import MAX_DOCUMENTS

@@ -6,8 +6,8 @@ from fastapi import HTTPException, Request, Response
 from pydantic import BeforeValidator, Field
 
 from deployments.errors import InvalidRequest
-from deployments.protocol import EmbedRequest, best_first
-from deployments.settings import AnyCase
+from deployments.protocol.messages import EmbedRequest, best_first
+from deployments.protocol.settings import AnyCase
 from serve_app.http.dialect import dialect, fleet_of, model_for
 from serve_app.http.errors import Json, Problem
 from serve_app.http.limits import MAX_DOCUMENTS, Body

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from pydantic import Field
 
-from deployments.settings import Settings
+from deployments.protocol.settings import Settings
 
 _LOAD_AFTER_MISS = 0.75  # of the load at which the latency target was missed
 _LOAD_DOUBLES_S = 1800.0

@@ -12,8 +12,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from deployments.kinds import KINDS
-from deployments.specs import Kind
+from deployments.protocol.kinds import KINDS
+from deployments.protocol.specs import Kind
 from serve_app.bench import prompts
 from serve_app.bench.client import BenchError, Client, Sample
 from serve_app.bench.load import run_round, summarise

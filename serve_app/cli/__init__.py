@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.markup import escape
 
 from deployments.errors import FleetError
-from deployments.settings import Bytes
+from deployments.protocol.settings import Bytes
 
 app = typer.Typer(no_args_is_help=True, add_completion=False)
 console = Console(highlight=False, soft_wrap=True)
@@ -222,8 +222,8 @@ def convert(
 ) -> None:
     """Convert a Llama or Qwen2 family model to GGUF."""
     from deployments.backends.llama import convert as gguf_convert
-    from deployments.sources import Source
-    from deployments.specs import BaseSpec
+    from deployments.files.sources import Source
+    from deployments.protocol.specs import BaseSpec
 
     with _reporting_errors():
         files = Source.of(BaseSpec(source=source, revision=revision))

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from deployments.errors import LoadError
-from deployments.hub import with_retries
-from deployments.pins import Pin
-from deployments.shares import PlanError
-from deployments.specs import ModelSpec
+from deployments.files.hub import with_retries
+from deployments.files.pins import Pin
+from deployments.protocol.specs import ModelSpec
+from deployments.sizing.shares import PlanError
 from serve_app.config import FleetConfig
 from serve_app.deploying.digests import CODE_DIGEST, load_digest
 from serve_app.deploying.sticky_plan import plan_over

@@ -9,8 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from deployments.pins import Pin
-from deployments.specs import ModelSpec
+from deployments.files.pins import Pin
+from deployments.protocol.specs import ModelSpec
 from serve_app.config import FAST_PATH, HAPROXY_VARIABLE
 from serve_app.planning.plan import ModelPlan
 

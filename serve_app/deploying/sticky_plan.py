@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from deployments.pins import Pin
-from deployments.shares import PlanError
+from deployments.files.pins import Pin
+from deployments.sizing.shares import PlanError
 from serve_app.deploying.digests import model_version, settings_digest
 from serve_app.deploying.rollout import choose_rollouts
 from serve_app.planning.model_needs import KeptModel, SizedModel

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from ray.serve.exceptions import RayServeException
 
 from deployments.errors import FleetError
-from deployments.specs import ModelSpec
+from deployments.protocol.specs import ModelSpec
 from serve_app import ray_private
 from serve_app.access.api_keys import check_access
 from serve_app.access.hosts import is_loopback

@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol
 
 from fastapi import Response
 
-from deployments.protocol import Conversation, Delta, GenerateRequest
+from deployments.protocol.messages import Conversation, Delta, GenerateRequest
 from serve_app.http.errors import Json, Problem
 from serve_app.http.output_parser import CallCheck, ReplyParser
 from serve_app.http.sse import EventStream

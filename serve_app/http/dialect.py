@@ -8,7 +8,7 @@ from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
 from deployments.errors import InvalidRequest
-from deployments.specs import Kind
+from deployments.protocol.specs import Kind
 from serve_app.http.body import ValidatedRequest
 from serve_app.http.errors import Json, Problem, detail_error, to_problem
 from serve_app.routing.clients import current_caller

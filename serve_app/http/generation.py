@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from deployments.errors import InvalidRequest
-from deployments.protocol import Constraint, GenerateRequest, Prompt, Sampling
+from deployments.protocol.messages import Constraint, GenerateRequest, Prompt, Sampling
 from serve_app.http import limits, unsupported
 from serve_app.http.limits import Body, SchemaSized, Seed, StopString, StopStrings
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, model_validator
 from pydantic_core import from_json
 
 from deployments.errors import InvalidRequest
-from deployments.protocol import Conversation
+from deployments.protocol.messages import Conversation
 from serve_app.http.limits import MAX_MESSAGES, MAX_TOOLS, Body, ToolsSized
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from deployments.protocol import PARSED_BY_REPLICA, Conversation, Delta, ReplyEvent
+from deployments.protocol.messages import PARSED_BY_REPLICA, Conversation, Delta, ReplyEvent
 from deployments.text.formats import format_of
 from deployments.text.formats.base import THINK
 from deployments.text.formats.reply import Reply

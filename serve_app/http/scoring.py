@@ -11,7 +11,7 @@ from fastapi import Request
 from pydantic import AliasChoices, BaseModel, Field
 
 from deployments.errors import InvalidRequest
-from deployments.protocol import PairScore, ScoreRequest
+from deployments.protocol.messages import PairScore, ScoreRequest
 from serve_app.http.dialect import model_for
 from serve_app.http.limits import Body
 

@@ -9,7 +9,7 @@ from fastapi import Response
 from pydantic import BeforeValidator, Field
 from pydantic_core import to_json
 
-from deployments.protocol import TextVector
+from deployments.protocol.messages import TextVector
 
 MAX_TEXTS = 2048
 CUT_ENDS: dict[object, Literal["left", "right"]] = {"start": "left", "end": "right"}

@@ -20,7 +20,7 @@ from huggingface_hub import constants as hub
 from rich.console import Console
 from rich.markup import escape
 
-from deployments import hardware
+from deployments.sizing import hardware
 from deployments.sizing.backend_descriptor import BackendDescriptor, descriptors
 
 _GIB = 1 << 30

@@ -20,9 +20,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import cast
 
-from deployments.kinds import KINDS
+from deployments.protocol.kinds import KINDS
+from deployments.protocol.specs import Task
 from deployments.sizing.backend_descriptor import descriptor_of
-from deployments.specs import Task
 from serve_app.planning.plan import Plan
 
 _IN_EVERY_FLEET = ("ray.serve", "serve_app.graph", "serve_app.policy")

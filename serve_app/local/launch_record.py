@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from deployments.folders import write_private
+from deployments.files.folders import write_private
 from serve_app.local.machine import FOLDER_PREFIX, FOLDERS, LaunchError, port_problem
 
 _NAME = "launch.json"

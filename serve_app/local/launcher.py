@@ -12,10 +12,10 @@ import httpx
 from rich.console import Console
 from rich.markup import escape
 
-from deployments import hardware
 from deployments.errors import FleetError, LoadError
-from deployments.kinds import KINDS
-from deployments.sources import Source
+from deployments.files.sources import Source
+from deployments.protocol.kinds import KINDS
+from deployments.sizing import hardware
 from serve_app.access.api_keys import check_access
 from serve_app.config import (
     HAPROXY_VARIABLE,

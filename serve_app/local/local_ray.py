@@ -18,7 +18,7 @@ from typing import Any, Self
 import httpx
 from huggingface_hub import constants as hub
 
-from deployments.folders import machine_cache, write_private
+from deployments.files.folders import machine_cache, write_private
 from serve_app.config import FAST_PATH
 from serve_app.deploying import stop_channel
 from serve_app.local import haproxy, worker_stub

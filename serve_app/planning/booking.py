@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from deployments.shares import PlanError
+from deployments.sizing.shares import PlanError
 from serve_app.planning.gpu_packing import Pool
 from serve_app.planning.model_needs import (
     KV_CAPS,

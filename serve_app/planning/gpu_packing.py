@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from deployments.budgets import USABLE_MEMORY
-from deployments.shares import LEAST_CONTEXT, PlanError
+from deployments.protocol.budgets import USABLE_MEMORY
+from deployments.sizing.shares import LEAST_CONTEXT, PlanError
 from serve_app.planning.model_needs import KV_CAPS, KeptModel, SizedModel, gib
 from serve_app.planning.nodes import NODE_ID_LABEL, Node
 from serve_app.planning.placement import MOST_PER_GPU, UNIT, may_strand_on_gpus, units

@@ -8,8 +8,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from deployments.budgets import USABLE_MEMORY
-from deployments.shares import with_kv_tokens
+from deployments.protocol.budgets import USABLE_MEMORY
+from deployments.sizing.shares import with_kv_tokens
 from serve_app.planning.gpu_packing import FINEST_SHARE, GpuNeed, Pool, gpu_need, is_safe
 from serve_app.planning.model_needs import SizedModel
 from serve_app.planning.placement import UNIT

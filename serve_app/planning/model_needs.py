@@ -5,8 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from deployments.errors import LoadError
-from deployments.hub import with_retries
-from deployments.shares import (
+from deployments.files.hub import with_retries
+from deployments.protocol.specs import ModelSpec, Share
+from deployments.sizing.backend_descriptor import descriptor_of
+from deployments.sizing.memory_estimate import estimate
+from deployments.sizing.model_shape import ModelShape, read_shape
+from deployments.sizing.shares import (
     USABLE_MEMORY,
     PlanError,
     choose_device,
@@ -15,10 +19,6 @@ from deployments.shares import (
     wanted_share,
     with_kv_tokens,
 )
-from deployments.sizing.backend_descriptor import descriptor_of
-from deployments.sizing.memory_estimate import estimate
-from deployments.sizing.model_shape import ModelShape, read_shape
-from deployments.specs import ModelSpec, Share
 from serve_app.planning.nodes import Cluster
 from serve_app.planning.plan import ModelPlan
 

@@ -6,11 +6,11 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from deployments import hardware
-from deployments.budgets import USABLE_MEMORY
-from deployments.settings import Bytes, Settings
-from deployments.shares import PlanError
+from deployments.protocol.budgets import USABLE_MEMORY
+from deployments.protocol.settings import Bytes, Settings
+from deployments.sizing import hardware
 from deployments.sizing.backend_descriptor import Runtimes, installed_runtimes
+from deployments.sizing.shares import PlanError
 
 NODE_ID_LABEL = "ray.io/node-id"
 _PROBE_TIMEOUT_S = 120  # the probe's worker may have to build the app's runtime_env first

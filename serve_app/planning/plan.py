@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from deployments.pins import Pin
+from deployments.files.pins import Pin
+from deployments.protocol.specs import Backend, Kind, Share
 from deployments.sleep.ledger import Claim
-from deployments.specs import Backend, Kind, Share
 from serve_app.planning.nodes import Cluster
 
 TARGET_LOAD = 0.75

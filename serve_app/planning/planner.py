@@ -10,9 +10,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from deployments.budgets import USABLE_MEMORY
-from deployments.shares import PlanError, expected_info, share_notes
-from deployments.specs import ModelSpec
+from deployments.protocol.budgets import USABLE_MEMORY
+from deployments.protocol.specs import ModelSpec
+from deployments.sizing.shares import PlanError, expected_info, share_notes
 from serve_app.planning.booking import OWN_CORES, Booking, book, kv_cap_for_ram
 from serve_app.planning.gpu_packing import GpuShortage, Pool, label_selector, pack
 from serve_app.planning.kv_growth import with_spare_room_for_kv

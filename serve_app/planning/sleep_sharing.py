@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
 
-from deployments.budgets import USABLE_MEMORY
-from deployments.shares import PlanError
+from deployments.protocol.budgets import USABLE_MEMORY
+from deployments.protocol.specs import Share
 from deployments.sizing.backend_descriptor import descriptor_of
+from deployments.sizing.shares import PlanError
 from deployments.sleep.ledger import GPU, RAM, Claim
-from deployments.specs import Share
 from serve_app.planning.model_needs import KV_CAPS, KeptModel, SizedModel
 from serve_app.planning.nodes import Cluster
 from serve_app.planning.placement import UNIT

@@ -16,7 +16,7 @@ from ray.serve.exceptions import (
 )
 
 from deployments.errors import Unavailable
-from deployments.protocol import Delta
+from deployments.protocol.messages import Delta
 
 _LOSSES = (RayActorError, ActorUnavailableError, ReplicaUnavailableError, ConnectionError)
 _LAST_DELTA_WAIT_S = 20  # once the call has returned; the delta was sent before that

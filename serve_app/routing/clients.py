@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from deployments.errors import FleetError, InvalidRequest, Overloaded, Unavailable
-from deployments.specs import ModelSpec
+from deployments.protocol.specs import ModelSpec
 from serve_app.config import ClientLimits
 from serve_app.routing.token_bucket import TokenBucket
 from serve_app.telemetry.stats_actor import ClientLoad, StatsClient

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from deployments.protocol import Delta
+from deployments.protocol.messages import Delta
 
 
 async def interleave(

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from deployments.errors import InvalidRequest, Unavailable
-from deployments.protocol import EmbedRequest, GenerateRequest, ScoreRequest
+from deployments.protocol.messages import EmbedRequest, GenerateRequest, ScoreRequest
 
 MAX_ATTEMPTS = 3  # for a request that makes progress on each replica
 _REFUSE_FOR_S = 300

@@ -14,8 +14,8 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from deployments.errors import InvalidRequest, Unavailable, UnknownModel
-from deployments.kinds import KINDS, kinds_of
-from deployments.specs import Kind, ModelSpec
+from deployments.protocol.kinds import KINDS, kinds_of
+from deployments.protocol.specs import Kind, ModelSpec
 from serve_app import ray_private
 from serve_app.deploying import kuberay
 from serve_app.deploying.table import FleetTable, ModelVersion

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import TypeVar
 
-from deployments.protocol import Activity
+from deployments.protocol.messages import Activity
 from serve_app.telemetry.stats_actor import ModelStatus, ModelView
 
 Status = TypeVar("Status", bound=ModelStatus)

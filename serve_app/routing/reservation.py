@@ -11,7 +11,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from deployments.errors import PromptTooLong
-from deployments.protocol import (
+from deployments.protocol.messages import (
     Conversation,
     EmbedRequest,
     GameState,

@@ -15,8 +15,8 @@ import ray
 from ray.serve.handle import DeploymentHandle
 
 from deployments.errors import DeadlineExceeded, FleetError, InvalidRequest, Overloaded, Unavailable
-from deployments.kinds import KINDS
-from deployments.protocol import (
+from deployments.protocol.kinds import KINDS
+from deployments.protocol.messages import (
     Conversation,
     Delta,
     EmbedRequest,
@@ -27,8 +27,8 @@ from deployments.protocol import (
     TextVector,
     merge,
 )
-from deployments.specs import ModelSpec
-from deployments.step_stream import StepReceiver, StreamAddress
+from deployments.protocol.specs import ModelSpec
+from deployments.protocol.step_stream import StepReceiver, StreamAddress
 from serve_app.planning.plan import ModelPlan
 from serve_app.routing.call import Call, ReplicaLost
 from serve_app.routing.clients import Caller, Client, current_caller

@@ -7,7 +7,7 @@ from typing import Self
 
 from ray.serve import metrics
 
-from deployments.protocol import Delta
+from deployments.protocol.messages import Delta
 from serve_app.telemetry.stats_actor import BOUNDARIES_S, Counts
 
 COUNTERS = {

@@ -21,15 +21,15 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from deployments.errors import Unavailable
-from deployments.model_info import ModelInfo, TextInfo
-from deployments.protocol import Activity, ReplicaReport, p90
+from deployments.protocol.messages import Activity, ReplicaReport, p90
+from deployments.protocol.model_info import ModelInfo, TextInfo
 from serve_app.planning.plan import Plan
 
 logger = logging.getLogger(__name__)
 
 # The actor is detached, so it outlives an upgrade, and it unpickles its arguments by module path.
 # Raise this when its methods or their types change: the old actor is then left to exit by itself.
-_INTERFACE = 4
+_INTERFACE = 5
 _SILENCE_S = 5  # a replica that has not posted for this long is taken to be gone
 _RATE_WINDOW_S = 10
 _LATENCY_WINDOW_S = 60

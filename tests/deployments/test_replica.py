@@ -14,10 +14,10 @@ import pytest
 from deployments import replica
 from deployments.chat import Chat
 from deployments.errors import LoadError, Unavailable
-from deployments.pins import Pin
-from deployments.protocol import GenerateRequest, merge
-from deployments.shares import standalone_share
-from deployments.sources import Source
+from deployments.files.pins import Pin
+from deployments.files.sources import Source
+from deployments.protocol.messages import GenerateRequest, merge
+from deployments.sizing.shares import standalone_share
 from tests.support.planning import spec
 from tests.support.stand_in_fleet import until
 
@@ -112,7 +112,7 @@ import logging, os, sys, warnings
 from ray.serve._private.common import ServeComponentType
 from ray.serve._private.logging_utils import configure_component_logger
 from ray.serve.schema import LoggingConfig
-from deployments.replica_log import log_at_once
+from deployments.files.replica_log import log_at_once
 
 configure_component_logger(
     component_name="chat", component_id="1", component_type=ServeComponentType.REPLICA,

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 import yaml
 
-from deployments import specs
+from deployments.protocol import specs
 from serve_app.cli import app
 from serve_app.config import FleetConfig, fleet_application, json_schema, parse_args
 

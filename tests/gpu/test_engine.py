@@ -10,14 +10,14 @@ import pytest
 import torch
 
 from benchmarks.gpu import random_model
-from deployments.budgets import CUDA_CONTEXT_BYTES
+from deployments.backends.loading import load_model
 from deployments.engine.interfaces import Job
 from deployments.engine.penalties import Penalties
 from deployments.engine.sampler import Row, draw, sample
-from deployments.loading import load_model
-from deployments.protocol import Sampling, merge
-from deployments.shares import standalone_share
-from deployments.specs import ChatSpec, Share
+from deployments.protocol.budgets import CUDA_CONTEXT_BYTES
+from deployments.protocol.messages import Sampling, merge
+from deployments.protocol.specs import ChatSpec, Share
+from deployments.sizing.shares import standalone_share
 from tests.gpu.device import DEVICE, ON_GPU
 from tests.support.models import plain_greedy, tiny_model
 from tests.support.runner_suite import random_tokens

@@ -4,16 +4,16 @@ import pytest
 import torch
 
 from deployments.engine.sampler import Row, draw, sample
-from deployments.protocol import Sampling
-from deployments.torch_runtime.quantization import Int8Linear
-from deployments.torch_runtime.runner import PagedRunner
+from deployments.executors.quantization import Int8Linear
+from deployments.executors.runner import PagedRunner
+from deployments.protocol.messages import Sampling
 from tests.gpu.device import DEVICE, ON_GPU, TOLERANCES
 from tests.support.attention import OPTIONS, check_attention
 
 pytest.importorskip("triton")
+from deployments.executors.attention import triton as triton_attention
+from deployments.executors.triton_runner import TritonRunner
 from deployments.kernels.cuda.nucleus import search_nucleus
-from deployments.torch_runtime.attention import triton as triton_attention
-from deployments.torch_runtime.triton_runner import TritonRunner
 
 INTERPRETABLE = True
 LENGTHS = [2100, 40, 333, 9] if ON_GPU else [150, 6]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from deployments.torch_runtime.fast_path import try_fast_path
+from deployments.executors.fast_path import try_fast_path
 from tests.gpu.device import DEVICE, ON_GPU
 from tests.support.runner_suite import RunnerSuite
 from tests.support.tiny_gpt import VOCAB_SIZE, gpt_reference, gpt_share, tiny_gpt

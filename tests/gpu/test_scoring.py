@@ -4,11 +4,11 @@ from contextlib import closing
 
 import pytest
 
-from deployments.loading import load_model
-from deployments.protocol import ScoreRequest
-from deployments.shares import standalone_share
+from deployments.backends.loading import load_model
+from deployments.protocol.messages import ScoreRequest
+from deployments.protocol.specs import EmbeddingSpec, RerankerSpec
+from deployments.sizing.shares import standalone_share
 from deployments.sleep.suspension import suspension_of
-from deployments.specs import EmbeddingSpec, RerankerSpec
 from tests.support.tiny_embedders import save_embedder, vectors
 from tests.support.tiny_rerankers import PAIRS, save_cross_encoder, save_qwen3
 

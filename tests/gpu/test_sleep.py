@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from benchmarks.gpu import SHAPES, random_model
-from deployments.budgets import MIB
 from deployments.engine.interfaces import Chunk, Job
+from deployments.executors.fast_path import try_fast_path
+from deployments.protocol.budgets import MIB
+from deployments.protocol.specs import Share
 from deployments.sleep.offload import HostOffload
 from deployments.sleep.suspension import suspension_of
-from deployments.specs import Share
-from deployments.torch_runtime.fast_path import try_fast_path
 from tests.gpu.test_engine import GREEDY, loaded, run_all
 from tests.support.runner_suite import random_tokens
 from tests.support.tiny_gpt import VOCAB_SIZE, gpt_share, tiny_gpt

@@ -8,8 +8,8 @@ import torch
 
 from deployments.backends.hf.generate import choose_runner
 from deployments.engine.interfaces import Chunk
-from deployments.specs import Share
-from deployments.torch_runtime import quantization
+from deployments.executors import quantization
+from deployments.protocol.specs import Share
 from tests.deployments.backends.hf.architectures import tiny
 from tests.support.models import plain_logits, tiny_model
 from tests.support.runner_suite import KV_TOKENS, SLOTS, RunnerSuite, random_tokens

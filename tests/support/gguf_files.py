@@ -7,7 +7,7 @@ import torch
 from deployments.backends.llama.convert import convert
 from deployments.backends.llama.generate import LlamaRunner
 from deployments.backends.llama.model import LlamaModel
-from deployments.sources import Source
+from deployments.files.sources import Source
 from tests.support.models import cpu_share, tiny_model
 from tests.support.runner_suite import KV_TOKENS, SLOTS
 from tests.support.tiny_tokenizers import VOCAB_SIZE, save_byte_level

@@ -10,8 +10,8 @@ from transformers import (
     AutoTokenizer,
 )
 
-from deployments.sources import Source
-from deployments.specs import ChatSpec, Share
+from deployments.files.sources import Source
+from deployments.protocol.specs import ChatSpec, Share
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"

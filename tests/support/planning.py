@@ -5,7 +5,7 @@ import struct
 
 from pydantic import TypeAdapter
 
-from deployments.specs import ModelSpec
+from deployments.protocol.specs import ModelSpec
 from serve_app.planning.nodes import NODE_ID_LABEL, Cluster, Node
 
 GIB = 1 << 30

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from deployments.protocol import Conversation, Delta, Opening
+from deployments.protocol.messages import Conversation, Delta, Opening
 from deployments.text.template import ChatTemplate
 from serve_app.http.output_parser import ReplyParser
 

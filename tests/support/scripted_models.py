@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, decoders, models
 from tokenizers.pre_tokenizers import ByteLevel
 
 from deployments.backends.hf import generate
-from deployments.specs import ChatSpec
+from deployments.protocol.specs import ChatSpec
 from deployments.text.model import TextModel
 from tests.support.models import cpu_share, tiny_model
 from tests.support.reply_formats import MARKERS

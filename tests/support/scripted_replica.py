@@ -9,7 +9,7 @@ import anthropic
 import openai
 
 from deployments.errors import EngineFailure
-from deployments.protocol import Delta, Opening, merge
+from deployments.protocol.messages import Delta, Opening, merge
 from tests.support.stand_in_fleet import CountingReplica, model_on, serving
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -11,9 +11,9 @@ from ray.exceptions import ActorDiedError
 from ray.serve._private.common import DeploymentHandleSource, DeploymentID, RequestMetadata
 from ray.serve.request_router import PendingRequest, ReplicaID
 
-from deployments.protocol import Delta, Opening, PairScore
-from deployments.specs import ChatSpec, Share
-from deployments.step_stream import StepSender
+from deployments.protocol.messages import Delta, Opening, PairScore
+from deployments.protocol.specs import ChatSpec, Share
+from deployments.protocol.step_stream import StepSender
 from serve_app.config import parse_args
 from serve_app.http.app import apply_config
 from serve_app.ingress import build_api

@@ -8,7 +8,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import AutoModel, T5EncoderModel
 
-from deployments.protocol import EmbedRequest
+from deployments.protocol.messages import EmbedRequest
 from tests.support.tiny_rerankers import PAIRS, save_cross_encoder, save_qwen3
 
 ALL_MINILM = "sentence-transformers/all-MiniLM-L6-v2"

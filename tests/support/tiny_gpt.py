@@ -6,8 +6,8 @@ import torch
 
 from deployments.backends.native.gpt import Gpt, GptConfig
 from deployments.engine.interfaces import Chunk
-from deployments.specs import Share
-from deployments.torch_runtime.runner import PagedRunner
+from deployments.executors.runner import PagedRunner
+from deployments.protocol.specs import Share
 from tests.support.runner_suite import KV_TOKENS, SLOTS
 
 VOCAB_SIZE = 128

@@ -8,10 +8,10 @@ import sys
 from aiohttp import web
 
 from benchmarks.compare.servers.web import serve, usage_frame
-from deployments.loading import load_model
-from deployments.protocol import Conversation, GenerateRequest
-from deployments.shares import standalone_share
-from deployments.specs import ChatSpec
+from deployments.backends.loading import load_model
+from deployments.protocol.messages import Conversation, GenerateRequest
+from deployments.protocol.specs import ChatSpec
+from deployments.sizing.shares import standalone_share
 from deployments.text.model import TextModel
 
 

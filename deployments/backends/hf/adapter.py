@@ -18,10 +18,10 @@ from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig, PeftModel, load_peft_w
 from torch import Tensor, nn
 
 from deployments.errors import LoadError
-from deployments.sizing.model_config import TOWER
-from deployments.source_files import ADAPTER_CONFIG
-from deployments.sources import Source
-from deployments.torch_runtime.trial import TRIAL_TOKENS, mismatch
+from deployments.executors.trial import TRIAL_TOKENS, mismatch
+from deployments.files.model_config import TOWER
+from deployments.files.names import ADAPTER_CONFIG
+from deployments.files.sources import Source
 
 # Trainers and early versions of peft write these. They concern training alone.
 _HARMLESS_KEYS = {"merge_weights", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"}

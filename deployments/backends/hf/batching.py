@@ -3,13 +3,13 @@
 The plan and the loader both ask here. At load, a trial has the last word.
 """
 
-from deployments.sizing.model_config import (
+from deployments.files.model_config import (
     RECURRENT_LAYER,
     Config,
     layer_kinds,
     longrope_original_length,
 )
-from deployments.sizing.transformers_catalog import modeling_source
+from deployments.files.transformers_catalog import modeling_source
 
 _STATE_INTERFACE = ".has_previous_state("
 _SUPPORTED_LAYERS = frozenset(

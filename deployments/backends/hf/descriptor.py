@@ -4,12 +4,12 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from deployments.backends.hf.batching import config_obstacle
-from deployments.budgets import MIB
+from deployments.protocol.budgets import MIB
+from deployments.protocol.specs import Device, ModelSpec, Share
 from deployments.sizing.backend_descriptor import CHECKPOINT_TYPES, INTEGER_TYPES
 from deployments.sizing.compatibility import architecture_refusal
 from deployments.sizing.model_shape import ModelShape
 from deployments.sizing.torch_memory import TorchBackend
-from deployments.specs import Device, ModelSpec, Share
 
 EXPANDED_TYPES = ("mxfp4", "fp8")
 """Stored types that are expanded to floats at load: their kernels would come from the hub."""

@@ -11,14 +11,14 @@ from deployments.backends.hf.grouped_attention import avoid_scores
 from deployments.backends.hf.score import padded_tensors
 from deployments.backends.hf.split_batcher import SplitBatcher
 from deployments.backends.hf.weights import load_pretrained
+from deployments.engine.step_health import StepHealth
+from deployments.protocol.specs import EmbeddingSpec, Share
 from deployments.scoring.batcher import Batcher
 from deployments.scoring.embedder import BatchingEmbedder
 from deployments.scoring.embedding_checkpoint import EmbeddingCheckpoint
 from deployments.scoring.inputs import EncodedText, join
 from deployments.scoring.interfaces import Embedder
 from deployments.scoring.schedule import BATCH_LIMITS
-from deployments.specs import EmbeddingSpec, Share
-from deployments.step_health import StepHealth
 
 
 def load(spec: EmbeddingSpec, share: Share) -> Embedder:

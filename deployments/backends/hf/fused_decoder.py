@@ -4,13 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
+from deployments.executors.batch import Batch
+from deployments.executors.fused_layers import FusedLayers, Layer
+from deployments.executors.packed_linear import pack_model
+from deployments.executors.runner import Forward
+from deployments.executors.trial import KernelReport, Trial
 from deployments.kernels.cpu.build import is_builtin
-from deployments.specs import Share
-from deployments.torch_runtime.batch import Batch
-from deployments.torch_runtime.fused_layers import FusedLayers, Layer
-from deployments.torch_runtime.packed_linear import pack_model
-from deployments.torch_runtime.runner import Forward
-from deployments.torch_runtime.trial import KernelReport, Trial
+from deployments.protocol.specs import Share
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 

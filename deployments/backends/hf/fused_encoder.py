@@ -8,12 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from deployments.executors.fused_layers import FusedLayers, Layer
+from deployments.executors.packed_linear import pack_model
+from deployments.executors.trial import TRIAL_TOKENS, KernelReport, is_exact, mismatch
 from deployments.kernels.cpu.attention import Layout
 from deployments.kernels.cpu.build import is_builtin
-from deployments.specs import Share
-from deployments.torch_runtime.fused_layers import FusedLayers, Layer
-from deployments.torch_runtime.packed_linear import pack_model
-from deployments.torch_runtime.trial import TRIAL_TOKENS, KernelReport, is_exact, mismatch
+from deployments.protocol.specs import Share
 
 _FAMILIES = ("bert", "roberta", "xlm_roberta", "camembert")
 

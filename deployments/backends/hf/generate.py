@@ -20,15 +20,15 @@ from deployments.backends.hf.unbatched_runner import UnbatchedRunner
 from deployments.backends.hf.weights import load_pretrained
 from deployments.engine.interfaces import LoadedModel, Runner
 from deployments.engine.loop import BatchingEngine
-from deployments.model_info import TextInfo
+from deployments.executors.fast_path import serving_runner
+from deployments.executors.packed_linear import pack_model
+from deployments.executors.runner import Forward, PagedRunner
+from deployments.executors.trial import TRIAL_TOKENS, KernelReport, Trial
+from deployments.files.sources import Source
+from deployments.protocol.model_info import TextInfo
+from deployments.protocol.specs import Share, TextSpec
 from deployments.sizing.model_shape import from_config
-from deployments.sources import Source
-from deployments.specs import Share, TextSpec
 from deployments.tokenization.hf import HfTokenizer
-from deployments.torch_runtime.fast_path import serving_runner
-from deployments.torch_runtime.packed_linear import pack_model
-from deployments.torch_runtime.runner import Forward, PagedRunner
-from deployments.torch_runtime.trial import TRIAL_TOKENS, KernelReport, Trial
 
 logger = logging.getLogger(__name__)
 

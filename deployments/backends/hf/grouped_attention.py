@@ -16,7 +16,7 @@ from transformers.integrations.sdpa_attention import (
 )
 from transformers.masking_utils import sdpa_mask
 
-from deployments.specs import Share
+from deployments.protocol.specs import Share
 
 _NAME = "fleetserve_repeated_kv"
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from accelerate import dispatch_model, infer_auto_device_map
 
-from deployments.specs import Quantization
-from deployments.torch_runtime.quantization import quantize
+from deployments.executors.quantization import quantize
+from deployments.protocol.specs import Quantization
 
 
 def quantize_across(model: Any, scheme: Quantization, gpus: int) -> None:

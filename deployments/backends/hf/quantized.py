@@ -8,7 +8,7 @@ from typing import Any
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from deployments.errors import LoadError
-from deployments.sizing.stored_tensors import StoredTensors, is_harmless
+from deployments.files.stored_tensors import StoredTensors, is_harmless
 
 FP8_METHODS = ("fp8", "mxfp8")
 TENSOR_SCALES = {r"\.weight_scale$": ".weight_scale_inv"}

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from deployments.engine.interfaces import Chunk
-from deployments.torch_runtime.attention import BatchSequence
-from deployments.torch_runtime.batch import Batch
-from deployments.torch_runtime.runner import Forward
+from deployments.executors.attention import BatchSequence
+from deployments.executors.batch import Batch
+from deployments.executors.runner import Forward
 
 
 class _States:

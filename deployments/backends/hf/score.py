@@ -17,7 +17,9 @@ from deployments.backends.hf.grouped_attention import avoid_scores
 from deployments.backends.hf.kalm import Kalm
 from deployments.backends.hf.split_batcher import SplitBatcher
 from deployments.backends.hf.weights import load_pretrained
-from deployments.budgets import KALM_CACHE_BYTES
+from deployments.engine.step_health import StepHealth
+from deployments.protocol.budgets import KALM_CACHE_BYTES
+from deployments.protocol.specs import RerankerSpec, Share
 from deployments.scoring.batcher import Batcher
 from deployments.scoring.checkpoint import Checkpoint
 from deployments.scoring.formats import KalmFormat, Qwen3Format
@@ -25,8 +27,6 @@ from deployments.scoring.inputs import Encoded, EncodedPair, join, pad
 from deployments.scoring.interfaces import Scorer
 from deployments.scoring.schedule import BATCH_LIMITS
 from deployments.scoring.scorer import BatchingScorer
-from deployments.specs import RerankerSpec, Share
-from deployments.step_health import StepHealth
 
 # Their heads read the first token only, and their layers end in `attention.output` and an MLP.
 _BERT_LAYOUTS = frozenset({"bert", "roberta", "xlm-roberta", "camembert", "electra"})

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
 
-from deployments.torch_runtime.batch import Batch
+from deployments.executors.batch import Batch
 
 _NAME = "fleetserve"
 _PADDING_CHECK = "warn_if_padding_and_no_attention_mask"

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import torch
 
+from deployments.engine.step_health import StepHealth
 from deployments.scoring.batcher import Batcher, Input, Result
 from deployments.scoring.schedule import BatchLimits
-from deployments.step_health import StepHealth
 
 
 class SplitBatcher(Batcher[Input, Result]):

@@ -8,7 +8,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForTextEncodi
 
 from deployments.backends.hf.text_only import text_only_class
 from deployments.errors import LoadError
-from deployments.sizing.stored_tensors import StoredTensors
+from deployments.files.stored_tensors import StoredTensors
 
 _EMBEDDERS = (AutoModel, AutoModelForTextEncoding)
 _REMEDY = "Use the config.json that these weights were saved with, or fetch the files again"

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForCausalLM
 
-from deployments.sizing.model_config import TOWER
+from deployments.files.model_config import TOWER
 
 # Around these decoders a multimodal model adds nothing to text, and the fused layers know them.
 _PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3")

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from deployments.adapters import ADAPTER_FOLDER, with_adapter_apart
 from deployments.backends.hf.descriptor import EXPANDED_TYPES, missing_libraries
 from deployments.backends.hf.multi_gpu import quantize_across
 from deployments.backends.hf.quantized import (
@@ -24,11 +23,12 @@ from deployments.backends.hf.quantized import (
 from deployments.backends.hf.tensor_check import check_headers, check_report
 from deployments.backends.hf.text_only import as_causal_lm, text_only_class
 from deployments.errors import LoadError
+from deployments.executors.quantization import quantize
+from deployments.files.adapters import ADAPTER_FOLDER, with_adapter_apart
+from deployments.files.sources import Source
+from deployments.files.stored_tensors import StoredTensors
+from deployments.protocol.specs import BaseSpec, Share
 from deployments.sizing.backend_descriptor import CHECKPOINT_TYPES
-from deployments.sizing.stored_tensors import StoredTensors
-from deployments.sources import Source
-from deployments.specs import BaseSpec, Share
-from deployments.torch_runtime.quantization import quantize
 
 logger = logging.getLogger(__name__)
 

@@ -18,14 +18,14 @@ import torch
 from gguf import GGMLQuantizationType as GgmlType
 from safetensors import SafetensorError, safe_open
 
-from deployments.artifacts import cached_artifact, flush_to_disk
 from deployments.backends.llama.descriptor import ARCHITECTURES
 from deployments.backends.llama.vocabulary import add_vocabulary
 from deployments.errors import LoadError
+from deployments.files.artifacts import cached_artifact, flush_to_disk
+from deployments.files.sources import Source
+from deployments.files.stored_tensors import StoredTensors, refuse_adapter_beside
+from deployments.files.transformers_catalog import config_defaults
 from deployments.sizing.model_sampling import GGUF_KEY, settings_to_convert
-from deployments.sizing.stored_tensors import StoredTensors, refuse_adapter_beside
-from deployments.sizing.transformers_catalog import config_defaults
-from deployments.sources import Source
 
 TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0")
 _FORMAT_VERSION = 1  # raise it when the same input gives a different file

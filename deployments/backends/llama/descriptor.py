@@ -6,11 +6,11 @@ from typing import get_args
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
+from deployments.files.gguf_types import gguf_type
+from deployments.protocol.specs import Device, ModelSpec, Quantization, Share
 from deployments.sizing.attention_memory import step_bytes
 from deployments.sizing.backend_descriptor import CHECKPOINT_TYPES, BackendDescriptor, step_tokens
-from deployments.sizing.gguf_types import gguf_type
 from deployments.sizing.model_shape import ModelShape
-from deployments.specs import Device, ModelSpec, Quantization, Share
 
 ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 """The model types that are converted to GGUF, and llama.cpp's name for each."""

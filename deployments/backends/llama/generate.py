@@ -28,10 +28,10 @@ from deployments.backends.llama.tokenizer import LlamaTokenizer
 from deployments.engine.interfaces import STEP_TOKENS, Chunk, LoadedModel, Runner
 from deployments.engine.loop import BatchingEngine
 from deployments.errors import LoadError
-from deployments.model_info import TextInfo
-from deployments.sizing.gguf_types import gguf_type
-from deployments.sources import Source
-from deployments.specs import Share, TextSpec
+from deployments.files.gguf_types import gguf_type
+from deployments.files.sources import Source
+from deployments.protocol.model_info import TextInfo
+from deployments.protocol.specs import Share, TextSpec
 
 _GPU_PASS_TOKENS = 512  # fills a GPU; more only takes memory
 _CPU_CHEAP_ROWS = 4  # a step of more rows is bound by arithmetic

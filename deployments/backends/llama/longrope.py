@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from deployments.engine.interfaces import Chunk, Runner
-from deployments.sizing.gguf_types import LONG_FACTORS, ORIGINAL_LENGTH, longrope_length
-from deployments.sizing.tensor_headers import read_header
-from deployments.sources import Source
+from deployments.files.gguf_types import LONG_FACTORS, ORIGINAL_LENGTH, longrope_length
+from deployments.files.sources import Source
+from deployments.files.tensor_headers import read_header
 
 _MOST_HEADER_BYTES = 32 * 2**20  # twice that of a vocabulary of 262,144 tokens
 

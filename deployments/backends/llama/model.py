@@ -12,9 +12,9 @@ from typing import Any
 
 import llama_cpp
 
-from deployments.artifacts import cached_on_machine, file_identity
 from deployments.errors import LoadError
-from deployments.specs import Device
+from deployments.files.artifacts import cached_on_machine, file_identity
+from deployments.protocol.specs import Device
 
 _ERROR_LEVEL = 4  # ggml.h; the bindings number the levels wrongly
 _errors: deque[str] = deque(maxlen=4)  # llama.cpp has one log for the whole process

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from deployments.backends.native.gpt import Gpt, GptConfig
 from deployments.errors import LoadError
-from deployments.sizing.stored_tensors import is_harmless
+from deployments.files.stored_tensors import is_harmless
 
 Family = Literal["gpt2", "nanogpt", "openllm"]
 Settings = dict[str, Any]

@@ -1,10 +1,10 @@
 """What the plan knows of the native backend: GPT-2 layouts, and Q8_0 GGUF files on request."""
 
+from deployments.protocol.specs import Device, ModelSpec, Share
 from deployments.sizing.backend_descriptor import INTEGER_TYPES
 from deployments.sizing.compatibility import candidates
 from deployments.sizing.model_shape import ModelShape
 from deployments.sizing.torch_memory import TorchBackend
-from deployments.specs import Device, ModelSpec, Share
 
 _GGUF_MODEL_TYPES = ("llama", "qwen2", "qwen3")
 

@@ -5,12 +5,12 @@ from copy import deepcopy
 from torch import Tensor
 
 from deployments.backends.native.gpt import Block, Gpt
-from deployments.specs import Share
-from deployments.torch_runtime.batch import Batch
-from deployments.torch_runtime.fused_layers import Activation, FusedLayers, Layer
-from deployments.torch_runtime.packed_linear import pack_model, why_plain
-from deployments.torch_runtime.runner import Forward
-from deployments.torch_runtime.trial import TRIAL_TOKENS, KernelReport, Trial
+from deployments.executors.batch import Batch
+from deployments.executors.fused_layers import Activation, FusedLayers, Layer
+from deployments.executors.packed_linear import pack_model, why_plain
+from deployments.executors.runner import Forward
+from deployments.executors.trial import TRIAL_TOKENS, KernelReport, Trial
+from deployments.protocol.specs import Share
 
 
 def accelerate_gpt(model: Gpt, share: Share, exact: bool) -> tuple[Forward, KernelReport]:

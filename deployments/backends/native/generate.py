@@ -7,15 +7,15 @@ from deployments.backends.native.fused_gpt import accelerate_gpt
 from deployments.engine.interfaces import LoadedModel, Tokenizer
 from deployments.engine.loop import BatchingEngine
 from deployments.errors import LoadError
-from deployments.model_info import TextInfo
-from deployments.sizing.stored_tensors import checkpoint_files, refuse_adapter_beside
-from deployments.sources import Source
-from deployments.specs import Share, TextSpec
+from deployments.executors.fast_path import serving_runner
+from deployments.executors.quantization import quantize
+from deployments.executors.runner import PagedRunner
+from deployments.files.sources import Source
+from deployments.files.stored_tensors import checkpoint_files, refuse_adapter_beside
+from deployments.protocol.model_info import TextInfo
+from deployments.protocol.specs import Share, TextSpec
 from deployments.tokenization.hf import HfTokenizer
 from deployments.tokenization.sentence_piece import SentencePieceTokenizer
-from deployments.torch_runtime.fast_path import serving_runner
-from deployments.torch_runtime.quantization import quantize
-from deployments.torch_runtime.runner import PagedRunner
 
 _NANOGPT_TOKENIZER = "openai-community/gpt2"
 _MAX_PADDING_ROWS = 128  # trainers round the vocabulary up, such as 50257 to 50304

@@ -22,15 +22,15 @@ from deployments.backends.native.gguf_file import GgufFile
 from deployments.engine.interfaces import LoadedModel
 from deployments.engine.loop import BatchingEngine
 from deployments.errors import LoadError
+from deployments.executors.batch import Batch
+from deployments.executors.fused_layers import FusedLayers, Layer
+from deployments.executors.packed_linear import PackedLinear, Packer, why_not_packed
+from deployments.executors.runner import PagedRunner
+from deployments.executors.trial import Trial
+from deployments.files.sources import Source
 from deployments.kernels.cpu.build import load_kernels
-from deployments.model_info import TextInfo
-from deployments.sources import Source
-from deployments.specs import Share, TextSpec
-from deployments.torch_runtime.batch import Batch
-from deployments.torch_runtime.fused_layers import FusedLayers, Layer
-from deployments.torch_runtime.packed_linear import PackedLinear, Packer, why_not_packed
-from deployments.torch_runtime.runner import PagedRunner
-from deployments.torch_runtime.trial import Trial
+from deployments.protocol.model_info import TextInfo
+from deployments.protocol.specs import Share, TextSpec
 
 _HARMLESS_KEYS = {"vocab_size", "rope.scaling.original_context_length", "rope.scaling.finetuned"}
 

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from deployments.sizing.tensor_headers import TensorInfo, parse_gguf
+from deployments.files.tensor_headers import TensorInfo, parse_gguf
 
 _GROUP = 32
 _Q8_0 = np.dtype([("scale", "<f2"), ("codes", "i1", _GROUP)])

@@ -9,7 +9,7 @@ from typing import Literal
 from torch import Tensor, nn
 from torch.nn.functional import gelu
 
-from deployments.torch_runtime.batch import Batch
+from deployments.executors.batch import Batch
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,15 @@
 """What the plan knows of ONNX Runtime."""
 
 from deployments.backends.hf.batching import config_obstacle
-from deployments.budgets import DTYPE_BYTES
+from deployments.files.model_config import Config, context_limit, layer_kinds, number
+from deployments.files.transformers_catalog import modeling_source
+from deployments.protocol.budgets import DTYPE_BYTES
+from deployments.protocol.specs import Device, ModelSpec, Share
 from deployments.sizing.attention_memory import one_pass_bytes, score_copies, step_bytes
 from deployments.sizing.backend_descriptor import INTEGER_TYPES, BackendDescriptor, step_tokens
 from deployments.sizing.compatibility import architecture_refusal
-from deployments.sizing.model_config import Config, context_limit, layer_kinds, number
 from deployments.sizing.model_shape import ModelShape
 from deployments.sizing.torch_memory import converted_bytes, quantized_bytes
-from deployments.sizing.transformers_catalog import modeling_source
-from deployments.specs import Device, ModelSpec, Share
 
 _QUANTIZED_BYTES = {"int8": 1.125, "int4": 0.66}  # for each weight, scales included
 _EXPORT_COPIES = 3  # of the float32 weights, at the peak of an export

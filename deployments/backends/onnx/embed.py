@@ -3,11 +3,11 @@
 from typing import Any
 
 from deployments.backends.onnx.encoder import EncoderTask, load_batcher
-from deployments.protocol import EmbedRequest
+from deployments.protocol.messages import EmbedRequest
+from deployments.protocol.specs import EmbeddingSpec, Share
 from deployments.scoring.embedder import BatchingEmbedder
 from deployments.scoring.embedding_checkpoint import EmbeddingCheckpoint
 from deployments.scoring.interfaces import Embedder
-from deployments.specs import EmbeddingSpec, Share
 
 _TRIAL = EmbedRequest(["Green tea", "A longer text, to pad the first."], truncate="right")
 

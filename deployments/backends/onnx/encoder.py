@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from deployments.backends.hf.score import padded_tensors
 from deployments.backends.onnx.export import exported_file, prebuilt_file, save, trace
 from deployments.backends.onnx.session import NUMPY_TYPES, choose_providers, open_session
+from deployments.engine.step_health import StepHealth
 from deployments.errors import LoadError
+from deployments.protocol.specs import BaseSpec, Share
 from deployments.scoring.batcher import Batcher, Input, Result
 from deployments.scoring.inputs import pad
 from deployments.scoring.schedule import BATCH_LIMITS
-from deployments.specs import BaseSpec, Share
-from deployments.step_health import StepHealth
 
 logger = logging.getLogger(__name__)
 

@@ -13,13 +13,13 @@ import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import Tensor, nn
 
-from deployments.artifacts import cached_artifact
 from deployments.backends.hf.weights import check_pretrained, load_pretrained
 from deployments.errors import LoadError
-from deployments.hardware import return_freed_memory
-from deployments.sources import Source
-from deployments.specs import BaseSpec, Share
-from deployments.torch_runtime.quantization import BLOCK, linear_weight
+from deployments.executors.quantization import BLOCK, linear_weight
+from deployments.files.artifacts import cached_artifact
+from deployments.files.sources import Source
+from deployments.protocol.specs import BaseSpec, Share
+from deployments.sizing.hardware import return_freed_memory
 
 OPSET = 23
 _VERSION = 1

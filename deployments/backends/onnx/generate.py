@@ -14,12 +14,12 @@ from deployments.backends.onnx.session import choose_providers, open_session
 from deployments.engine.interfaces import LoadedModel, Runner
 from deployments.engine.loop import BatchingEngine
 from deployments.errors import LoadError
-from deployments.model_info import TextInfo
+from deployments.executors.trial import Trial
+from deployments.files.sources import Source
+from deployments.protocol.model_info import TextInfo
+from deployments.protocol.specs import Share, TextSpec
 from deployments.sizing.model_shape import read_shape
-from deployments.sources import Source
-from deployments.specs import Share, TextSpec
 from deployments.tokenization.hf import HfTokenizer
-from deployments.torch_runtime.trial import Trial
 
 _TRIAL_KV_TOKENS = 64
 

@@ -17,8 +17,8 @@ from torch import Tensor
 from deployments.backends.onnx.session import NUMPY_TYPES
 from deployments.engine.interfaces import Chunk
 from deployments.errors import LoadError
-from deployments.torch_runtime.attention.plain import group_by_length
-from deployments.torch_runtime.kv_pool import Cells, KvPool
+from deployments.executors.attention.plain import group_by_length
+from deployments.executors.kv_pool import Cells, KvPool
 
 logger = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from deployments.backends.onnx.session import NUMPY_TYPES, ort
 from deployments.engine.interfaces import Chunk
-from deployments.specs import Device
-from deployments.torch_runtime.attention.plain import group_by_length
-from deployments.torch_runtime.kv_pool import Cells, KvPool
+from deployments.executors.attention.plain import group_by_length
+from deployments.executors.kv_pool import Cells, KvPool
+from deployments.protocol.specs import Device
 
 
 class OnnxRunner:

@@ -5,11 +5,11 @@ from transformers import AutoModelForSequenceClassification
 from deployments.backends.hf.score import prepare_for_batches, read_margins, skip_unread_tokens
 from deployments.backends.onnx.encoder import EncoderTask, load_batcher
 from deployments.errors import LoadError
-from deployments.protocol import ScoreRequest
+from deployments.protocol.messages import ScoreRequest
+from deployments.protocol.specs import RerankerSpec, Share
 from deployments.scoring.checkpoint import Checkpoint
 from deployments.scoring.interfaces import Scorer
 from deployments.scoring.scorer import BatchingScorer
-from deployments.specs import RerankerSpec, Share
 
 _TRIAL_TEXTS = [("tea", "Green tea"), ("Where is it?", "A longer document, to pad the first.")]
 

@@ -11,8 +11,8 @@ import numpy as np
 import onnxruntime as ort
 
 from deployments.errors import LoadError
-from deployments.hardware import cpu_count
-from deployments.specs import Share
+from deployments.protocol.specs import Share
+from deployments.sizing.hardware import cpu_count
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 NUMPY_TYPES: dict[str, Any] = {

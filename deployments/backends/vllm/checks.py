@@ -18,11 +18,11 @@ from deployments.backends.hf.quantized import check_quantization, quantization_o
 from deployments.backends.hf.tensor_check import check_headers
 from deployments.backends.hf.text_only import text_only_class
 from deployments.errors import LoadError
-from deployments.sizing.stored_tensors import StoredTensors, refuse_adapter_beside
-from deployments.sizing.tensor_headers import read_header
-from deployments.sizing.transformers_catalog import is_known
-from deployments.sources import Source
-from deployments.specs import ModelSpec
+from deployments.files.sources import Source
+from deployments.files.stored_tensors import StoredTensors, refuse_adapter_beside
+from deployments.files.tensor_headers import read_header
+from deployments.files.transformers_catalog import is_known
+from deployments.protocol.specs import ModelSpec
 
 _INDEX = "model.safetensors.index.json"
 # With one of these in `engine_args`, config.json no longer says what vLLM builds or reads.

@@ -2,13 +2,13 @@
 
 import math
 
-from deployments.budgets import MIB
-from deployments.hardware import installed_version
+from deployments.files.model_config import longrope_original_length
+from deployments.files.transformers_catalog import has_head
+from deployments.protocol.budgets import MIB
+from deployments.protocol.specs import Device, ModelSpec, Share
 from deployments.sizing.backend_descriptor import CHECKPOINT_TYPES, BackendDescriptor
-from deployments.sizing.model_config import longrope_original_length
+from deployments.sizing.hardware import installed_version
 from deployments.sizing.model_shape import ModelShape
-from deployments.sizing.transformers_catalog import has_head
-from deployments.specs import Device, ModelSpec, Share
 
 
 class Vllm(BackendDescriptor):

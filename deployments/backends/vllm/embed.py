@@ -18,6 +18,9 @@ from torch import Tensor
 from deployments.backends.vllm import launch
 from deployments.backends.vllm.checks import check_files
 from deployments.backends.vllm.pooling import VllmBatcher, batch_arguments
+from deployments.engine.step_health import StepHealth
+from deployments.files.names import MODULES_FILE
+from deployments.protocol.specs import EmbeddingSpec, Share
 from deployments.scoring.embedder import BatchingEmbedder
 from deployments.scoring.embedding_checkpoint import EmbeddingCheckpoint
 from deployments.scoring.inputs import EncodedText
@@ -25,9 +28,6 @@ from deployments.scoring.interfaces import Embedder
 from deployments.scoring.pipeline import EmbedPipeline
 from deployments.scoring.schedule import BATCH_LIMITS
 from deployments.scoring.sentence_files import MODEL_FILE, TRANSFORMER_FILES
-from deployments.source_files import MODULES_FILE
-from deployments.specs import EmbeddingSpec, Share
-from deployments.step_health import StepHealth
 
 _POOLING_TYPES = {"cls": "CLS", "mean": "MEAN", "lasttoken": "LAST"}
 _HIDDEN_FILES = (MODULES_FILE, MODEL_FILE, *TRANSFORMER_FILES)

@@ -15,11 +15,11 @@ from deployments.backends.vllm.checks import check_files
 from deployments.backends.vllm.translate import FairPriorities, read_output, sampling_arguments
 from deployments.engine.grammar_compiler import GrammarCompiler
 from deployments.engine.interfaces import STEP_TOKENS, Job, LoadedModel, Tokenizer
+from deployments.engine.step_health import STALL_S
 from deployments.errors import DeadlineExceeded, EngineFailure, FleetError, InvalidRequest
-from deployments.protocol import Activity, Delta
-from deployments.sources import Source
-from deployments.specs import Share, TextSpec
-from deployments.step_health import STALL_S
+from deployments.files.sources import Source
+from deployments.protocol.messages import Activity, Delta
+from deployments.protocol.specs import Share, TextSpec
 from deployments.tokenization.hf import HfTokenizer
 
 logger = logging.getLogger(__name__)

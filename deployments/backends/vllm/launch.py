@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from deployments import hardware
-from deployments.budgets import CUDA_CONTEXT_BYTES, USABLE_MEMORY
 from deployments.errors import LoadError
-from deployments.specs import BaseSpec, Share
+from deployments.protocol.budgets import CUDA_CONTEXT_BYTES, USABLE_MEMORY
+from deployments.protocol.specs import BaseSpec, Share
+from deployments.sizing import hardware
 
 OWNER_PID_VARIABLE = "FLEETSERVE_VLLM_OWNER_PID"
 

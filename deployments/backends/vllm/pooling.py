@@ -12,11 +12,11 @@ from typing import Any
 
 from torch import Tensor
 
+from deployments.engine.step_health import StepHealth
 from deployments.errors import EngineFailure
 from deployments.scoring.batcher import Batcher, Input, Result
 from deployments.scoring.inputs import Encoded
 from deployments.scoring.schedule import BatchLimits
-from deployments.step_health import StepHealth
 
 _LANES = 2
 

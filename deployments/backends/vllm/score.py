@@ -9,15 +9,15 @@ from torch import Tensor
 from deployments.backends.vllm import launch
 from deployments.backends.vllm.checks import check_files
 from deployments.backends.vllm.pooling import VllmBatcher, batch_arguments
+from deployments.engine.step_health import StepHealth
 from deployments.errors import LoadError
+from deployments.protocol.specs import RerankerSpec, Share
 from deployments.scoring.checkpoint import Checkpoint
 from deployments.scoring.formats import CrossEncoderFormat, Qwen3Format
 from deployments.scoring.inputs import EncodedPair
 from deployments.scoring.interfaces import Scorer
 from deployments.scoring.schedule import BATCH_LIMITS, BatchLimits
 from deployments.scoring.scorer import BatchingScorer
-from deployments.specs import RerankerSpec, Share
-from deployments.step_health import StepHealth
 
 _PLAIN_HEAD = {
     "logits_scaling": (None, 1),

@@ -10,7 +10,7 @@ from deployments.engine.interfaces import Job, Tokenizer
 from deployments.engine.reply import Reply, ending_ids
 from deployments.engine.sampler import GREEDY_BELOW
 from deployments.errors import EngineFailure, InvalidRequest
-from deployments.protocol import Delta, TokenLogprob
+from deployments.protocol.messages import Delta, TokenLogprob
 
 # The sizes of fixed tables in vLLM's GPU worker, which a longer list would end.
 _MOST_BIASES = 1024

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import torch  # noqa: F401  # first, so that the kernels share its OpenMP threads
 
-from deployments.artifacts import cached_on_machine, file_identity
-from deployments.hardware import c_compiler
+from deployments.files.artifacts import cached_on_machine, file_identity
 from deployments.kernels.cpu.abi import bind
+from deployments.sizing.hardware import c_compiler
 
 logger = logging.getLogger(__name__)
 

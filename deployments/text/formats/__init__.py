@@ -4,7 +4,7 @@ Plain Python, since the ingress parses replies with them. Most formats are read 
 (see `recognition`). Those here are the ones that no rendering shows in full.
 """
 
-from deployments.protocol import Opening
+from deployments.protocol.messages import Opening
 from deployments.text.formats.base import ReplyFormat
 from deployments.text.formats.harmony import Harmony
 from deployments.text.formats.json_calls import Generic, Granite, Hermes

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from deployments.protocol import ReplyEvent
+from deployments.protocol.messages import ReplyEvent
 from deployments.text.formats.stream import Malformed, Parse, TextStream
 
 

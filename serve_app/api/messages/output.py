@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from deployments.protocol import Delta
+from deployments.protocol.messages import Delta
 from serve_app.http.blocks import Block, Event
 from serve_app.http.errors import Problem
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from deployments.errors import InvalidRequest
-from deployments.protocol import Constraint, Conversation
+from deployments.protocol.messages import Constraint, Conversation
 from serve_app.api.messages.turns import AnthropicTool, TextBlock, Turn, TurnConfig, text_of
 from serve_app.http import messages as chat
 from serve_app.http import unsupported

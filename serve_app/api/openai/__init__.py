@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import Request, Response
 
 from deployments.errors import InvalidRequest
-from deployments.kinds import KINDS
+from deployments.protocol.kinds import KINDS
 from serve_app.api.openai.requests import ChatCompletionBody, CompletionBody
 from serve_app.api.openai.responses import ChatChoice, TextChoice, respond
 from serve_app.http.dialect import dialect, fleet_of, may_use, model_for

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BaseModel, Field, field_validator
 
 from deployments.errors import InvalidRequest
-from deployments.protocol import GenerateRequest, Prompt
+from deployments.protocol.messages import GenerateRequest, Prompt
 from serve_app.http import limits
 from serve_app.http.generation import SamplingBody
 from serve_app.http.messages import ConversationBody

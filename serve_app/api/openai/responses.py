@@ -10,7 +10,7 @@ from typing import Any
 
 from fastapi import Response
 
-from deployments.protocol import Conversation, Delta, GenerateRequest, TokenLogprob
+from deployments.protocol.messages import Conversation, Delta, GenerateRequest, TokenLogprob
 from serve_app.api.openai.requests import GenerationBody
 from serve_app.http.errors import Json, openai_envelope
 from serve_app.http.output_parser import ReplyParser

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any
 
-from deployments.protocol import Delta
+from deployments.protocol.messages import Delta
 from serve_app.api.responses.built_in import BUILT_INS
 from serve_app.api.responses.request import ResponsesBody
 from serve_app.api.responses.tools import FlatTool

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from deployments.errors import InvalidRequest
-from deployments.protocol import Constraint, GenerateRequest
+from deployments.protocol.messages import Constraint, GenerateRequest
 from serve_app.api.responses.items import Item, ItemHistory, Reasoning, TextSettings
 from serve_app.api.responses.tools import ResponsesTool, ToolName, Tools, flatten
 from serve_app.http import messages as chat

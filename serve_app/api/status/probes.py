@@ -7,8 +7,8 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.responses import RedirectResponse
 
-from deployments.kinds import KINDS
-from deployments.model_info import ModelInfo
+from deployments.protocol.kinds import KINDS
+from deployments.protocol.model_info import ModelInfo
 from serve_app.api.status.states import model_state, problems
 from serve_app.http.dialect import dialect, fleet_of, model_for, require_key
 from serve_app.http.errors import Json

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import Request
 
-from deployments.model_info import ModelInfo
+from deployments.protocol.model_info import ModelInfo
 from serve_app.planning.plan import ModelPlan
 from serve_app.routing.clients import current_caller
 from serve_app.routing.health import FleetHealth, ModelHealth, hide_paths

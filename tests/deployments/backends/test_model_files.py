@@ -20,7 +20,7 @@ from deployments.backends.native.generate import load_parts
 from deployments.backends.vllm.checks import check_files
 from deployments.engine.interfaces import Chunk
 from deployments.errors import LoadError
-from deployments.sources import Source
+from deployments.files.sources import Source
 from tests.support.edited_models import edit_json, edit_tensors
 from tests.support.gguf_files import converted, open_runner
 from tests.support.models import cpu_share, plain_logits, tiny_model

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from deployments.specs import BACKEND_PACKAGES
+from deployments.protocol.specs import BACKEND_PACKAGES
 from tests.support.fleet import running_fleet
 from tests.support.models import GPT2
 
@@ -19,7 +19,7 @@ def test_a_toy_backend_is_planned_and_served(tmp_path):
     for package in PACKAGES:
         shutil.copytree(ROOT / package, tmp_path / package)
     shutil.copytree(Path(__file__).with_name("toy"), tmp_path / "deployments/backends/toy")
-    specs, opening = tmp_path / "deployments/specs.py", "BACKEND_PACKAGES = {\n"
+    specs, opening = tmp_path / "deployments/protocol/specs.py", "BACKEND_PACKAGES = {\n"
     line = '    "toy": "deployments.backends.toy",\n'
     specs.write_text(specs.read_text().replace(opening, opening + line))
 

@@ -9,12 +9,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from deployments import step_health
-from deployments.engine import loop
+from deployments.engine import loop, step_health
 from deployments.engine.detokenizer import Detokenizer
 from deployments.engine.interfaces import Job
 from deployments.errors import DeadlineExceeded, EngineFailure, InvalidRequest
-from deployments.protocol import Sampling, merge
+from deployments.protocol.messages import Sampling, merge
 from tests.support.fakes import ByteTokenizer, LedgerRunner, certain, hashed
 from tests.support.models import cpu_share
 

@@ -4,7 +4,7 @@ import pytest
 
 from deployments.engine.interfaces import Job
 from deployments.engine.reply import Reply
-from deployments.protocol import merge
+from deployments.protocol.messages import merge
 from tests.support.byte_tokenizer import ByteTokenizer
 
 EOS, DOT = frozenset({256}), frozenset({ord(".")})

@@ -11,7 +11,7 @@ from transformers import generation
 from deployments.engine.interfaces import Job
 from deployments.engine.penalties import Penalties
 from deployments.engine.sampler import Row, draw, pick_on_device, sample
-from deployments.protocol import Sampling
+from deployments.protocol.messages import Sampling
 
 
 def tokens_of(logits, settings, draws):

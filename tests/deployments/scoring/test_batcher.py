@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from deployments import step_health
+from deployments.engine import step_health
 from deployments.errors import DeadlineExceeded, EngineFailure
-from deployments.protocol import Activity, ScoreRequest
+from deployments.protocol.messages import Activity, ScoreRequest
 from deployments.scoring.batcher import Batcher
 from deployments.scoring.formats import PairFormat
 from deployments.scoring.inputs import EncodedPair

@@ -6,9 +6,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from deployments.errors import InvalidRequest
-from deployments.protocol import ScoreRequest
+from deployments.protocol.messages import ScoreRequest
+from deployments.protocol.specs import RerankerSpec
 from deployments.scoring.checkpoint import Checkpoint
-from deployments.specs import RerankerSpec
 from tests.support.models import MINILM, cpu_share, fetch, hub_tokenizer
 from tests.support.tiny_rerankers import qwen3_prompt
 

@@ -14,12 +14,12 @@ from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer import modules
 from transformers import AutoModel, AutoTokenizer
 
+from deployments.backends.loading import load_model
 from deployments.errors import LoadError
-from deployments.loading import load_model
-from deployments.protocol import EmbedRequest, ScoreRequest
+from deployments.protocol.messages import EmbedRequest, ScoreRequest
 from deployments.scoring.sentence_files import MODEL_KEYS, MODULE_KEYS, TRANSFORMER_FILES
-from deployments.shares import PlanError, standalone_share
 from deployments.sizing.model_kind import read_kind
+from deployments.sizing.shares import PlanError, standalone_share
 from tests.support import tiny_rerankers as tiny
 from tests.support.models import fetch
 from tests.support.planning import spec

@@ -3,10 +3,10 @@
 import pytest
 from transformers import AutoConfig, AutoModel
 
-from deployments.shares import wanted_share
 from deployments.sizing.attention_memory import score_copies
 from deployments.sizing.backend_descriptor import descriptor_of
 from deployments.sizing.model_shape import from_config
+from deployments.sizing.shares import wanted_share
 from serve_app.planning.nodes import Cluster, Node
 from serve_app.planning.planner import make_plan
 from tests.support.models import TINY

@@ -7,9 +7,9 @@ from transformers import AutoConfig
 from transformers.models.auto import modeling_auto
 
 from deployments.errors import LoadError
-from deployments.shares import PlanError, standalone_share
-from deployments.sizing import transformers_catalog as catalog
+from deployments.files import transformers_catalog as catalog
 from deployments.sizing.model_kind import read_kind
+from deployments.sizing.shares import PlanError, standalone_share
 from tests.support.planning import CONFIGS, spec, write_model
 
 QWEN3 = CONFIGS["qwen3"] | {"architectures": ["Qwen3ForCausalLM"]}

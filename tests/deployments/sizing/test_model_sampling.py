@@ -7,12 +7,12 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from deployments import LLM
 from deployments.errors import LoadError
+from deployments.protocol.specs import SamplingDefaults
 from deployments.sizing.model_sampling import (
     NOT_APPLIED,
     ModelDefaults,
     model_defaults,
 )
-from deployments.specs import SamplingDefaults
 from tests.support.edited_models import edit_json
 from tests.support.gguf_files import converted, save_model
 from tests.support.models import plain_greedy

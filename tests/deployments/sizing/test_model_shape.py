@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from deployments.errors import LoadError
-from deployments.sizing import tensor_headers
+from deployments.files import tensor_headers
+from deployments.files.sources import Source
 from deployments.sizing.model_shape import from_config, read_shape
-from deployments.sources import Source
 from tests.deployments.backends.hf import architectures
 from tests.support.gguf_files import converted, save_model
 from tests.support.models import GPT2, MINILM, SMOL, fetch, tiny_model

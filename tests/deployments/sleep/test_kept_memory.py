@@ -4,7 +4,7 @@ import subprocess
 import pytest
 import torch
 
-from deployments.budgets import MIB
+from deployments.protocol.budgets import MIB
 from deployments.sleep.kept_memory import kept_of_gpu
 from deployments.sleep.ledger import GPU, Claim
 from tests.support.nvidia_smi import A100, install_nvidia_smi

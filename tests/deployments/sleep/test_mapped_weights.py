@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from deployments.executors.weight_memory import WeightMemory
 from deployments.sleep.mapped_weights import MappedRegion, maps_huge_pages
-from deployments.torch_runtime.weight_memory import WeightMemory
 
 WEIGHTS = bytes(range(256)) * 2**16
 

@@ -7,12 +7,12 @@ import psutil
 import pytest
 import torch
 
-from deployments.loading import load_model
-from deployments.protocol import GenerateRequest, ScoreRequest
-from deployments.shares import standalone_share
+from deployments.backends.loading import load_model
+from deployments.protocol.messages import GenerateRequest, ScoreRequest
+from deployments.protocol.specs import ActionSpec, ChatSpec, RerankerSpec
+from deployments.sizing.shares import standalone_share
 from deployments.sleep.offload import FileOffload, HostOffload
 from deployments.sleep.suspension import suspension_of
-from deployments.specs import ActionSpec, ChatSpec, RerankerSpec
 from deployments.text.model import TextModel
 from tests.support.models import MINILM, SMOL, tiny_model
 

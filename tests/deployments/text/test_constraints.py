@@ -11,7 +11,7 @@ import pytest
 
 from deployments.engine.grammar import Grammar
 from deployments.errors import InvalidRequest
-from deployments.protocol import Constraint, Conversation
+from deployments.protocol.messages import Constraint, Conversation
 from deployments.text.constraints import build_grammar
 from tests.support.reply_formats import SAMPLES, TOOLS, each_format, parse, sample_format
 

@@ -10,8 +10,8 @@ from deployments.backends.llama.model import LlamaModel
 from deployments.backends.llama.tokenizer import LlamaTokenizer
 from deployments.engine.detokenizer import Detokenizer
 from deployments.engine.interfaces import LoadedModel
-from deployments.protocol import Conversation, GameState
-from deployments.specs import ActionSpec
+from deployments.protocol.messages import Conversation, GameState
+from deployments.protocol.specs import ActionSpec
 from deployments.text.control_token_escape import ControlTokenEscape, unmark
 from deployments.text.model import TextModel
 from deployments.tokenization.hf import HfTokenizer

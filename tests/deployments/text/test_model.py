@@ -6,8 +6,8 @@ import pytest
 
 from deployments.engine.interfaces import LoadedModel
 from deployments.errors import InvalidRequest, PromptTooLong
-from deployments.protocol import Conversation, Delta, GenerateRequest
-from deployments.specs import ChatSpec
+from deployments.protocol.messages import Conversation, Delta, GenerateRequest
+from deployments.protocol.specs import ChatSpec
 from deployments.text.model import TextModel
 from deployments.tokenization.hf import HfTokenizer
 from tests.support.gguf_files import save_model

@@ -5,7 +5,7 @@ import random
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from deployments.protocol import Conversation
+from deployments.protocol.messages import Conversation
 from tests.support.reply_formats import parse, splits, template_of
 
 TEMPLATE = (

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from deployments.protocol import Conversation
+from deployments.protocol.messages import Conversation
 from deployments.text.recognition import calls_in
 from deployments.text.response_template import ResponseTemplate, TemplateParser
 from tests.support.reply_formats import CALLS, SAMPLES, TOOLS, splits, template_of

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from deployments.protocol import Conversation
+from deployments.protocol.messages import Conversation
 from tests.support.reply_formats import SAMPLES, published, template_of
 
 HI = [{"role": "user", "content": "Hi"}]

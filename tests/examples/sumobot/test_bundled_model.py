@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import deployments
-from deployments.specs import SUMO_PROMPT
+from deployments.protocol.specs import SUMO_PROMPT
 from examples.sumobot import train
 from examples.sumobot.evaluate import TABLE, Player, agreement, unseen_states, wins
 from examples.sumobot.policy import scripted

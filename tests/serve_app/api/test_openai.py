@@ -11,8 +11,8 @@ from llama_cpp import Llama
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from deployments.backends.llama.convert import cached_conversion
-from deployments.sources import Source
-from deployments.specs import ChatSpec
+from deployments.files.sources import Source
+from deployments.protocol.specs import ChatSpec
 from tests.support.models import GPT2, SMOL, hub_tokenizer, plain_greedy, plain_logits
 
 ALIAS = "text-embedding-3-small"

@@ -9,7 +9,7 @@ import openai
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from deployments.protocol import Conversation, Delta, GenerateRequest
+from deployments.protocol.messages import Conversation, Delta, GenerateRequest
 from serve_app.http.output_parser import ReplyParser
 from tests.support.reply_formats import (
     CALLS,

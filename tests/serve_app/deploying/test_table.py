@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from deployments.errors import LoadError
-from deployments.shares import PlanError
+from deployments.sizing.shares import PlanError
 from serve_app import graph, ray_private
 from serve_app.config import ConfigError
 from serve_app.deploying import table as tables

@@ -7,7 +7,7 @@ import re
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from deployments.specs import RerankerSpec
+from deployments.protocol.specs import RerankerSpec
 from serve_app.config import ClientLimits, parse_args
 from serve_app.http.app import apply_config
 from serve_app.routing.clients import Client, RateLimited

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from deployments.protocol import Conversation, Delta, Opening
+from deployments.protocol.messages import Conversation, Delta, Opening
 from serve_app.http.output_parser import ReplyParser
 from tests.support import reply_formats
 

@@ -6,7 +6,7 @@ import sysconfig
 import pytest
 from rich.console import Console
 
-from deployments import hardware
+from deployments.sizing import hardware
 from serve_app.local import doctor
 from tests.support.nvidia_smi import H100, T4, install_nvidia_smi
 

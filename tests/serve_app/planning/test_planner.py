@@ -7,8 +7,8 @@ from pydantic import ValidationError
 from ray.serve.config import AutoscalingConfig
 from rich.console import Console
 
-from deployments import hardware
 from deployments.errors import LoadError
+from deployments.sizing import hardware
 from deployments.sizing.backend_descriptor import Runtimes
 from serve_app.cli import DEFAULT_CONFIG
 from serve_app.cli.plan_view import render_plan

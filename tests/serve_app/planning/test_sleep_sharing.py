@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from deployments.shares import PlanError
+from deployments.sizing.shares import PlanError
 from serve_app.planning.nodes import Cluster, Node
 from serve_app.planning.placement import UNIT, units
 from serve_app.planning.planner import make_plan

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from deployments.errors import DeadlineExceeded, InvalidRequest, Overloaded, Unavailable
-from deployments.protocol import Conversation, GenerateRequest, ScoreRequest
+from deployments.protocol.messages import Conversation, GenerateRequest, ScoreRequest
 from serve_app.routing import replica_router
 from serve_app.routing.call import Call
 from serve_app.routing.clients import CALLER, Caller, Client

@@ -9,8 +9,8 @@ from deployments.backends.hf.generate import build_runner
 from deployments.backends.hf.weights import load_pretrained
 from deployments.engine.interfaces import Chunk
 from deployments.errors import LoadError
-from deployments.shares import PlanError, standalone_share
-from deployments.sources import Source
+from deployments.files.sources import Source
+from deployments.sizing.shares import PlanError, standalone_share
 from tests.support.models import cpu_share, plain_logits, tiny_model
 from tests.support.planning import spec, write_model
 from tests.support.runner_suite import random_tokens

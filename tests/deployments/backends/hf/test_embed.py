@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 
 from deployments.backends.hf import embed
 from deployments.errors import InvalidRequest, LoadError
-from deployments.protocol import EmbedRequest
-from deployments.specs import EmbeddingSpec
+from deployments.protocol.messages import EmbedRequest
+from deployments.protocol.specs import EmbeddingSpec
 from tests.support.models import cpu_share
 from tests.support.tiny_embedders import (
     ALL_MINILM,

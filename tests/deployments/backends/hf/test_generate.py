@@ -8,9 +8,9 @@ import torch
 from deployments.backends.hf import recurrent
 from deployments.backends.hf.generate import build_runner, choose_runner, load
 from deployments.engine.interfaces import Chunk, Job
-from deployments.protocol import Sampling, merge
-from deployments.shares import expected_info
+from deployments.protocol.messages import Sampling, merge
 from deployments.sizing.model_shape import from_config
+from deployments.sizing.shares import expected_info
 from tests.deployments.backends.hf.architectures import (
     ARCHITECTURES,
     ATTENTION,

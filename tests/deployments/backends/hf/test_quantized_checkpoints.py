@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from deployments.backends.hf.generate import build_runner
 from deployments.backends.hf.weights import load_pretrained
 from deployments.engine.interfaces import Chunk
-from deployments.specs import ChatSpec
+from deployments.protocol.specs import ChatSpec
 from tests.support.models import cpu_share, plain_logits, tiny_model
 from tests.support.runner_suite import random_tokens
 

@@ -18,8 +18,8 @@ from transformers.models.t5gemma2.modeling_t5gemma2 import T5Gemma2TextEncoder
 from deployments.backends.hf import score as torch_scorer
 from deployments.backends.hf.kalm import StateCache
 from deployments.errors import InvalidRequest, LoadError
-from deployments.protocol import ScoreRequest
-from deployments.specs import EncoderChunkSize, RerankerSpec
+from deployments.protocol.messages import ScoreRequest
+from deployments.protocol.specs import EncoderChunkSize, RerankerSpec
 from tests.support import tiny_rerankers as tiny
 from tests.support.models import MINILM, cpu_share, fetch
 from tests.support.tiny_rerankers import BERLIN, BERLIN_MARGINS, PAIRS

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from deployments.backends.hf.split_batcher import SplitBatcher
+from deployments.engine.step_health import StepHealth
 from deployments.scoring.schedule import BATCH_LIMITS
-from deployments.step_health import StepHealth
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from deployments import LLM
 from deployments.backends.hf.generate import choose_runner
 from deployments.backends.hf.weights import load_pretrained
 from deployments.engine.interfaces import Chunk
-from deployments.shares import standalone_share
+from deployments.files.sources import Source
 from deployments.sizing.model_shape import read_shape
-from deployments.sources import Source
+from deployments.sizing.shares import standalone_share
 from tests.deployments.backends.hf.architectures import ARCHITECTURES, GEMMA4
 from tests.support.models import TINY, fetch, hub_tokenizer, plain_greedy, plain_logits
 from tests.support.planning import spec

@@ -22,9 +22,9 @@ from deployments.backends.hf.multi_gpu import even_placement
 from deployments.backends.hf.weights import load_pretrained
 from deployments.engine.interfaces import Chunk
 from deployments.errors import LoadError
-from deployments.shares import standalone_share
 from deployments.sizing.memory_estimate import estimate
 from deployments.sizing.model_shape import read_shape
+from deployments.sizing.shares import standalone_share
 from tests.deployments.backends.hf.architectures import tiny
 from tests.support.edited_models import edit_json, edit_tensors
 from tests.support.models import TINY, cpu_share, plain_logits, tiny_model
@@ -181,9 +181,9 @@ def test_loading_a_model_imports_no_slow_package_that_it_does_not_need(tmp_path)
     tiny("llama").save_pretrained(tmp_path)
     code = f"""
 import sys
-from deployments.shares import standalone_share
+from deployments.sizing.shares import standalone_share
 from deployments.sizing.backend_descriptor import descriptor_of
-from deployments.specs import ChatSpec
+from deployments.protocol.specs import ChatSpec
 spec = ChatSpec(source={str(tmp_path)!r})
 share = standalone_share(spec, "cpu")
 assert not {{"torch", "transformers"}} & set(sys.modules)

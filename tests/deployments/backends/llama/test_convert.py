@@ -7,7 +7,7 @@ import torch
 from deployments.backends.llama.convert import TYPES, convert
 from deployments.engine.interfaces import Chunk
 from deployments.errors import LoadError
-from deployments.sources import Source
+from deployments.files.sources import Source
 from tests.support.gguf_files import converted, open_runner, save_model
 from tests.support.models import plain_logits
 from tests.support.runner_suite import random_tokens

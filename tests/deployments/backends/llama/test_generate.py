@@ -10,14 +10,14 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from deployments.action_table import ActionTable
 from deployments.backends.llama import generate as llama
 from deployments.backends.llama.convert import convert
 from deployments.engine.interfaces import Chunk, Job
 from deployments.errors import LoadError
-from deployments.protocol import Sampling, merge
-from deployments.sources import Source
-from deployments.specs import ActionSpec, ChatSpec
+from deployments.files.sources import Source
+from deployments.protocol.messages import Sampling, merge
+from deployments.protocol.specs import ActionSpec, ChatSpec
+from deployments.text.action_table import ActionTable
 from tests.support.gguf_files import BYTE_TOKENS, converted, open_runner, save_model, write_random
 from tests.support.models import SMOL, cpu_share, fetch, hub_tokenizer, plain_logits, plain_model
 from tests.support.runner_suite import RunnerSuite, random_tokens

@@ -9,8 +9,8 @@ import torch
 
 from deployments.backends.llama.generate import open_model
 from deployments.engine.interfaces import Chunk
-from deployments.shares import standalone_share
-from deployments.sizing.gguf_types import exact_context_length
+from deployments.files.gguf_types import exact_context_length
+from deployments.sizing.shares import standalone_share
 from tests.deployments.backends.hf.architectures import LONGROPE
 from tests.support.gguf_files import BYTE_TOKENS, write_all
 from tests.support.models import cpu_share, plain_logits, tiny_model

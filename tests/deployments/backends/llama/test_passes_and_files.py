@@ -13,12 +13,12 @@ import pytest
 import torch
 
 from deployments.backends.llama import generate, model
+from deployments.backends.loading import load_model
 from deployments.engine.interfaces import Chunk, Job
-from deployments.loading import load_model
-from deployments.protocol import Sampling, merge
-from deployments.shares import standalone_share
+from deployments.protocol.messages import Sampling, merge
+from deployments.protocol.specs import ChatSpec, GptSpec
 from deployments.sizing.model_shape import read_shape
-from deployments.specs import ChatSpec, GptSpec
+from deployments.sizing.shares import standalone_share
 from tests.deployments.kernels.cpu.test_kernels import needs_kernels
 from tests.support.gguf_files import (
     converted,

@@ -13,10 +13,10 @@ from sentencepiece import SentencePieceProcessor
 from deployments.backends.native import generate as native
 from deployments.engine.interfaces import Chunk, Job
 from deployments.errors import InvalidRequest, LoadError
-from deployments.protocol import Sampling, merge
-from deployments.shares import standalone_share
+from deployments.protocol.messages import Sampling, merge
+from deployments.protocol.specs import GptSpec
 from deployments.sizing.model_shape import read_shape
-from deployments.specs import GptSpec
+from deployments.sizing.shares import standalone_share
 from deployments.tokenization.sentence_piece import SentencePieceTokenizer
 from tests.support.models import GPT2, cpu_share, hub_tokenizer
 from tests.support.tiny_tokenizers import VOCAB_SIZE, train_sentencepiece

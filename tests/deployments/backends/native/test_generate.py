@@ -11,9 +11,9 @@ from deployments.backends.native import generate as native
 from deployments.backends.native.checkpoints import build_model, read_checkpoint
 from deployments.engine.interfaces import Chunk, Job
 from deployments.errors import LoadError
-from deployments.protocol import Sampling, merge
-from deployments.specs import GptSpec
-from deployments.torch_runtime.runner import PagedRunner
+from deployments.executors.runner import PagedRunner
+from deployments.protocol.messages import Sampling, merge
+from deployments.protocol.specs import GptSpec
 from tests.support.models import (
     GPT2,
     cpu_share,

@@ -9,10 +9,10 @@ from deployments.backends.llama.convert import cached_conversion
 from deployments.backends.native.gguf_decoder import GgufDecoder
 from deployments.engine.interfaces import Chunk
 from deployments.errors import LoadError
-from deployments.shares import PlanError, standalone_share
-from deployments.sources import Source
-from deployments.specs import ActionSpec, GptSpec
-from deployments.torch_runtime.runner import PagedRunner
+from deployments.executors.runner import PagedRunner
+from deployments.files.sources import Source
+from deployments.protocol.specs import ActionSpec, GptSpec
+from deployments.sizing.shares import PlanError, standalone_share
 from tests.deployments.backends.llama.test_generate import Converted
 from tests.deployments.kernels.cpu.test_kernels import needs_kernels
 from tests.support.gguf_files import converted, save_model, write_random

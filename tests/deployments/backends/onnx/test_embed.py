@@ -7,7 +7,7 @@ import pytest
 
 from deployments.backends.onnx import embed
 from deployments.errors import LoadError
-from deployments.specs import EmbeddingSpec
+from deployments.protocol.specs import EmbeddingSpec
 from tests.deployments.backends.onnx import onnx_files
 from tests.support import tiny_embedders as tiny
 from tests.support.models import cpu_share

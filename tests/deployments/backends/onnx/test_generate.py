@@ -9,7 +9,7 @@ from deployments.backends.onnx import generate as onnx_lm
 from deployments.backends.onnx.generate import load_runner
 from deployments.engine.interfaces import Chunk
 from deployments.errors import LoadError
-from deployments.specs import ChatSpec
+from deployments.protocol.specs import ChatSpec
 from tests.deployments.backends.onnx import onnx_files
 from tests.support.models import cpu_share, plain_logits, tiny_model
 from tests.support.runner_suite import KV_TOKENS, RunnerSuite, random_tokens

@@ -5,8 +5,8 @@ from transformers import AutoModelForSequenceClassification
 
 from deployments.backends.onnx import score as onnx_scorer
 from deployments.errors import LoadError
-from deployments.protocol import ScoreRequest
-from deployments.specs import RerankerSpec
+from deployments.protocol.messages import ScoreRequest
+from deployments.protocol.specs import RerankerSpec
 from tests.deployments.backends.onnx import onnx_files
 from tests.support import tiny_rerankers as tiny
 from tests.support.models import MINILM, cpu_share, fetch

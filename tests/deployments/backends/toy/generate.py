@@ -4,7 +4,7 @@ import torch
 
 from deployments.engine.interfaces import LoadedModel
 from deployments.engine.loop import BatchingEngine
-from deployments.sources import Source
+from deployments.files.sources import Source
 from deployments.tokenization.hf import HfTokenizer
 
 

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from deployments import hardware
 from deployments.backends.vllm import launch
 from deployments.backends.vllm.generate import generating_arguments
 from deployments.backends.vllm.score import pooling_arguments
 from deployments.errors import LoadError
+from deployments.protocol.specs import ChatSpec, RerankerSpec, Share
 from deployments.scoring.checkpoint import Checkpoint
 from deployments.scoring.schedule import BATCH_LIMITS
-from deployments.shares import wanted_share
+from deployments.sizing import hardware
 from deployments.sizing.backend_descriptor import descriptor_of
 from deployments.sizing.model_shape import read_shape
-from deployments.specs import ChatSpec, RerankerSpec, Share
+from deployments.sizing.shares import wanted_share
 from tests.support import planning, tiny_rerankers
 from tests.support.models import cpu_share
 

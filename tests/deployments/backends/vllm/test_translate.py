@@ -11,7 +11,7 @@ from deployments.engine.grammar import Grammar
 from deployments.engine.interfaces import Job
 from deployments.engine.reply import Reply
 from deployments.errors import EngineFailure, InvalidRequest
-from deployments.protocol import Sampling, merge
+from deployments.protocol.messages import Sampling, merge
 from deployments.tokenization.hf import HfTokenizer
 from tests.support.models import SMOL, fetch
 

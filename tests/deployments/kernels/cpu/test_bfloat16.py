@@ -18,12 +18,12 @@ from deployments.backends.hf.fused_encoder import accelerate_encoder
 from deployments.backends.native.checkpoints import build_model, read_checkpoint
 from deployments.backends.native.fused_gpt import FusedGpt, accelerate_gpt
 from deployments.engine.interfaces import Chunk
+from deployments.executors import packed_linear
+from deployments.executors.packed_linear import Packer, has_dot_products, pack_linears
+from deployments.executors.quantization import quantize
+from deployments.executors.runner import PagedRunner
 from deployments.kernels.cpu import build
 from deployments.kernels.cpu.abi import Format
-from deployments.torch_runtime import packed_linear
-from deployments.torch_runtime.packed_linear import Packer, has_dot_products, pack_linears
-from deployments.torch_runtime.quantization import quantize
-from deployments.torch_runtime.runner import PagedRunner
 from tests.deployments.backends.native.test_generate import save_gpt2
 from tests.deployments.kernels.cpu.test_kernels import disturbed, needs_kernels
 from tests.support.models import (

@@ -13,9 +13,9 @@ from transformers import AutoConfig, AutoModel
 from deployments.backends.hf.fused_encoder import accelerate_encoder
 from deployments.backends.native.fused_gpt import accelerate_gpt
 from deployments.backends.native.gpt import Gpt, GptConfig
+from deployments.executors import packed_linear
+from deployments.executors.packed_linear import pack_model
 from deployments.kernels.cpu import abi, build
-from deployments.torch_runtime import packed_linear
-from deployments.torch_runtime.packed_linear import pack_model
 from tests.deployments.kernels.cpu.test_kernels import needs_kernels
 from tests.support.models import TINY, cpu_share
 

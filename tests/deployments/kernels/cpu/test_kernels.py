@@ -9,11 +9,11 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from deployments.backends.hf.fused_decoder import FusedDecoder
 from deployments.backends.hf.fused_encoder import accelerate_encoder
 from deployments.engine.interfaces import Chunk
+from deployments.executors.packed_linear import PackedLinear, Packer, pack_linears
+from deployments.executors.quantization import Int8Linear
+from deployments.executors.runner import PagedRunner
 from deployments.kernels.cpu import build as cpu_kernels
 from deployments.kernels.cpu.attention import Layout
-from deployments.torch_runtime.packed_linear import PackedLinear, Packer, pack_linears
-from deployments.torch_runtime.quantization import Int8Linear
-from deployments.torch_runtime.runner import PagedRunner
 from tests.support.models import TINY, cpu_share, plain_logits, tiny_model
 from tests.support.runner_suite import random_tokens
 

@@ -1,0 +1,47 @@
+"""Attention over the KV pool: one interface, with `plain`, `cpu` and `triton` implementations.
+
+An implementation is constructed once for each step, which plans the batch. Its `attend` then runs
+in every layer. Layers may differ in their options and in the number and size of their heads.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from deployments.executors.kv_pool import Cells
+
+
+class BatchSequence(NamedTuple):
+    """One chunk of a step."""
+
+    slot: int
+    start: int  # the position of its first token
+    rows: slice  # its tokens, in the flat batch
+    cells: Cells  # the cell table of the whole sequence, this chunk included
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.cells) - self.start
+
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    """How one layer's attention differs from plain causal attention."""
+
+    scale: float | None = None  # None is 1 / sqrt(head size)
+    window: int | None = None  # a sliding window, which counts the token itself
+    chunk: int | None = None  # a token sees only its own block of this many positions
+    softcap: float | None = None  # scores become softcap * tanh(score / softcap)
+    sinks: Tensor | None = None  # [heads]: a logit that joins each softmax and has no value
+
+
+class Attention(Protocol):
+    def attend(
+        self,
+        query: Tensor,  # [tokens, heads, head size]
+        keys: Tensor,  # [cells, kv heads, head size], which hold this step's keys already
+        values: Tensor,  # [cells, kv heads, value size]
+        options: AttentionOptions,
+    ) -> Tensor:  # [tokens, heads, value size]
+        ...

@@ -1,0 +1,37 @@
+"""Attention through the C kernel, which reads the pool in place. Other layers use plain torch."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from torch import Tensor
+
+from deployments.executors.attention import AttentionOptions, BatchSequence
+from deployments.executors.attention.plain import PlainAttention
+from deployments.kernels.cpu.attention import FORMATS, Layout
+from deployments.kernels.cpu.build import load_kernels
+
+
+class CpuAttention:
+    def __init__(self, sequences: Sequence[BatchSequence]) -> None:
+        self._sequences = sequences
+        self._plain = PlainAttention(sequences)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(((each.num_tokens, each.cells) for each in self._sequences), causal=True)
+
+    def attend(
+        self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        if _suits_kernel(query, keys, values, options) and (kernels := load_kernels()):
+            return self.layout.attend(kernels, query, keys, values, options.scale, options.window)
+        return self._plain.attend(query, keys, values, options)
+
+
+def _suits_kernel(query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> bool:
+    return (
+        all(x.is_cpu and x.dtype in FORMATS for x in (query, keys, values))
+        and (keys.shape, keys.dtype) == (values.shape, values.dtype)
+        and not (options.chunk or options.softcap)
+        and options.sinks is None
+    )

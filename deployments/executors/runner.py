@@ -1,0 +1,63 @@
+"""The Runner of the torch backends, over any function from a Batch to its `logit_rows`' logits."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deployments.engine.distribution import NucleusSearch, sort_nucleus
+from deployments.engine.interfaces import Chunk
+from deployments.executors.attention.cpu import CpuAttention
+from deployments.executors.attention.plain import PlainAttention
+from deployments.executors.batch import Batch, lay_out
+from deployments.executors.kv_pool import KvPool
+
+Forward = Callable[[Batch], Tensor]
+
+
+class PagedRunner:
+    """A slot may be any integer: only the cells that all slots hold together are bounded."""
+
+    rewinds = True
+    shares_cells = True
+    cache_slots = 256
+
+    def __init__(
+        self,
+        model: Forward,
+        vocab_size: int,
+        kv_tokens: int,
+        device: torch.device | str,
+        kernels: Literal["auto", "plain"] = "auto",
+    ) -> None:
+        self.vocab_size = vocab_size
+        self.search_nucleus: NucleusSearch = sort_nucleus
+        self.pool = KvPool(kv_tokens)
+        self._model = model
+        self._device = torch.device(device)
+        uses_c_kernel = kernels == "auto" and self._device.type == "cpu"
+        self._attention = CpuAttention if uses_c_kernel else PlainAttention
+
+    @torch.inference_mode()
+    def forward(self, chunks: Sequence[Chunk]) -> Tensor:
+        sequences, indexes = lay_out(self.pool, chunks)
+        uploaded = torch.from_numpy(np.concatenate(indexes)).to(self._device)
+        tensors = uploaded.split([len(each) for each in indexes])
+        batch = Batch(self.pool, self._attention(sequences), sequences, *tensors)
+        return self._model(batch).float()
+
+    def fork(self, source: int, target: int, length: int) -> None:
+        self.pool.fork(source, target, length)
+
+    def free(self, slot: int) -> None:
+        self.pool.truncate(slot, 0)
+
+    def release(self) -> None:
+        """Empty every slot, and free all memory but the weights'. Call `restore` before a step."""
+        self.pool.release()
+
+    def restore(self) -> str | None:
+        """Undo `release`, once the weights are back. Returns what it must now do without."""
+        return None  # the pool allocates itself on first use

@@ -1,0 +1,44 @@
+"""A step that a graph captures must neither read a value on the host nor upload one."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from deployments.backends.hf.shared_attention import forward_batch, use_shared_attention
+from tests.deployments.backends.hf.architectures import tiny
+from tests.support.tiny_gpt import tiny_gpt
+
+pytest.importorskip("triton")
+from deployments.executors.attention import triton as triton_attention
+from deployments.executors.triton_runner import TritonRunner
+
+HOST_TRANSFERS = {"_local_scalar_dense", "is_nonzero", "item", "nonzero", "equal", "lift_fresh"}
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.names.add(operation.overloadpacket.__name__)
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", ["native", "llama", "qwen3", "gpt2", "soft-capped", "shared-kv"])
+def test_a_bucket_step_stays_on_the_device(monkeypatch, name):
+    monkeypatch.setattr(triton_attention, "paged_attention", lambda query, *_, **__: query)
+    if name == "native":
+        forward = tiny_gpt()
+    else:
+        use_shared_attention(model := tiny(name))
+        forward = partial(forward_batch, model)
+    runner = TritonRunner(forward, 128, 16, "cpu", 2, 16)
+    runner.capture(2)
+    _, replay = runner._graphs[2]
+    with torch.inference_mode(), Operations() as operations:
+        replay()
+    assert "index_copy_" in operations.names
+    assert not operations.names & HOST_TRANSFERS
