@@ -87,22 +87,22 @@ def main() -> None:
     entries = {name: entry for name, entry in earlier.items() if name in SERVERS}
     print(f"The servers' logs go to {logs}")
 
-    failed, started_s = [], time.monotonic()
+    measured: dict[str, dict[str, Any]] = {}
+    started_s = time.monotonic()
     for name in options.only or [name for name, each in SERVERS.items() if each.by_default]:
-        if not effort.jobs(SERVERS[name]):
+        if not effort.jobs(server := SERVERS[name]):
             continue
         print(f"{name} (at {(time.monotonic() - started_s) / 60:.1f} min)", flush=True)
         machine = describe_machine()  # each time: a shared machine's speed drifts
-        entry = measure(SERVERS[name], logs / f"{name}.log", effort)
-        entry["float32_flops"] = machine["float32_flops"]
+        entry = measure(server, logs / f"{name}.log", effort, measured.get(server.other_setting))
+        entry |= {key: machine[key] for key in ("float32_flops", "memory_read_bytes_per_s")}
         for problem in entry.keys() & {"missing", "error"}:
             print(f"  {problem}: {entry[problem]}", flush=True)
-        if has_failed(entry):
-            failed.append(name)
+        measured[name] = entry
         entries[name] = with_earlier_rows(entry, entries.get(name, {})) if options.rows else entry
         path.write_text(json.dumps({"machine": machine, "servers": entries}, indent=1) + "\n")
-    print(f"Wrote {path}")
-    if failed:
+    print(f"Wrote {path} (at {(time.monotonic() - started_s) / 60:.1f} min)")
+    if failed := [name for name, entry in measured.items() if has_failed(entry)]:
         sys.exit(f"Some work failed. See the logs, then run again with --only {','.join(failed)}")
 
 

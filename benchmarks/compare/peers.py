@@ -3,35 +3,27 @@
 import importlib.util
 import json
 import os
-import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.compare import weights
 from benchmarks.compare import workloads as work
 from benchmarks.compare.machine import has_bfloat16_instructions
 from benchmarks.compare.process import Command
 from benchmarks.compare.servers.deployed import READY
-from deployments.files.sources import Source
-from deployments.protocol.specs import BaseSpec, EmbeddingSpec
-
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMOL_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+from benchmarks.compare.weights import EMBEDDER, RERANKER, SMOL, SMOL_LARGE, Missing
 
 CORES = sorted(os.sched_getaffinity(0))
-VLLM_VENV = Path(__file__).parents[2] / ".venv-vllm"
+VLLM_VENV = (Path(__file__).parents[2] / ".venv-vllm").resolve()
 _CONTEXT = 2304  # holds the longest request
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 Work = Sequence[work.Workload]
-
-
-class Missing(Exception):
-    """A peer is not installed. The message says how to get it."""
+Weights = Callable[[], Path]  # called only when a server starts, since it may make them
 
 
 @dataclass(frozen=True)
@@ -39,25 +31,16 @@ class Server:
     command: Callable[[int], Command]  # given a port
     models: Mapping[str, Work]
     by_default: bool = True  # if not, it runs only when `--only` names it
-
-
-def _folder(source: str) -> Path:
-    spec = EmbeddingSpec(source=source) if source == EMBEDDER else BaseSpec(source=source)
-    return Source.of(spec).fetch()
-
-
-def _gguf() -> Path:
-    """The very file that Fleetserve converts SmolLM2 to."""
-    from deployments.backends.llama.convert import cached_conversion
-
-    return cached_conversion(Source.of(BaseSpec(source=SMOL)), "q8_0")
+    side_by_side: bool = False  # its models are rivals, so they take each workload in turn
+    other_setting: str = ""  # the same peer's server that runs before it
+    files: Mapping[str, Weights] = field(default_factory=dict)  # of the models that are one file
 
 
 def _module(name: str, port: int, *arguments: object) -> list[object]:
     return [sys.executable, "-m", f"benchmarks.compare.servers.{name}", port, *arguments]
 
 
-def _fleet(**models: tuple[Mapping[str, Any], Work]) -> Server:
+def _fleet(side_by_side: bool = False, **models: tuple[Mapping[str, Any], Work]) -> Server:
     """Few models to a fleet, since an idle replica takes some CPU from the one being measured."""
     fixed = {"device": "cpu", "replicas": {"min": 1, "max": 1}}
 
@@ -68,11 +51,14 @@ def _fleet(**models: tuple[Mapping[str, Any], Work]) -> Server:
         specs = {name: settings(spec) for name, (spec, _) in models.items()}
         return Command(_module("deployed", port, json.dumps(specs)), ready_text=READY)
 
-    return Server(command, {name: workloads for name, (_, workloads) in models.items()})
+    loads = {name: workloads for name, (_, workloads) in models.items()}
+    sources = {name: spec["source"] for name, (spec, _) in models.items()}
+    files = {name: source for name, source in sources.items() if source in (_Q8_0, _Q4_K_M)}
+    return Server(command, loads, side_by_side=side_by_side, files=files)
 
 
 def _vllm(
-    source: str, name: str, workloads: Work, dtype: str, *flags: object, by_default: bool = True
+    folder: Weights, name: str, workloads: Work, dtype: str, *flags: object, by_default: bool = True
 ) -> Server:
     """Compiled, bound to all the cores and on Intel's OpenMP, as its CPU guide asks."""
 
@@ -80,7 +66,7 @@ def _vllm(
         if not (VLLM_VENV / "stamp").exists():
             raise Missing("run tests/support/install_vllm.sh")
         arguments = [VLLM_VENV / "bin/python", "-m", "vllm.entrypoints.cli.main", "serve"]
-        arguments += [_folder(source), "--served-model-name", name, "--dtype", dtype, *flags]
+        arguments += [folder(), "--served-model-name", name, "--dtype", dtype, *flags]
         arguments += ["--host", "127.0.0.1", "--port", port]
         arguments += ["--disable-log-stats", "--disable-uvicorn-access-log"]
         env = {
@@ -96,41 +82,69 @@ def _vllm(
     return Server(command, {name: workloads}, by_default)
 
 
-def _vllm_in_each_dtype(source: str, name: str, workloads: Work) -> dict[str, Server]:
+def _vllm_in_each_dtype(
+    folder: Weights, name: str, workloads: Work, usual: str | None = None
+) -> dict[str, Server]:
     """By default only the one that suits the processor runs. The faster one counts."""
-    usual = "bfloat16" if has_bfloat16_instructions() else "float32"
+    usual = usual or ("bfloat16" if has_bfloat16_instructions() else "float32")
     flags = "--max-model-len", _CONTEXT
     return {
         f"vllm-{name}-{dtype}": _vllm(
-            source, name, workloads, dtype, *flags, by_default=dtype == usual
+            folder, name, workloads, dtype, *flags, by_default=dtype == usual
         )
         for dtype in ("bfloat16", "float32")
     }
 
 
-def _llama_server(*flags: object) -> Server:
-    def command(port: int) -> Command:
-        if not (program := shutil.which("llama-server")):
-            raise Missing("put a llama-server built with GGML_NATIVE on PATH")
-        arguments = [program, "--model", _gguf(), "--host", "127.0.0.1", "--port", port, *flags]
-        arguments += ["--threads", len(CORES), "--parallel", work.SHORT_16.streams]
+def _vllm_encoder(source: str, name: str, workload: work.Workload) -> Server:
+    folder = partial(weights.folder, source)
+    return _vllm(folder, name, [workload], "float32", "--runner", "pooling")
+
+
+def _vllm_family(family: str, usual: str | None = None) -> dict[str, Server]:
+    return _vllm_in_each_dtype(partial(weights.random_model, family), family, work.FAMILY, usual)
+
+
+def _llama_server_in_each_layout(
+    file: Weights, name: str, workloads: Work, slot_tokens: int, unified_tokens: int
+) -> dict[str, Server]:
+    """Which of llama.cpp's two cache layouts is faster depends on the work. That one counts."""
+    slots = max(each.streams for each in workloads)
+
+    def command(layout: str, context_tokens: int, port: int) -> Command:
+        arguments = [weights.llama_program("llama-server"), "--model", file(), layout]
+        arguments += ["--ctx-size", context_tokens, "--parallel", slots, "--threads", len(CORES)]
+        arguments += ["--host", "127.0.0.1", "--port", port]
         # Saving each finished prompt to RAM only costs time when none comes again.
         return Command([*arguments, "--cache-ram", 0, "--no-ui", "--offline"])
 
-    return Server(command, {"gguf": work.GREEDY})
+    server = partial(Server, models={name: workloads}, files={name: file})
+    split = f"llama-server-{name}"
+    return {
+        split: server(partial(command, "--no-kv-unified", slot_tokens * slots)),
+        f"{split}-unified": server(
+            partial(command, "--kv-unified", unified_tokens), other_setting=split
+        ),
+    }
 
 
 def _sentence_transformers(port: int) -> Command:
     if importlib.util.find_spec("sentence_transformers") is None:
         raise Missing("install Fleetserve's `bench` extra")
-    return Command(
-        _module("sentence_encoders", port, _folder(RERANKER), _folder(EMBEDDER)), _OFFLINE
-    )
+    folders = map(weights.folder, (RERANKER, EMBEDDER))
+    return Command(_module("sentence_encoders", port, *folders), _OFFLINE)
 
 
-_CHAT = {"kind": "chat", "source": SMOL, "dtype": "bfloat16"}
-_GGUF = {"kind": "chat", "source": _gguf}
-_CHAT_WORK = (*work.GREEDY, *work.SAMPLED, work.SHARED_24)
+def _family(name: str) -> tuple[dict[str, Any], Work]:
+    """Random weights repeat themselves, which would flatter speculation."""
+    source = partial(weights.random_model, name)
+    return {"kind": "chat", "source": source, "speculation": False}, work.FAMILY
+
+
+_Q8_0, _Q4_K_M = weights.q8_0_file, weights.q4_k_m_file
+_SMOL = {"kind": "chat", "source": SMOL}
+_CHAT = _SMOL | {"dtype": "bfloat16"}
+_CHAT_WORK = (*work.GREEDY, *work.SAMPLED, work.SHARED_24, work.PROMPTS_6)
 
 # Rivals are neighbours, so that a machine whose speed drifts treats them alike.
 SERVERS = {
@@ -139,25 +153,36 @@ SERVERS = {
         {"chat": [work.SHORT_16]},
     ),
     "fleetserve": _fleet(
+        side_by_side=True,
         chat=(_CHAT, _CHAT_WORK),
+        int4=(_SMOL | {"quantization": "int4"}, work.GREEDY),
+        float32=(_SMOL, [work.PROMPTS_6]),
+    ),
+    **_vllm_in_each_dtype(partial(weights.folder, SMOL), "chat", _CHAT_WORK),
+    **_vllm_in_each_dtype(partial(weights.folder, SMOL_LARGE), "large", [work.SHORT_4]),
+    "fleetserve-others": _fleet(
+        large=(_CHAT | {"source": SMOL_LARGE}, [work.SHORT_4]),
         reranker=({"kind": "reranker", "source": RERANKER}, [work.RERANK]),
         embedder=({"kind": "embedding", "source": EMBEDDER}, [work.EMBED]),
     ),
-    **_vllm_in_each_dtype(SMOL, "chat", _CHAT_WORK),
-    "vllm-rerank": _vllm(RERANKER, "reranker", [work.RERANK], "float32", "--runner", "pooling"),
-    "vllm-embed": _vllm(EMBEDDER, "embedder", [work.EMBED], "float32", "--runner", "pooling"),
     "sentence-transformers": Server(
         _sentence_transformers, {"reranker": [work.RERANK], "embedder": [work.EMBED]}
     ),
-    # Which of llama.cpp's two cache layouts is faster depends on the work. The faster one counts.
-    "llama-server-unified": _llama_server("--kv-unified", "--ctx-size", 8192),
-    "llama-server": _llama_server(
-        "--no-kv-unified", "--ctx-size", _CONTEXT * work.SHORT_16.streams
+    "vllm-rerank": _vllm_encoder(RERANKER, "reranker", work.RERANK),
+    "vllm-embed": _vllm_encoder(EMBEDDER, "embedder", work.EMBED),
+    **_vllm_family("gemma3"),
+    "fleetserve-families": _fleet(
+        side_by_side=True, **{name: _family(name) for name in weights.FAMILIES}
     ),
-    "fleetserve-others": _fleet(
-        gguf=(_GGUF | {"backend": "llama_cpp"}, work.GREEDY),
-        native=(_GGUF | {"backend": "native"}, work.GREEDY),
-        large=(_CHAT | {"source": SMOL_LARGE}, [work.SHORT_4]),
+    **_vllm_family("qwen3_moe"),
+    **_vllm_family("qwen3_5", "bfloat16"),  # "CPU GDN attention requires BF16"
+    **_llama_server_in_each_layout(_Q8_0, "q8_0", work.GREEDY, _CONTEXT, 8192),
+    **_llama_server_in_each_layout(_Q8_0, "bots", [work.BOTS_20_ON_LLAMA_SERVER], 256, 4096),
+    "fleetserve-gguf": _fleet(
+        bots=({"kind": "action", "source": _Q8_0}, [work.BOTS_20]),
+        q8_0=({"kind": "chat", "source": _Q8_0}, work.GREEDY),
+        q4_k_m=({"kind": "chat", "source": _Q4_K_M}, work.Q4_K_M),
+        llama_cpp=({"kind": "chat", "source": _Q8_0, "backend": "llama_cpp"}, work.GREEDY),
     ),
-    **_vllm_in_each_dtype(SMOL_LARGE, "large", [work.SHORT_4]),
+    **_llama_server_in_each_layout(_Q4_K_M, "q4_k_m", work.Q4_K_M, 768, 2048),
 }

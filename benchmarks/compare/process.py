@@ -20,6 +20,7 @@ from serve_app.bench.client import BenchError
 _START_TIMEOUT_S = 900  # vLLM's first start compiles the model
 _STOP_TIMEOUT_S = 20
 _REPLICA_TITLE = re.compile(r"ray::ServeReplica:\w+:([\w-]+)")
+_EXCEPTION = re.compile(r"^(?:.*[\])] )?(\w+Error: .*)", re.MULTILINE)  # after a log's prefix
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,17 @@ class ServerProcess:
         with httpx.Client(timeout=5, trust_env=False) as http:
             while not self._is_ready(http):
                 if self._child.poll() is not None:
-                    raise BenchError(f"it exited with status {self._child.returncode}")
+                    status = f"it exited with status {self._child.returncode}"
+                    raise BenchError(self.first_exception() or status)
                 if time.monotonic() - self._started_s > _START_TIMEOUT_S:
                     raise BenchError(f"it was not ready in {_START_TIMEOUT_S} s")
                 time.sleep(0.25)
         return time.monotonic() - self._started_s
+
+    def first_exception(self) -> str | None:
+        """The first in its log, which is the cause of those that its other processes raise."""
+        found = _EXCEPTION.search(self._log.read_text(errors="replace"))
+        return found[1][:300] if found else None
 
     def weigh(self) -> None:
         """Reading PSS walks the server's page tables, so never do it during a timed round."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.compare.rows import ROWS, Figures, Outcome, Results, Row, judge, why_unmeasured
-from benchmarks.compare.workloads import TEXTS_PER_REQUEST
+from benchmarks.compare.workloads import BOTS_20, BRIEF_1, SHORT_1, TEXTS_PER_REQUEST
 
 RESULTS = Path(__file__).parents[1] / "results.json"
 CHART = Path(__file__).parents[2] / "docs/images/performance.png"
@@ -18,19 +18,40 @@ Table = Iterator[Sequence[object]]  # the header first
 
 
 def rates(results: Results) -> Table:
-    yield "Work", "Load", "Against", "Fleetserve", "Theirs", "Ratio"
+    yield "Work", "Load", "Against", "Fleetserve", "Theirs", "Ratio", "Target"
     for row in ROWS:
+        target = f"{row.target:g}×" if row.target else "-"
         if outcome := judge(results, row):
-            both = _rate(outcome.ours), _rate(outcome.theirs)
-            yield row.title, _load(row, outcome), outcome.against, *both, f"{outcome.ratio:.2f}×"
+            if row.target and outcome.ratio < row.target:
+                target = f"{target}, **missed**"
+            against, both = row.theirs[outcome.their_server], map(_rate, outcome[:2])
+            yield row.title, _load(row, outcome), against, *both, f"{outcome.ratio:.2f}×", target
         else:
-            yield row.title, row.workload.name, why_unmeasured(results, row), "-", "-", "-"
+            yield row.title, row.workload.name, why_unmeasured(results, row), "-", "-", "-", target
+
+
+def bandwidths(results: Results) -> Table:
+    """A step of one stream reads the whole file once, and sends one chunk."""
+
+    def read(server: str, model: str, figures: Figures) -> str:
+        entry, pauses_ms = results["servers"][server], figures["between_tokens_ms"]
+        if not pauses_ms or model not in entry.get("file_bytes", {}):
+            return "-"
+        bytes_per_s = entry["file_bytes"][model] / (pauses_ms["p50"] / 1000)
+        share = bytes_per_s / entry["memory_read_bytes_per_s"]
+        return f"{bytes_per_s / 1e9:.1f} GB/s ({share:.0%})"
+
+    yield "Decoding one stream", "Weights read (of the memory bandwidth)", "Theirs"
+    for row, outcome in _judged(results):
+        if row.workload in (SHORT_1, BRIEF_1) and (ours := read(*row.ours, outcome.ours)) != "-":
+            yield row.title, ours, read(outcome.their_server, row.their_model, outcome.theirs)
 
 
 def latencies(results: Results) -> Table:
     yield "Work", "Load", "First token, ms", "Theirs", "Pause between chunks, ms", "Theirs"
     for row, outcome in _judged(results):
-        if outcome.theirs["first_token_ms"]:  # both stream
+        is_peer = outcome.their_server != row.ours[0]
+        if is_peer and outcome.theirs["first_token_ms"]:  # both stream
             times = (
                 figures[key]
                 for key in ("first_token_ms", "between_tokens_ms")
@@ -72,7 +93,7 @@ def markdown(results: Results) -> str:
         "whole time. Rates are the median (and range) of rounds. Times are p50 / p99."
     )
     blocks = [hardware(results), legend]
-    for table in (rates, latencies, footprints):
+    for table in (rates, bandwidths, latencies, footprints):
         header, *rows = table(results)
         lines = (header, ["---"] * len(header), *rows)
         blocks.append("\n".join(f"| {' | '.join(map(str, line))} |" for line in lines))
@@ -84,7 +105,7 @@ def draw(results: Results, path: Path) -> None:
     from matplotlib.ticker import NullFormatter
 
     judged = _judged(results)
-    figure = Figure(figsize=(10, 1.6 + 0.36 * len(judged)), layout="constrained")
+    figure = Figure(figsize=(10, 1.6 + 0.22 * len(judged)), layout="constrained")
     axes = figure.subplots()
     for y, (_, outcome) in enumerate(judged):
         colour = "#3b7dd8" if outcome.ratio >= 1 else "#e08a2e"
@@ -96,8 +117,8 @@ def draw(results: Results, path: Path) -> None:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.xaxis.set_minor_formatter(NullFormatter())
-    labels = [f"{r.title}: {_load(r, o)}\n{o.against}".replace("`", "") for r, o in judged]
-    axes.set_yticks(range(len(judged)), labels, fontsize=8)
+    labels = [f"{r.title}: {_load(r, o)}, against {r.theirs[o.their_server]}" for r, o in judged]
+    axes.set_yticks(range(len(judged)), [each.replace("`", "") for each in labels], fontsize=8)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel(hardware(results), fontsize=8)
@@ -112,6 +133,8 @@ def _judged(results: Results) -> list[tuple[Row, Outcome]]:
 
 def _load(row: Row, outcome: Outcome) -> str:
     work = row.workload
+    if work is BOTS_20:
+        return f"{work.streams} bots, unpaced"
     if not work.new_tokens:
         return f"{work.streams} callers × {TEXTS_PER_REQUEST} {work.unit}"
     return f"{work.streams} × {outcome.ours['mean_prompt_tokens']:,.0f} + {work.new_tokens}"
@@ -119,7 +142,7 @@ def _load(row: Row, outcome: Outcome) -> str:
 
 def _rate(figures: Figures) -> str:
     rate = figures["rate_per_s"]
-    digits = int(rate["median"] < 100)
+    digits = (rate["median"] < 100) + (rate["median"] < 10)
     median, least, most = (f"{rate[key]:.{digits}f}" for key in ("median", "min", "max"))
     spread = f"{least}–{most}" if figures["rounds"] > 1 else "one round"
     return f"{median} {figures['unit']}/s ({spread})"
