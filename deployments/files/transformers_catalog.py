@@ -1,82 +1,101 @@
-"""What the installed transformers can load, read from its source files.
+"""What the installed transformers can load, without importing it or torch into this process.
 
-Importing its model classes would import torch, and add seconds to every plan. A test checks these
-answers against the imported library.
+A subprocess asks it about all model types at once, and the answers are cached on the machine.
+There are two tables. That of the configs needs no torch. That of the modules imports every model's
+code, so it is made only for a caller of `module_traits`.
 """
 
-import ast
+import json
+import os
+import subprocess
+import sys
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
-Head = Literal["CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MASKED_LM"]
+from deployments.errors import LoadError
+from deployments.files.artifacts import cached_on_machine
 
-# Models are sized in threads, and Python 3.11 raises SystemError when two of them parse at once.
-_PARSING = threading.Lock()
+Head = Literal["CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MASKED_LM"]
+_Table = Literal["configs", "modules"]
+
+_SURVEY = Path(__file__).with_name("transformers_survey.py")
+_FILE = "table.json"
+_LOCK = threading.Lock()  # models are sized in threads, and one subprocess serves them all
+
+
+@dataclass(frozen=True)
+class ModuleTraits:
+    """Of transformers' own modules for one model type."""
+
+    has_replaceable_mixers: bool  # attention goes through its interface, states through its cache
+    caches_states: bool  # recurrent layers keep their states in transformers' cache
+    runs_sdpa: bool
+    has_position_bias: bool
+    has_sinks: bool
 
 
 def is_known(model_type: str) -> bool:
-    return model_type in _table("auto_mappings", "CONFIG_MAPPING_NAMES")
+    return model_type in _table("configs")
 
 
 def has_head(model_type: str, head: Head) -> bool:
-    return model_type in _table("modeling_auto", f"MODEL_FOR_{head}_MAPPING_NAMES")
+    return is_known(model_type) and head in _table("configs")[model_type]["heads"]
 
 
-@cache
 def config_defaults(model_type: str) -> Mapping[str, Any]:
-    """The values of the keys that a config.json of this type leaves out."""
-    class_name = _table("auto_mappings", "CONFIG_MAPPING_NAMES").get(model_type)
-    defaults = {}
-    for node in _parse(_model_source(model_type, "configuration")).body:
-        if isinstance(node, ast.ClassDef) and node.name == class_name:
-            for field in node.body:
-                if isinstance(field, ast.AnnAssign) and field.value:
-                    with suppress(ValueError):  # not a literal
-                        defaults[ast.unparse(field.target)] = ast.literal_eval(field.value)
-    return defaults
+    """The fields that this type's config class declares, with their defaults as JSON has them.
+
+    None stays None where the class would derive a value. Fields that it only inherits from
+    PreTrainedConfig are left out. Empty for an unknown type.
+    """
+    return _table("configs")[model_type]["defaults"] if is_known(model_type) else {}
 
 
-def modeling_source(model_type: str) -> str:
-    """The code of this type's layers. Empty for an unknown type."""
-    return _model_source(model_type, "modeling")
+def module_traits(model_type: str) -> ModuleTraits | None:
+    """None if transformers has no code for this type."""
+    traits = is_known(model_type) and _table("modules").get(model_type)
+    return ModuleTraits(**traits) if traits else None
 
 
-def _model_source(model_type: str, prefix: str) -> str:
-    if not is_known(model_type):
-        return ""
-    special = _table("auto_mappings", "SPECIAL_MODEL_TYPE_TO_MODULE_NAME")
-    module = special.get(model_type, model_type.replace("-", "_"))
-    return "\n".join(path.read_text() for path in (_models() / module).glob(f"{prefix}_*.py"))
+def _table(name: _Table) -> Mapping[str, Any]:
+    with _LOCK:
+        return _read(name)
 
 
 @cache
-def _table(module: str, name: str) -> Mapping[str, str]:
-    """A constant of the form `OrderedDict([(key, value), ...])`."""
-    return {
-        ast.literal_eval(pair.elts[0]): ast.literal_eval(pair.elts[1])
-        for node in _auto_module(module).body
-        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name
-        for pair in ast.walk(node.value)
-        if isinstance(pair, ast.Tuple)
-    }
-
-
-@cache
-def _auto_module(module: str) -> ast.Module:
-    return _parse((_models() / "auto" / f"{module}.py").read_bytes())
-
-
-def _parse(source: str | bytes) -> ast.Module:
-    with _PARSING:
-        return ast.parse(source)
-
-
-def _models() -> Path:
+def _read(name: _Table) -> Mapping[str, Any]:
     found = find_spec("transformers")
     assert found and found.origin, "transformers is a dependency"
-    return Path(found.origin).with_name("models")
+    identity = [name, version("transformers"), os.path.realpath(found.origin), _SURVEY.read_text()]
+    survey = cache(lambda: _survey(name))
+    try:
+        entry = cached_on_machine(
+            "transformers", identity, lambda to: (to / _FILE).write_text(survey())
+        )
+        return json.loads((entry / _FILE).read_bytes())
+    except (OSError, ValueError):  # the cache is read-only, full or damaged
+        return json.loads(survey())
+
+
+def _survey(name: _Table) -> str:
+    done = subprocess.run(
+        [sys.executable, "-P", _SURVEY, name],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if done.returncode:
+        cause = done.stderr.strip()[-500:] if done.returncode > 0 else "it was killed"
+        raise LoadError(
+            "a subprocess could not import the installed transformers. Check the installation "
+            f"with `pip check`, and that 1 GiB of memory is free. The cause: {cause}"
+        )
+    return done.stdout

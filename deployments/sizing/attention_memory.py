@@ -5,7 +5,7 @@ Fused kernels build no scores. The counts here round up what benchmarks/working_
 """
 
 from deployments.files.model_config import layer_kinds
-from deployments.files.transformers_catalog import modeling_source
+from deployments.files.transformers_catalog import module_traits
 from deployments.protocol.specs import Share
 from deployments.scoring.schedule import BATCH_LIMITS
 from deployments.sizing.model_shape import ModelShape
@@ -20,14 +20,14 @@ _DEBERTA_COPIES = 8  # it also scores positions against contents, both ways
 
 def score_copies(shape: ModelShape) -> int:
     """How many tensors of scores transformers' own layers hold at a time."""
-    code, config = modeling_source(shape.model_type), shape.config
+    traits, config = module_traits(shape.model_type), shape.config
     is_sparse = config.get("attention_window") or config.get("attention_type") == "block_sparse"
-    if not code or is_sparse:  # what the model's own code builds is not known
+    if not traits or is_sparse:  # what the model's own code builds is not known
         return 1
     if shape.model_type.startswith("deberta"):
         return _DEBERTA_COPIES
-    has_bias = "position_bias" in code or config.get("alibi")
-    return 0 if "_supports_sdpa = True" in code and not has_bias else _EAGER_COPIES
+    has_bias = traits.has_position_bias or config.get("alibi")
+    return 0 if traits.runs_sdpa and not has_bias else _EAGER_COPIES
 
 
 def one_pass_bytes(shape: ModelShape, share: Share, score_bytes: int) -> int:

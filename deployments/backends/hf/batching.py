@@ -1,4 +1,4 @@
-"""Whether a transformers model can batch, as far as its config and source tell.
+"""Whether a transformers model can batch, as far as its config and classes tell.
 
 The plan and the loader both ask here. At load, a trial has the last word.
 """
@@ -9,25 +9,24 @@ from deployments.files.model_config import (
     layer_kinds,
     longrope_original_length,
 )
-from deployments.files.transformers_catalog import modeling_source
+from deployments.files.transformers_catalog import module_traits
 
-_STATE_INTERFACE = ".has_previous_state("
 _SUPPORTED_LAYERS = frozenset(
     {"full_attention", "sliding_attention", "chunked_attention", "attention", "hybrid"}
     | {"mlp", "moe", "*", "-", "E"}  # Nemotron-H's
 )
-# Their source suggests that they batch. The trial refuses them, but in 16 bits it might not.
+# Their classes declare that they batch. The trial refuses them, but in 16 bits it might not.
 _OWN_ATTENTION = frozenset({"diffllama", "doge", "hrm_text", "moshi", "nemotron"})
 
 
 def config_obstacle(config: Config, max_context: int) -> str | None:
     """What rules batching out, of the things that a short trial would not show."""
     model_type = config.get("model_type") or ""
-    code = modeling_source(model_type)  # empty for remote code, which is asked once it is loaded
-    if model_type in _OWN_ATTENTION or (code and not _has_replaceable_mixers(code)):
+    traits = module_traits(model_type)  # None for remote code, which is asked once it is loaded
+    if model_type in _OWN_ATTENTION or (traits and not traits.has_replaceable_mixers):
         return "its attention cannot be replaced"
     kinds = {*layer_kinds(config), *(config.get("block_types") or ())}
-    if _STATE_INTERFACE in code:
+    if traits and traits.caches_states:
         kinds = {kind for kind in kinds if not RECURRENT_LAYER.search(kind)}
     if others := kinds - _SUPPORTED_LAYERS:
         return f"it has {', '.join(sorted(others))} layers"
@@ -36,11 +35,3 @@ def config_obstacle(config: Config, max_context: int) -> str | None:
     if max_context > (longrope_original_length(config) or max_context):
         return "its rotary embedding changes with the length; a lower max_context avoids that"
     return None
-
-
-def _has_replaceable_mixers(code: str) -> bool:
-    """Attention must go through transformers' interface, and recurrent state through its cache."""
-    if "_supports_attention_backend = True" in code:
-        return True
-    has_other_attention = "Attention(nn.Module)" in code and "ALL_ATTENTION_FUNCTIONS" not in code
-    return _STATE_INTERFACE in code and not has_other_attention

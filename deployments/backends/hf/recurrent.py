@@ -5,7 +5,6 @@ sees real sequences: all decodes as one batch, and each prefill chunk alone. The
 does the arithmetic, on states that it reaches through transformers' cache interface.
 """
 
-import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from deployments.backends.hf.unbatched_runner import cache_argument
 from deployments.engine.interfaces import Chunk
 from deployments.executors.attention import BatchSequence
 from deployments.executors.batch import Batch
@@ -21,9 +21,10 @@ from deployments.executors.runner import Forward
 
 
 class _States:
-    """One mixer's states, [sequences, ...], as both a transformers Cache and its only layer."""
+    """One mixer's states, [sequences, ...], in the place of a transformers Cache.
 
-    record_past = False
+    A new sequence has zeros. Only the pass that learns the states' shapes finds none.
+    """
 
     def __init__(self, conv: dict[int, Tensor], recurrent: dict[int, Tensor]) -> None:
         self.conv_states, self.recurrent_states = conv, recurrent
@@ -35,16 +36,11 @@ class _States:
     def tensors(self) -> list[Tensor]:
         return [*self.conv_states.values(), *self.recurrent_states.values()]
 
-    @property
-    def layers(self) -> Self:
-        return self
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self.conv_states.get(state_idx)
 
-    def __getitem__(self, layer_idx: int) -> Self:
-        return self
-
-    def has_previous_state(self, *_: object, **__: object) -> bool:
-        """A new sequence has zeros. Only the pass that learns the states' shapes has none."""
-        return bool(self.conv_states)
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self.recurrent_states.get(state_idx)
 
     def update_conv_state(
         self, new: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int
@@ -57,6 +53,28 @@ class _States:
 
     def update_recurrent_state(self, new: Tensor, layer_idx: int, state_idx: int = 0) -> Tensor:
         return self.recurrent_states.setdefault(state_idx, new).copy_(new)
+
+    def is_recording_past(self, layer_idx: int) -> bool:
+        return False
+
+    def get_recurrent_states_to_keep(self, layer_idx: int) -> int:
+        return 0
+
+    def increase_count(self, layer_idx: int, state_idx: int) -> None:
+        """The engine counts the tokens."""
+
+    # The mixers of transformers 5.19 have no getters, and read `cache.layers[index]` themselves.
+    record_past = False
+
+    @property
+    def layers(self) -> Self:
+        return self
+
+    def __getitem__(self, layer_idx: int) -> Self:
+        return self
+
+    def has_previous_state(self, *_: object, **__: object) -> bool:
+        return bool(self.conv_states)
 
 
 @dataclass
@@ -81,8 +99,7 @@ class _BatchedMixer:
 
     def __init__(self, mixer: nn.Module, slots: int, step: _Step) -> None:
         self._forward, self._slots, self._step = mixer.forward, slots, step
-        arguments = inspect.signature(type(mixer).forward).parameters
-        self._cache_name = "cache_params" if "cache_params" in arguments else "past_key_values"
+        self._cache_name = cache_argument(mixer)
         self._scans_from_state = True
         self.states: _States | None = None  # allocated on first use
 
@@ -117,6 +134,8 @@ class _BatchedMixer:
         """
         probe, states = x.new_zeros(1, 2, x.shape[1]), _States({}, {})
         self._mix(probe, states)
+        if not states.conv_states:
+            raise NotImplementedError("its recurrent layers keep their states outside the cache")
         if states.recurrent_states:
             for state in states.recurrent_states.values():
                 state.fill_(torch.nan)
@@ -125,12 +144,13 @@ class _BatchedMixer:
 
 
 def recurrent_mixers(model: nn.Module) -> list[nn.Module]:
-    """The modules that read a state from transformers' cache."""
+    """The modules that convolve over tokens, and take a cache for what came before."""
     return [
         module
         for module in model.modules()
         if hasattr(module, "layer_idx")
-        and "has_previous_state" in inspect.unwrap(type(module).forward).__code__.co_names
+        and any(isinstance(child, nn.Conv1d) for child in module.children())
+        and cache_argument(module)
     ]
 
 

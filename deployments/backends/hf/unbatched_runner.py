@@ -9,11 +9,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from deployments.engine.interfaces import Chunk
 
-_CACHE_NAMES = ("past_key_values", "cache_params", "state")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+def cache_argument(module: nn.Module) -> str:
+    """The name under which its `forward` takes a cache, if any. Models and versions differ."""
+    arguments = inspect.signature(type(module).forward).parameters
+    return next((name for name in _CACHE_NAMES if name in arguments), "")
 
 
 @dataclass
@@ -33,7 +39,7 @@ class UnbatchedRunner:
         self.continues_in_chunks = True
         self._model = model
         self._arguments = inspect.signature(model.forward).parameters
-        self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), "")
+        self._cache_name = cache_argument(model)
         self._switch_at = _longrope_threshold(model.config.get_text_config())
         self._states: dict[int, _State] = {}
 

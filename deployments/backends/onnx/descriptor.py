@@ -2,7 +2,7 @@
 
 from deployments.backends.hf.batching import config_obstacle
 from deployments.files.model_config import Config, context_limit, layer_kinds, number
-from deployments.files.transformers_catalog import modeling_source
+from deployments.files.transformers_catalog import module_traits
 from deployments.protocol.budgets import DTYPE_BYTES
 from deployments.protocol.specs import Device, ModelSpec, Share
 from deployments.sizing.attention_memory import one_pass_bytes, score_copies, step_bytes
@@ -61,8 +61,8 @@ def export_obstacle(config: Config) -> str | None:
     """What an exported text generator would need, and the graph lacks."""
     if others := set(layer_kinds(config)) - {"full_attention", "sliding_attention"}:
         return f"it has {', '.join(sorted(others))} layers"
-    code = modeling_source(config.get("model_type") or "")
-    if config.get("attn_logit_softcapping") or "s_aux=" in code:
+    traits = module_traits(config.get("model_type") or "")
+    if config.get("attn_logit_softcapping") or (traits and traits.has_sinks):
         return "its attention has a cap or sinks"
     if number(config, "num_local_experts", "num_experts", "n_routed_experts", default=1) > 1:
         return "it is a mixture of experts"

@@ -3,11 +3,8 @@
 import json
 
 import pytest
-from transformers import AutoConfig
-from transformers.models.auto import modeling_auto
 
 from deployments.errors import LoadError
-from deployments.files import transformers_catalog as catalog
 from deployments.sizing.model_kind import read_kind
 from deployments.sizing.shares import PlanError, standalone_share
 from tests.support.planning import CONFIGS, spec, write_model
@@ -117,14 +114,3 @@ def test_an_embedder_with_a_module_that_cannot_run_is_refused(tmp_path):
     (folder / "modules.json").write_text(json.dumps(modules))
     with pytest.raises(LoadError, match=r"own\.Whitening"):
         standalone_share(spec(folder, "embedding"), "cpu")
-
-
-def test_the_catalog_agrees_with_transformers():
-    for head in ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MASKED_LM"):
-        types = getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES")
-        for model_type in modeling_auto.CONFIG_MAPPING_NAMES:
-            assert catalog.has_head(model_type, head) == (model_type in types)
-    config, defaults = AutoConfig.for_model("gemma3_text"), catalog.config_defaults("gemma3_text")
-    for key in ("vocab_size", "num_attention_heads", "head_dim", "tie_word_embeddings"):
-        assert defaults[key] == getattr(config, key)
-    assert "class Gemma3Attention" in catalog.modeling_source("gemma3_text")
