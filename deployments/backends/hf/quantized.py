@@ -8,32 +8,19 @@ from typing import Any
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from deployments.errors import LoadError
+from deployments.files.quantized_config import FP8_KEYS, GPTQ_KEYS
 from deployments.files.stored_tensors import StoredTensors, is_harmless
 
 FP8_METHODS = ("fp8", "mxfp8")
 TENSOR_SCALES = {r"\.weight_scale$": ".weight_scale_inv"}
 """Both multiply the weights. transformers knows only the second, which block-wise files use."""
 
-_FP8_KEYS = {
-    *("ignored_layers", "fmt", "store_dtype", "is_checkpoint_fp8_serialized"),  # the tensors tell
-    *("weight_per_tensor", "act_per_tensor", "kv_cache_scheme", "kv_cache_quant_algo"),
-}
-_GPTQ_KEYS = {
-    *("checkpoint_format", "version", "format", "pack_dtype", "dynamic", "lm_head"),
-    # How it was calibrated, and which kernels its maker used.
-    *("damp_auto_increment", "static_groups", "model_name_or_path", "model_file_base_name"),
-    *("use_exllama", "disable_exllama", "exllama_config", "use_cuda_fp16", "method", "pack_impl"),
-    *("do_fuse", "fuse_max_seq_len", "modules_to_fuse", "modules_to_not_convert"),
-    *("autoround_version", "provider", "iters", "lr", "minmax_lr", "nsamples", "seqlen", "amp"),
-    *("enable_minmax_tuning", "enable_quanted_input", "enable_norm_bias_tuning", "data_type"),
-    *("gradient_accumulate_steps", "low_gpu_mem_usage", "scale_dtype", "to_quant_block_names"),
-}
 # Beside the arguments of the method's class: what the class takes from `**kwargs`, or is harmless.
 _OTHER_KEYS = {
-    "fp8": _FP8_KEYS,
-    "mxfp8": _FP8_KEYS,
-    "gptq": _GPTQ_KEYS,
-    "awq": _GPTQ_KEYS | {*inspect.signature(AUTO_QUANTIZATION_CONFIG_MAPPING["gptq"]).parameters},
+    "fp8": FP8_KEYS,
+    "mxfp8": FP8_KEYS,
+    "gptq": GPTQ_KEYS,
+    "awq": GPTQ_KEYS,
     "bitsandbytes_4bit": {"_load_in_4bit", "_load_in_8bit"},
     "hqq": {"quant_config"},
     "compressed-tensors": {"version", "sparsity_config", "transform_config"},
