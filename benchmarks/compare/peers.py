@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -105,6 +105,14 @@ def _vllm_family(family: str, usual: str | None = None) -> dict[str, Server]:
     return _vllm_in_each_dtype(partial(weights.random_model, family), family, work.FAMILY, usual)
 
 
+def _with_a_stand_in_for_torchvision(servers: Mapping[str, Server]) -> dict[str, Server]:
+    def command(server: Server, port: int) -> Command:
+        plain, folder = server.command(port), Path(__file__).parent / "servers/text_only"
+        return replace(plain, env={**plain.env, "PYTHONPATH": str(folder)})
+
+    return {name: replace(each, command=partial(command, each)) for name, each in servers.items()}
+
+
 def _llama_server_in_each_layout(
     file: Weights, name: str, workloads: Work, slot_tokens: int, unified_tokens: int
 ) -> dict[str, Server]:
@@ -175,7 +183,8 @@ SERVERS = {
         side_by_side=True, **{name: _family(name) for name in weights.FAMILIES}
     ),
     **_vllm_family("qwen3_moe"),
-    **_vllm_family("qwen3_5", "bfloat16"),  # "CPU GDN attention requires BF16"
+    # On a CPU, vLLM's linear attention refuses float32.
+    **_with_a_stand_in_for_torchvision(_vllm_family("qwen3_5", "bfloat16")),
     **_llama_server_in_each_layout(_Q8_0, "q8_0", work.GREEDY, _CONTEXT, 8192),
     **_llama_server_in_each_layout(_Q8_0, "bots", [work.BOTS_20_ON_LLAMA_SERVER], 256, 4096),
     "fleetserve-gguf": _fleet(

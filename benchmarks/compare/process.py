@@ -20,7 +20,9 @@ from serve_app.bench.client import BenchError
 _START_TIMEOUT_S = 900  # vLLM's first start compiles the model
 _STOP_TIMEOUT_S = 20
 _REPLICA_TITLE = re.compile(r"ray::ServeReplica:\w+:([\w-]+)")
-_EXCEPTION = re.compile(r"^(?:.*[\])] )?(\w+Error: .*)", re.MULTILINE)  # after a log's prefix
+_EXCEPTION = re.compile(
+    r"^(?:.*[\])] )?(\w+Error: .*[^:\n])$", re.MULTILINE
+)  # after a log's prefix
 
 
 @dataclass(frozen=True)

@@ -151,6 +151,7 @@ def test_a_server_that_exits_is_an_error_in_its_entry(tmp_path):
 def test_a_server_that_refuses_a_model_is_reported_with_the_first_cause(tmp_path):
     log = [
         "(pid=1) WARNING [a.py:1] This can cause errors like `OSError: too many files`",
+        "(pid=2) ERROR [b.py:1] RuntimeError: raised in a subprocess:",
         "(pid=2) ERROR [b.py:2] ValueError: no kernel for /home/me/model | here",
         "(pid=1) RuntimeError: the engine did not start",
     ]
