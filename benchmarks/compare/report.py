@@ -117,7 +117,7 @@ def draw(results: Results, path: Path) -> None:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.xaxis.set_minor_formatter(NullFormatter())
-    labels = [f"{r.title}: {_load(r, o)}, against {r.theirs[o.their_server]}" for r, o in judged]
+    labels = [f"{r.title}: {_load(r, o)} | {r.theirs[o.their_server]}" for r, o in judged]
     axes.set_yticks(range(len(judged)), [each.replace("`", "") for each in labels], fontsize=8)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

@@ -118,7 +118,7 @@ SHARED_24 = Workload(
     "shared-24", _chat, "tokens", 24, sentences=1, shared_sentences=155, new_tokens=32
 )
 SHORT_4 = Workload("short-4", _chat, "tokens", 4, sentences=2, new_tokens=24)
-PROMPTS_6 = Workload("prompts-6", _chat, "tokens", 6, 0, sentences=51, new_tokens=4)  # 620 words
+PROMPTS_6 = Workload("prompts-6", _chat, "tokens", 6, sentences=52, new_tokens=4)  # 620 words
 SHORT_12 = Workload("short-12", _chat, "tokens", 12, 12, sentences=2, new_tokens=32)
 PROMPT_1 = Workload("prompt-1", _chat, "tokens", 1, 0, sentences=143, new_tokens=4)
 FAMILY = (SHORT_1, SHORT_12, PROMPT_1)
