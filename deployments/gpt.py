@@ -1,10 +1,11 @@
 """The native GPT deployment: plain text completion, behind a cache of repeatable replies."""
 
 import hashlib
-from collections import OrderedDict
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
+
+from cachetools import LRUCache
 
 from deployments.engine.interfaces import Engine, LoadedModel
 from deployments.protocol.messages import Delta, GenerateRequest, merge
@@ -14,18 +15,17 @@ from deployments.replica import TextReplica
 
 class Gpt(TextReplica[GptSpec]):
     async def start(self, model: LoadedModel, spec: GptSpec) -> Engine:
-        self._cache: OrderedDict[bytes, Delta] = OrderedDict()  # least recently used first
+        self._cache: LRUCache[bytes, Delta] = LRUCache(spec.cache_size)
         return await super().start(model, spec)
 
     async def reconfigure(self, user_config: Mapping[str, object]) -> None:
         await super().reconfigure(user_config)
-        self._cache.clear()  # its replies were made under the old settings
+        self._cache = LRUCache(self.spec.cache_size)  # the old replies had the old settings
         self.info = replace(self.info, cache_size=0)
 
     async def reply(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
         key = self._key(request)
         if key is not None and key in self._cache:
-            self._cache.move_to_end(key)
             yield _flagged(replace(self._cache[key], compute_s=0, decode_s=0), from_cache=True)
             return
         seen = []
@@ -47,10 +47,9 @@ class Gpt(TextReplica[GptSpec]):
         return hashlib.sha256(repr(essence).encode()).digest()
 
     def _store(self, key: bytes, reply: Delta) -> None:
-        self._cache[key] = reply
-        if len(self._cache) > self.spec.cache_size:
-            self._cache.popitem(last=False)
-        self.info = replace(self.info, cache_size=len(self._cache))
+        if self._cache.maxsize:
+            self._cache[key] = reply
+            self.info = replace(self.info, cache_size=len(self._cache))
 
 
 def _flagged(delta: Delta, from_cache: bool) -> Delta:

@@ -11,7 +11,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
-from deployments.engine.grammar_trial import LIMITS, explain
+from deployments.engine.grammar_sandbox import LIMITS, explain
 from deployments.errors import InvalidRequest
 
 _ALLOWANCE_S = 0.025  # of CPU time for each token; an ordinary mask takes about a millisecond

@@ -1,4 +1,4 @@
-"""Compiles a client's grammar in this process only after it has passed a trial in another.
+"""Compiles a client's grammar in this process only after a sandbox process has compiled it.
 
 Verdicts are cached. Clients take turns, on threads that nothing else uses, so a flood of slow
 grammars delays no request without one, and another client's by one grammar at a time.
@@ -10,14 +10,16 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from weakref import WeakValueDictionary
 
+from cachetools import LRUCache
 from llguidance import LLTokenizer
 
-from deployments.engine import grammar_trial
+from deployments.engine import grammar_sandbox
 from deployments.engine.grammar import Grammar, bad_grammar
 from deployments.engine.interfaces import Job, Tokenizer
 from deployments.engine.reply import Reply
@@ -30,11 +32,13 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._verdicts: dict[bytes, str] = {}  # by digest, oldest first: why it is refused, or ""
+        # By digest: why the grammar is refused, or "".
+        self._verdicts: LRUCache[bytes, str] = LRUCache(_MOST_VERDICTS)
+        self._verdicts_lock = threading.Lock()
         self._server: subprocess.Popen[str] | None = None
-        self._trial_thread = ThreadPoolExecutor(1, "grammar-trial")
+        self._sandbox_thread = ThreadPoolExecutor(1, "grammar-sandbox")
         self._compile_thread = ThreadPoolExecutor(1, "grammar")
-        self._turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+        self._client_locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
     async def start_reply(self, job: Job) -> Reply:
         """The job's Reply, with its grammar if it has one. Never blocks the event loop."""
@@ -46,32 +50,36 @@ class GrammarCompiler:
     async def compile(self, lark: str, client: str = "") -> Grammar:
         loop = asyncio.get_running_loop()
         digest = hashlib.sha256(lark.encode(errors="surrogatepass")).digest()
-        if (cause := self._verdicts.get(digest)) is None:
-            async with self._turns.setdefault((loop, client, "trial"), asyncio.Lock()):
-                cause = await loop.run_in_executor(self._trial_thread, self._judge, lark, digest)
+        if (cause := self._cached_verdict(digest)) is None:
+            async with self._client_locks.setdefault((loop, client, "sandbox"), asyncio.Lock()):
+                cause = await loop.run_in_executor(self._sandbox_thread, self._judge, lark, digest)
         if cause:
             raise bad_grammar(cause)
-        async with self._turns.setdefault((loop, client, "compile"), asyncio.Lock()):
+        async with self._client_locks.setdefault((loop, client, "compile"), asyncio.Lock()):
             return await loop.run_in_executor(self._compile_thread, Grammar, self._vocabulary, lark)
 
     def close(self) -> None:
         self._compile_thread.shutdown(wait=False)
-        self._trial_thread.shutdown()
+        self._sandbox_thread.shutdown()
         self._stop_server()
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
-        """Slow, and first built on the trial thread."""
+        """Slow, and first built on the sandbox's thread."""
         return self._tokenizer.grammar_vocabulary(self._vocab_size, sorted(self._tokenizer.eos_ids))
 
-    def _judge(self, lark: str, digest: bytes) -> str:
-        if digest not in self._verdicts:
-            if len(self._verdicts) == _MOST_VERDICTS:
-                del self._verdicts[next(iter(self._verdicts))]
-            self._verdicts[digest] = self._run_trial(lark)
-        return self._verdicts[digest]
+    def _cached_verdict(self, digest: bytes) -> str | None:
+        with self._verdicts_lock:
+            return self._verdicts.get(digest)
 
-    def _run_trial(self, lark: str) -> str:
+    def _judge(self, lark: str, digest: bytes) -> str:
+        if (cause := self._cached_verdict(digest)) is None:  # it may have come while this queued
+            cause = self._compile_in_sandbox(lark)
+            with self._verdicts_lock:
+                self._verdicts[digest] = cause
+        return cause
+
+    def _compile_in_sandbox(self, lark: str) -> str:
         try:
             if not self._server or self._server.poll() is not None:
                 self._stop_server()
@@ -92,11 +100,11 @@ class GrammarCompiler:
             "special": {token: vocabulary.decode_str([token]) for token in special},
         }
         self._server = subprocess.Popen(
-            [sys.executable, "-P", grammar_trial.__file__],
+            [sys.executable, "-P", grammar_sandbox.__file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            # A further malloc arena would take half of a trial's address space.
+            # A further malloc arena would take half of the sandbox's address space.
             env=os.environ | {"MALLOC_ARENA_MAX": "1", "RUST_BACKTRACE": "0"},
             process_group=0,  # out of Ctrl-C's reach; in a new session, Linux would void its nice
         )

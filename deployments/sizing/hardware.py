@@ -192,5 +192,10 @@ def c_compiler() -> str | None:
 def return_freed_memory() -> None:
     """glibc keeps freed weights in its heap, where they count against the replica for ever."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Give the free pages of glibc's heaps back to the system."""
     with suppress(AttributeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)

@@ -33,7 +33,7 @@ from deployments.text.probe import (
 from deployments.text.prose_tags import read_turn
 from deployments.text.renderer import REASONING_KEYS, Renderer
 
-_TRIALS: tuple[dict[str, object], ...] = (
+_SAMPLE_ARGUMENTS: tuple[dict[str, object], ...] = (
     {"argument_name": "a < b & c,\nd", "count": 2},
     {},
     {"flag": True, "items": [1.5, "x"], "nested": {"key": "y"}},
@@ -172,9 +172,9 @@ def _from_tags(writer: CallWriter) -> ReplyFormat | None:
     # A tag that follows only the last of such calls is where the model stops to wait.
     stop = layout.closer if layout.opens_each_call and TAG.fullmatch(layout.closer.strip()) else ""
     layout = replace(layout, closer=layout.closer.removesuffix(stop))
-    for trials in [_TRIALS] if writer.most_calls > 1 else zip(_TRIALS):
-        events = read_whole(layout, writer.write(*trials).removesuffix(stop))
-        if [call["arguments"] for call in calls_in(events)] != list(trials):
+    for samples in [_SAMPLE_ARGUMENTS] if writer.most_calls > 1 else zip(_SAMPLE_ARGUMENTS):
+        events = read_whole(layout, writer.write(*samples).removesuffix(stop))
+        if [call["arguments"] for call in calls_in(events)] != list(samples):
             return None
         if any(kind == "content" and text.strip() for kind, text in events):
             return None

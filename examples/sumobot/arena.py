@@ -144,6 +144,6 @@ def _collide(first: Bot, second: Bot) -> None:
     normal = cmath.rect(1, cmath.phase(gap))
     closing = max(0, ((first.velocity - second.velocity) / normal).real)
     for bot, other, away in ((first, second, -normal), (second, first, normal)):
-        share = other.mass / (first.mass + second.mass)
-        bot.position += share * overlap * away
-        bot.velocity += share * (1 + BOUNCE) * closing * away
+        mass_ratio = other.mass / (first.mass + second.mass)
+        bot.position += mass_ratio * overlap * away
+        bot.velocity += mass_ratio * (1 + BOUNCE) * closing * away

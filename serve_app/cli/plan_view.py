@@ -1,4 +1,4 @@
-"""The plan for a terminal: a table of deployments, and a picture of each GPU's shares."""
+"""The plan for a terminal: a table of deployments, and a picture of how each GPU is divided."""
 
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, cycle, groupby
@@ -84,12 +84,12 @@ def _picture(
     size = f" of {gib(pool.gpu_memory_bytes)}" if pool.gpu_memory_bytes else ""
     yield Text(f"\nGPUs{size}, at the minimum replicas (Ray may arrange them otherwise):")
     first = 0
-    for shares, alike in groupby(_arrange(pool, models)):
+    for placed, alike in groupby(_arrange(pool, models)):
         count = len(list(alike))
         label = f"{first}-{first + count - 1}" if count > 1 else str(first)
         first += count
-        free = max(0, 1 - sum(share for _, share in shares))
-        yield Text.assemble(f"GPU {label:<6}", _bar(shares, colours), f" {free:4.0%} free")
+        free = max(0, 1 - sum(fraction for _, fraction in placed))
+        yield Text.assemble(f"GPU {label:<6}", _bar(placed, colours), f" {free:4.0%} free")
 
 
 def _arrange(pool: PoolPlan, models: Mapping[str, ModelPlan]) -> list[list[tuple[str, float]]]:
@@ -98,20 +98,20 @@ def _arrange(pool: PoolPlan, models: Mapping[str, ModelPlan]) -> list[list[tuple
         [[] for _ in range(gpus)] for gpus in pool.gpus_per_node
     ]
     for name, model in sorted(models.items(), key=lambda item: -item[1].num_gpus):
-        share, count = min(model.num_gpus, 1), max(1, int(model.num_gpus))
+        fraction, count = min(model.num_gpus, 1), max(1, int(model.num_gpus))
         for _ in range(model.min_replicas):
             for node in nodes:
-                roomy = [gpu for gpu in node if sum(s for _, s in gpu) + share <= 1 + 1e-9]
+                roomy = [gpu for gpu in node if sum(s for _, s in gpu) + fraction <= 1 + 1e-9]
                 if len(roomy) >= count:
                     for gpu in sorted(roomy, key=lambda gpu: -sum(s for _, s in gpu))[:count]:
-                        gpu.append((name, share))
+                        gpu.append((name, fraction))
                     break
     return [gpu for node in nodes for gpu in node]
 
 
-def _bar(shares: list[tuple[str, float]], colours: Mapping[str, str]) -> Text:
+def _bar(placed: list[tuple[str, float]], colours: Mapping[str, str]) -> Text:
     bar = Text()
-    for (name, _), end in zip(shares, accumulate(share for _, share in shares), strict=True):
+    for (name, _), end in zip(placed, accumulate(fraction for _, fraction in placed), strict=True):
         if (width := round(end * _BAR_COLUMNS) - len(bar)) > 0:
             bar.append(f"|{name}".ljust(width, "=")[:width], f"reverse {colours[name]}")
     return Text.assemble(bar, ("." * (_BAR_COLUMNS - len(bar)), "dim"))

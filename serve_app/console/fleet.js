@@ -13,7 +13,7 @@ const SVG = "http://www.w3.org/2000/svg";
 const gib = (bytes) => `${(bytes / 2 ** 30).toFixed(1)} GiB`;
 const short = (number) => String(Number(number.toFixed(2)));
 const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
-const sum = (shares) => shares.reduce((total, share) => total + share.size, 0);
+const sum = (parts) => parts.reduce((total, part) => total + part.size, 0);
 
 /** With what /plan cannot tell from a count of replicas: that requests are waiting for one. */
 export function statusOf({ status, load }) {
@@ -44,7 +44,7 @@ export function mount(panel) {
     for (const card of panel.querySelectorAll(".for-admins")) card.hidden = !("cpus" in plan);
     update(
       part("models"),
-      ...models.map((model) => modelCard(model, plan.failed[model.name], sharers(model, models))),
+      ...models.map((model) => modelCard(model, plan.failed[model.name], rivalsOf(model, models))),
       ...unread.map((name) => failedCard(name, plan.failed[name])),
     );
     update(part("scalings"), ...plan.scalings.slice(0, SCALINGS_SHOWN).map(scalingRow));
@@ -69,20 +69,20 @@ export function mount(panel) {
 }
 
 /** The other models that take turns with this one in the same memory. */
-function sharers(model, models) {
+function rivalsOf(model, models) {
   const place = ({ claim, pool }) => Object.keys(claim?.releasable ?? {}).length && (pool ?? "ram");
-  const shares = (other) => other !== model && place(model) && place(other) === place(model);
-  return models.filter(shares).map((other) => other.name);
+  const isBeside = (other) => other !== model && place(model) && place(other) === place(model);
+  return models.filter(isBeside).map((other) => other.name);
 }
 
 function gpuBars(plan, models) {
   const gpus = Object.entries(plan.pools).flatMap(([name, pool]) =>
-    arrange(pool, models.filter((model) => model.pool === name)).map((shares) => [pool, shares]),
+    arrange(pool, models.filter((model) => model.pool === name)).map((parts) => [pool, parts]),
   );
-  return gpus.map(([pool, shares], index) => {
+  return gpus.map(([pool, parts], index) => {
     const memory = pool.gpu_memory_bytes ? ` of ${gib(pool.gpu_memory_bytes)}` : "";
     const percent = (size) => `${Math.round(100 * size)}%`;
-    return bar(`GPU ${index}`, shares, 1, percent, percent(sum(shares)) + memory);
+    return bar(`GPU ${index}`, parts, 1, percent, percent(sum(parts)) + memory);
   });
 }
 
@@ -104,26 +104,26 @@ function arrange(pool, models) {
 }
 
 function hostBars(plan, models) {
-  const sharesOf = (key) =>
+  const partsOf = (key) =>
     models
       .filter((model) => model[key] > 0)
       .flatMap((model) => Array(model.replicas).fill({ model, size: model[key] }));
-  const [cpus, ram] = [sharesOf("num_cpus"), sharesOf("ram_bytes")];
+  const [cpus, ram] = [partsOf("num_cpus"), partsOf("ram_bytes")];
   return [
     bar("CPU", cpus, plan.cpus, short, `${short(sum(cpus))} of ${count(plan.cpus, "core")}`),
     bar("RAM", ram, plan.ram_bytes, gib, `${gib(sum(ram))} of ${gib(plan.ram_bytes)}`),
   ];
 }
 
-function bar(label, shares, capacity, format, usage) {
-  const segments = shares.map(({ model, size }) => {
-    const segment = element("span", `share ${model.colour}`, element("span", "", model.name));
+function bar(label, parts, capacity, format, usage) {
+  const segments = parts.map(({ model, size }) => {
+    const segment = element("span", `segment ${model.colour}`, element("span", "", model.name));
     segment.title = `${model.name}: ${format(size)}`;
-    segment.style.width = `${(100 * size) / Math.max(capacity, sum(shares))}%`;
+    segment.style.width = `${(100 * size) / Math.max(capacity, sum(parts))}%`;
     return segment;
   });
-  const parts = [element("b", "", label), element("div", "bar", ...segments)];
-  return element("div", "device", ...parts, element("span", "muted", usage));
+  const head = [element("b", "", label), element("div", "bar", ...segments)];
+  return element("div", "device", ...head, element("span", "muted", usage));
 }
 
 /** A client that is no admin is told its own counts, and no rates. */
@@ -140,7 +140,7 @@ function loadFigures({ kind, load }) {
   };
 }
 
-function modelCard(model, failure, sharers) {
+function modelCard(model, failure, rivals) {
   const load = model.load;
   const bounds = element("small", "muted", ` of ${model.min_replicas}–${model.max_replicas}`);
   const values = {
@@ -158,7 +158,7 @@ function modelCard(model, failure, sharers) {
     element("p", "muted", `${model.kind} · ${model.backend} · ${model.share.device}`),
     load && !("requests_per_s" in load) ? "" : trendLine(model.trend),
     element("dl", "figures", ...figures(values)),
-    element("p", "muted", sharers.length ? `Takes turns with ${sharers.join(", ")}` : ""),
+    element("p", "muted", rivals.length ? `Takes turns with ${rivals.join(", ")}` : ""),
     element("p", "error", failure ?? ""),
   );
 }

@@ -39,7 +39,7 @@ const joined = (notes) => [notes].flat().filter(Boolean).join(" · ");
 
 /** A score is at most 1. */
 function scoreRow({ text, score, notes }) {
-  const meter = element("span", "share blue");
+  const meter = element("span", "segment blue");
   meter.style.width = `${100 * Math.max(0, score)}%`;
   return element(
     "li",

@@ -126,10 +126,10 @@ function collide(first, second) {
   const [nx, ny] = [Math.cos(Math.atan2(dy, dx)), Math.sin(Math.atan2(dy, dx))];
   const closing = Math.max(0, (first.vx - second.vx) * nx + (first.vy - second.vy) * ny);
   for (const [bot, other, away] of [[first, second, -1], [second, first, 1]]) {
-    const share = (away * other.mass) / (first.mass + second.mass);
-    bot.x += share * overlap * nx;
-    bot.y += share * overlap * ny;
-    bot.vx += share * (1 + BOUNCE) * closing * nx;
-    bot.vy += share * (1 + BOUNCE) * closing * ny;
+    const massRatio = (away * other.mass) / (first.mass + second.mass);
+    bot.x += massRatio * overlap * nx;
+    bot.y += massRatio * overlap * ny;
+    bot.vx += massRatio * (1 + BOUNCE) * closing * nx;
+    bot.vy += massRatio * (1 + BOUNCE) * closing * ny;
   }
 }

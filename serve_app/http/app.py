@@ -30,7 +30,7 @@ def create_app(
         version=version("fleetserve"),
         openapi_url=None,
         strict_content_type=False,
-        lifespan=_sharing_client_loads,
+        lifespan=_exchanging_client_loads,
     )
     api.state.clients, api.state.keys = Clients(), None
     apply_config(api, config)
@@ -82,14 +82,14 @@ class _HeadAsGet:
 
 
 @asynccontextmanager
-async def _sharing_client_loads(api: FastAPI) -> AsyncIterator[None]:
-    sharing = asyncio.create_task(
-        api.state.clients.keep_sharing(StatsClient(), secrets.token_hex())
+async def _exchanging_client_loads(api: FastAPI) -> AsyncIterator[None]:
+    exchanging = asyncio.create_task(
+        api.state.clients.keep_exchanging_loads(StatsClient(), secrets.token_hex())
     )
     try:
         yield
     finally:
-        sharing.cancel()
+        exchanging.cancel()
 
 
 async def _named(name: str) -> None:

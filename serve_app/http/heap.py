@@ -10,6 +10,8 @@ import threading
 import time
 from functools import cache
 
+from deployments.sizing.hardware import trim_heap
+
 _PERIOD_S = 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
 _LARGE_BLOCK_BYTES = 1 << 20  # above the sockets' buffers, so that a usual request maps nothing
@@ -19,7 +21,7 @@ _LARGE_BLOCK_BYTES = 1 << 20  # above the sockets' buffers, so that a usual requ
 def keep_heap_trimmed() -> None:
     """Starts one thread for the process, however often it is called."""
     libc = ctypes.CDLL(None)
-    if not hasattr(libc, "malloc_trim"):  # another C library
+    if not hasattr(libc, "mallopt"):  # another C library
         return
     libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
     libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK_BYTES)
@@ -27,6 +29,6 @@ def keep_heap_trimmed() -> None:
     def run() -> None:
         while True:
             time.sleep(_PERIOD_S)
-            libc.malloc_trim(0)
+            trim_heap()
 
     threading.Thread(target=run, name="heap-trim", daemon=True).start()

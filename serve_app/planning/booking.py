@@ -1,4 +1,4 @@
-"""Deals out CPUs, RAM and replica bounds, once each model has its share of a GPU."""
+"""Deals out CPUs, RAM and replica bounds, once each model has its GPU fraction."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -116,13 +116,13 @@ def _model_booking(
     own_cores: bool,
 ) -> Booking:
     spec, ram_bytes = model.spec, model.ram_bytes(kv_cap)
-    pool = next((name for name in pools if model.name in pools[name].shares), None)
+    pool = next((name for name in pools if model.name in pools[name].fractions), None)
     most = spec.replicas.max
     kept = model.running if isinstance(model, KeptModel) else None
     if kept:
         own_cores = kept.num_cpus >= OWN_CORES
     if pool:
-        gpu = pools[pool].shares[model.name]
+        gpu = pools[pool].fractions[model.name]
         spare_per_gpu = min(node.cpus / node.gpus / 2 for node in pools[pool].nodes)
         cpu = int(gpu * min(spare_per_gpu, _CORES_PER_GPU) * scale)
     else:

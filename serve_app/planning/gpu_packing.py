@@ -1,8 +1,8 @@
-"""Gives each model a pool of GPUs and a share of one, such that Ray can always place them.
+"""Gives each model a pool of GPUs and a fraction of one, such that Ray can always place them.
 
-GPUs of one size form a pool. Shares are rounded up to the least wasteful set of sizes that
+GPUs of one size form a pool. Fractions are rounded up to the least wasteful set of sizes that
 `placement` can prove safe. If there is none, large and small models get separate nodes. If that
-fails too, KV budgets shrink and the search repeats. A kept model has its share and its nodes fixed.
+fails too, KV budgets shrink and the search repeats. A kept model's fraction and nodes are fixed.
 """
 
 import math
@@ -16,14 +16,14 @@ from serve_app.planning.model_needs import KV_CAPS, KeptModel, SizedModel, gib
 from serve_app.planning.nodes import NODE_ID_LABEL, Node
 from serve_app.planning.placement import MOST_PER_GPU, UNIT, may_strand_on_gpus, units
 
-FINEST_SHARE = UNIT // 100
+FINEST_FRACTION = UNIT // 100
 _ACCELERATOR_LABEL = "ray.io/accelerator-type"
 
 
 @dataclass(frozen=True)
 class Pool:
     nodes: tuple[Node, ...]
-    shares: Mapping[str, int] = field(default_factory=dict)  # in UNITs, by model
+    fractions: Mapping[str, int] = field(default_factory=dict)  # in UNITs, by model
 
     @property
     def gpus(self) -> int:
@@ -70,7 +70,7 @@ def pack(models: Sequence[SizedModel], nodes: Sequence[Node]) -> list[Pool]:
     for kv_cap in KV_CAPS:
         for spread in (True, False)[: len(pools) or 1]:
             assigned = zip(pools, _assign(models, pools, kv_cap, spread), strict=True)
-            packed = [_share(pool, needs) or _split(pool, needs) for pool, needs in assigned]
+            packed = [_divide(pool, needs) or _split(pool, needs) for pool, needs in assigned]
             if all(packed):
                 return [pool for parts in packed for pool in parts]
     raise GpuShortage(_why_fleet_does_not_fit(models, pools))
@@ -81,13 +81,13 @@ def label_selector(pool: Pool, nodes: Sequence[Node]) -> dict[str, str]:
     others = [node for node in nodes if node.gpus and node not in pool.nodes]
     if not others:
         return {}
-    shared = {
+    common = {
         key: {node.labels[key] for node in pool.nodes}
         for key in sorted(pool.nodes[0].labels)
         if key != NODE_ID_LABEL and all(key in node.labels for node in pool.nodes)
     }
-    selectors = {key: f"in({','.join(sorted(values))})" for key, values in shared.items()}
-    for key, values in shared.items():
+    selectors = {key: f"in({','.join(sorted(values))})" for key, values in common.items()}
+    for key, values in common.items():
         if all(node.labels.get(key) not in values for node in others):
             return {key: selectors[key]}
     if not all(NODE_ID_LABEL in node.labels for node in others):
@@ -131,7 +131,7 @@ def _assign(
         for index, pool in enumerate(pools):
             if need := gpu_need(model, pool, kv_cap):
                 needs = [*assigned[index], need]
-                is_full = len(pools) > 1 and not _share(pool, needs)
+                is_full = len(pools) > 1 and not _divide(pool, needs)
                 use = sum(n.size * max(n.replicas, 1) for n in needs) / pool.gpus if spread else 0
                 options.append((is_full, max(need.size, UNIT), use, index, need))
         *_, index, need = min(options)
@@ -139,24 +139,24 @@ def _assign(
     return assigned
 
 
-def _share(pool: Pool, needs: Sequence[GpuNeed]) -> list[Pool]:
-    """The pool with its shares, or nothing if no rounding is safe."""
+def _divide(pool: Pool, needs: Sequence[GpuNeed]) -> list[Pool]:
+    """The pool with its fractions, or nothing if no rounding is safe."""
     if _load(needs) > pool.gpus * UNIT:
         return []
-    tight = {_round_up(needs, range(step, UNIT + 1, step)) for step in (FINEST_SHARE, 10)}
+    tight = {_round_up(needs, range(step, UNIT + 1, step)) for step in (FINEST_FRACTION, 10)}
     nested = {_round_up(needs, sizes) for sizes in NESTED_SIZES}
 
-    def cost(shares: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
-        return sum(s * max(n.replicas, 1) for s, n in zip(shares, needs, strict=True)), shares
+    def cost(fractions: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+        return sum(s * max(n.replicas, 1) for s, n in zip(fractions, needs, strict=True)), fractions
 
     # One GPU cannot fragment. On several, sizes that nest leave room for more replicas later.
     candidates = [
         *(sorted(nested, key=cost) if pool.gpus > 1 else ()),
         *sorted(tight, reverse=True),
     ]
-    for shares in candidates:
-        if is_safe(pool, needs, shares):
-            return [Pool(pool.nodes, {n.name: s for n, s in zip(needs, shares, strict=True)})]
+    for fractions in candidates:
+        if is_safe(pool, needs, fractions):
+            return [Pool(pool.nodes, {n.name: s for n, s in zip(needs, fractions, strict=True)})]
     return []
 
 
@@ -173,8 +173,8 @@ def _split(pool: Pool, needs: Sequence[GpuNeed]) -> list[Pool]:
             continue
         fair = len(nodes) * _load(large) / (_load(large) + _load(small))
         for cut in sorted(range(1, len(nodes)), key=lambda cut: abs(cut - fair)):
-            first = _share(Pool(tuple(nodes[:cut])), large)
-            if first and (second := _share(Pool(tuple(nodes[cut:])), small)):
+            first = _divide(Pool(tuple(nodes[:cut])), large)
+            if first and (second := _divide(Pool(tuple(nodes[cut:])), small)):
                 return first + second
     return []
 
@@ -186,30 +186,32 @@ def _round_up(needs: Sequence[GpuNeed], sizes: Sequence[int]) -> tuple[int, ...]
     )
 
 
-def is_safe(pool: Pool, needs: Sequence[GpuNeed], shares: Sequence[int]) -> bool:
+def is_safe(pool: Pool, needs: Sequence[GpuNeed], fractions: Sequence[int]) -> bool:
     gpus_per_node = [node.gpus for node in pool.nodes]
     always: Counter[int] = Counter()
-    for need, share in zip(needs, shares, strict=True):
-        always[share] += need.replicas
-    waking = {share for need, share in zip(needs, shares, strict=True) if not need.replicas}
-    arriving = _sizes_without_a_place(needs, shares)
+    for need, fraction in zip(needs, fractions, strict=True):
+        always[fraction] += need.replicas
+    waking = {
+        fraction for need, fraction in zip(needs, fractions, strict=True) if not need.replicas
+    }
+    arriving = _sizes_without_a_place(needs, fractions)
     return not any(
         may_strand_on_gpus(gpus_per_node, size, together - Counter([size]), size not in arriving)
-        for together in [+always, *(always + Counter([share]) for share in waking)]
+        for together in [+always, *(always + Counter([fraction]) for fraction in waking)]
         for size in together
     )
 
 
-def _sizes_without_a_place(needs: Sequence[GpuNeed], shares: Sequence[int]) -> set[int]:
+def _sizes_without_a_place(needs: Sequence[GpuNeed], fractions: Sequence[int]) -> set[int]:
     """The sizes that must find room wherever the kept replicas are."""
     if not any(need.is_kept for need in needs):
         return set()
     sizes, inherited = set(), set()
-    for need, share in zip(needs, shares, strict=True):
-        if need.held[0] != share or need.held[1] < need.replicas:
-            sizes.add(share)
+    for need, fraction in zip(needs, fractions, strict=True):
+        if need.held[0] != fraction or need.held[1] < need.replicas:
+            sizes.add(fraction)
         elif not need.is_kept:
-            inherited.add(share)
+            inherited.add(fraction)
     # Replicas that take their old version's places are safe, unless another size gets there first.
     return sizes | inherited if sizes or len(inherited) > 1 else set()
 
@@ -254,7 +256,7 @@ def _why_no_replica_fits(model: SizedModel, pools: Sequence[Pool]) -> str:
 
 def _why_fleet_does_not_fit(models: Sequence[SizedModel], pools: Sequence[Pool]) -> str:
     assigned = zip(pools, _assign(models, pools, LEAST_CONTEXT, spread=False), strict=True)
-    pool, needs = next((p, c) for p, c in assigned if not (_share(p, c) or _split(p, c)))
+    pool, needs = next((p, c) for p, c in assigned if not (_divide(p, c) or _split(p, c)))
     listing = ", ".join(
         f"{need.name} {max(need.replicas, 1)} × {need.size / UNIT:.3g}"
         for need in sorted(needs, key=lambda need: -need.size)
@@ -268,7 +270,7 @@ def _why_fleet_does_not_fit(models: Sequence[SizedModel], pools: Sequence[Pool])
             "model to `device: cpu`"
         )
     return (
-        f"the fleet's shares ({listing}) come to {total:.3g} of {pool.gpus} GPUs, but none can "
-        "straddle two GPUs, and Ray may place them so that one finds no room. Add a GPU, lower "
-        "replicas.min, or use shares that divide a GPU and each other, such as 0.5 and 0.25"
+        f"the fleet's GPU fractions ({listing}) come to {total:.3g} of {pool.gpus} GPUs, but none "
+        "can straddle two GPUs, and Ray may place them so that one finds no room. Add a GPU, lower "
+        "replicas.min, or use fractions that divide a GPU and each other, such as 0.5 and 0.25"
     )

@@ -22,7 +22,7 @@ UNIT = 10_000
 """Ray counts GPUs and CPUs in ten-thousandths."""
 
 MOST_PER_GPU = 64
-"""Up to this many to a GPU, rounding a share such as 1/3 down to UNITs changes no placement."""
+"""Up to this many to a GPU, rounding a fraction such as 1/3 down to UNITs changes no placement."""
 
 RAM_UNIT_BYTES = 256 << 20
 

@@ -39,7 +39,7 @@ class Call:
         self.version: str | None = None  # of the replica that a resumed stream started on
         self.pack_to = 0  # if set, a replica gets this many calls before the next gets any
         self.replica: str | None = None  # set by the replica router
-        self.was_on_trial = False  # when it failed
+        self.was_isolated = False  # when it failed
         self.answers = 0
         self.on_answer: Callable[[Any], None] | None = None  # as each arrives, read or not
         self._model = model
@@ -48,7 +48,7 @@ class Call:
         self._error: Exception | None = None
         self._reader: asyncio.Future[None] | None = None
         self._finished = False
-        self._trial: asyncio.Lock | None = None
+        self._isolation: asyncio.Lock | None = None
         self._response: Any = None
         self._task: asyncio.Task[None] | None = None
         self._open[self.id] = self
@@ -62,14 +62,16 @@ class Call:
     def receive(cls, call_id: str, delta: Delta) -> None:
         if call := cls._open.get(call_id):
             if delta.token_ids:
-                call._end_trial()
+                call._end_isolation()
             call._put(delta, is_last=delta.finish_reason is not None)
 
-    def start(self, send: Callable[[], Any], streamed: bool, trial: asyncio.Lock | None) -> None:
-        """`send` makes the Serve call. `trial` is held from then until the first token."""
+    def start(
+        self, send: Callable[[], Any], streamed: bool, isolation: asyncio.Lock | None
+    ) -> None:
+        """`send` makes the Serve call. `isolation` is held from then until the first token."""
         if self._error:
             return
-        self._task = asyncio.create_task(self._run(send, streamed, trial))
+        self._task = asyncio.create_task(self._run(send, streamed, isolation))
         self._tasks.add(self._task)
         self._task.add_done_callback(self._tasks.discard)
 
@@ -85,7 +87,7 @@ class Call:
 
     def fail(self, error: Exception) -> None:
         if self.id in self._open:
-            self._error, self.was_on_trial = error, self._trial is not None
+            self._error, self.was_isolated = error, self._isolation is not None
             self.close()
             self._wake()
 
@@ -95,7 +97,7 @@ class Call:
 
     def close(self) -> None:
         """Stop the replica's work, if there is any left."""
-        self._end_trial()
+        self._end_isolation()
         if self._open.pop(self.id, None) and not self._finished and self._task:
             if self._response is None:
                 self._task.cancel()
@@ -105,12 +107,12 @@ class Call:
                 self._loop.call_soon(self._task.cancel)
 
     async def _run(
-        self, send: Callable[[], Any], streamed: bool, trial: asyncio.Lock | None
+        self, send: Callable[[], Any], streamed: bool, isolation: asyncio.Lock | None
     ) -> None:
         try:
-            if trial:
-                await trial.acquire()
-                self._trial = trial
+            if isolation:
+                await isolation.acquire()
+                self._isolation = isolation
             self._response = send()
             result = await self._response
             if streamed:
@@ -140,10 +142,10 @@ class Call:
         if self._reader and not self._reader.done():
             self._reader.set_result(None)
 
-    def _end_trial(self) -> None:
-        if self._trial:
-            self._trial.release()
-            self._trial = None
+    def _end_isolation(self) -> None:
+        if self._isolation:
+            self._isolation.release()
+            self._isolation = None
 
 
 def _lose(call_id: str) -> None:

@@ -16,7 +16,7 @@ from serve_app.config import ClientLimits
 from serve_app.routing.token_bucket import TokenBucket
 from serve_app.telemetry.stats_actor import ClientLoad, StatsClient
 
-_SHARE_PERIOD_S = 1.0
+_EXCHANGE_PERIOD_S = 1.0
 _NO_LIMITS = ClientLimits()
 
 
@@ -98,10 +98,10 @@ class Clients:
         for name in {*self._by_name, *limits}:
             self[name].set_limits(limits.get(name, _NO_LIMITS))
 
-    async def keep_sharing(self, stats: StatsClient, ingress: str) -> None:
+    async def keep_exchanging_loads(self, stats: StatsClient, ingress: str) -> None:
         """Without the stats actor, each ingress goes on with its own counts."""
         while True:
-            await asyncio.sleep(_SHARE_PERIOD_S)
+            await asyncio.sleep(_EXCHANGE_PERIOD_S)
             loads = {
                 name: client.take_load()
                 for name, client in self._by_name.items()
@@ -110,7 +110,7 @@ class Clients:
             elsewhere = {}
             if loads:
                 with suppress(Unavailable):
-                    elsewhere = await stats.call("share_client_loads", ingress, loads)
+                    elsewhere = await stats.call("exchange_client_loads", ingress, loads)
             for name in loads:
                 self[name].hear_of(elsewhere.get(name, ClientLoad()))
 

@@ -125,7 +125,7 @@ class ReplicaRouter(RequestRouter):
         self._frozen.add(_name(replica))
         for call in self._calls_on(replica):
             call.lose_replica()
-        try:  # Serve would try to drain it, and keep its GPU share for `drain_timeout_s`
+        try:  # Serve would try to drain it, and keep its GPU fraction for `drain_timeout_s`
             await asyncio.to_thread(_kill, replica)
         except (RayError, ValueError):  # it is gone already, or it may yet recover
             self._frozen.discard(_name(replica))

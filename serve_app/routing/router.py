@@ -199,7 +199,7 @@ class Model:
         with self._timing(caller) as timing:
             self._losses.check(request)
             for attempt in count(1):
-                # A limit is charged for each token as it is made. A trial ends at the first token.
+                # A token limit needs each token as it is made, and an isolated retry its first.
                 streamed = request.stream or bool(caller.client.tokens.per_minute) or attempt > 1
                 endpoint = await self._steps.endpoint()
                 call = Call(self.name, request.client, prefix)
@@ -228,8 +228,8 @@ class Model:
         if self.spec.sleep_after_s is not None:  # or no replica would be left idle to sleep
             call.pack_to = self.plan.share.max_concurrency
         handle = self._handle.options(method_name=method, session_id=call.id)
-        trial = self._losses.trial if attempt > 1 else None
-        call.start(lambda: handle.remote(*args), streamed, trial)
+        isolation = self._losses.isolation if attempt > 1 else None
+        call.start(lambda: handle.remote(*args), streamed, isolation)
 
     def _check_version(self, first: Opening, later: Opening) -> None:
         if first.version != later.version:
@@ -285,7 +285,7 @@ class Model:
         try:
             yield
         except ReplicaLost:
-            self._losses.count(request, attempt, call.was_on_trial)
+            self._losses.count(request, attempt, call.was_isolated)
             logger.warning("Lost a replica of %s; the request moves to another", self.name)
             self.meter.add("resumes", 1, call.client)
         finally:

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 # The actor is detached, so it outlives an upgrade, and it unpickles its arguments by module path.
 # Raise this when its methods or their types change: the old actor is then left to exit by itself.
-_INTERFACE = 5
+_INTERFACE = 6
 _SILENCE_S = 5  # a replica that has not posted for this long is taken to be gone
 _RATE_WINDOW_S = 10
 _LATENCY_WINDOW_S = 60
@@ -145,7 +145,7 @@ class StatsActor:
         self._reports = {w: r for w, r in self._reports.items() if r[0] > now_s - _SILENCE_S}
         return self._planned_at, {model: self._status(model) for model in counts}
 
-    async def share_client_loads(
+    async def exchange_client_loads(
         self, ingress: str, loads: Mapping[str, ClientLoad]
     ) -> dict[str, ClientLoad]:
         """Take one ingress's load from each client, and return that of all the others."""

@@ -55,7 +55,7 @@ def wait_until_it_acts(ray):
 def _names_of_children():
     names = set()
     for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):  # a grammar's trial or a replaced HAProxy ends soon
+        with suppress(psutil.NoSuchProcess):  # a grammar's sandbox or a replaced HAProxy ends soon
             names.add(child.name())
     return names
 

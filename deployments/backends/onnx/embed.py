@@ -9,7 +9,7 @@ from deployments.scoring.embedder import BatchingEmbedder
 from deployments.scoring.embedding_checkpoint import EmbeddingCheckpoint
 from deployments.scoring.interfaces import Embedder
 
-_TRIAL = EmbedRequest(["Green tea", "A longer text, to pad the first."], truncate="right")
+_EXAMPLE = EmbedRequest(["Green tea", "A longer text, to pad the first."], truncate="right")
 
 
 def load(spec: EmbeddingSpec, share: Share) -> Embedder:
@@ -22,7 +22,7 @@ def load(spec: EmbeddingSpec, share: Share) -> Embedder:
         is_valid_shape=lambda shape: shape[1:] == (width,),
         read=checkpoint.head,
         pad_id=layout.pad_id,
-        trial=[text for encode in layout.encoders(_TRIAL) for text in encode()],
+        examples=[text for encode in layout.encoders(_EXAMPLE) for text in encode()],
         prepare=_keep_no_cache,
     )
     return BatchingEmbedder(checkpoint, load_batcher(spec, share, task), checkpoint.info())

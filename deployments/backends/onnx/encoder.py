@@ -34,9 +34,9 @@ class EncoderTask(Generic[Input, Result]):
     is_valid_shape: Callable[[tuple[int, ...]], bool]  # of one row's output
     read: Callable[[Tensor, Sequence[Input]], Iterable[Result]]
     pad_id: int
-    trial: Sequence[Input]  # of different lengths
+    examples: Sequence[Input]  # of different lengths
     prepare: Callable[[Any], None]  # before the model first runs
-    before_export: Callable[[Any], None] = lambda model: None  # after it has run the trial
+    before_export: Callable[[Any], None] = lambda model: None  # after it has run the examples
 
 
 def load_batcher(
@@ -49,9 +49,9 @@ def load_batcher(
 
     def export(model: Any, path: Path) -> None:
         task.prepare(model)
-        inputs = padded_tensors(task.trial, task.pad_id, model.device)
+        inputs = padded_tensors(task.examples, task.pad_id, model.device)
         module = _OneOutput(model, list(inputs), task.outputs[0])
-        expected = task.read(module(*inputs.values()), task.trial)
+        expected = task.read(module(*inputs.values()), task.examples)
         task.before_export(model)
         free = {name: (x, {0: "rows", 1: "width"}) for name, x in inputs.items()}
         save(trace(module, free, task.outputs[:1]), path)
@@ -62,7 +62,7 @@ def load_batcher(
     limits = BATCH_LIMITS[share.device]
     if path := prebuilt_file(spec):
         forward = open_file(path)
-        if not forward.gives_alone(forward(task.trial), share):
+        if not forward.gives_alone(forward(task.examples), share):
             # Dynamic int8 does this: it has one scale for a whole batch.
             logger.warning("This ONNX file runs one input at a time: batching alters its results")
             limits = replace(limits, rows=1)
@@ -76,7 +76,7 @@ class _Session(Generic[Input, Result]):
         self._session = session
         self._task = task
         self._types = {each.name: NUMPY_TYPES.get(each.type) for each in session.get_inputs()}
-        needed = pad(task.trial, task.pad_id).keys()
+        needed = pad(task.examples, task.pad_id).keys()
         if missing := sorted(needed - self._types.keys()):
             raise LoadError(f"the ONNX file has no input {missing[0]}")
         if unknown := sorted(self._types.keys() - needed - {"token_type_ids"}):
@@ -87,21 +87,21 @@ class _Session(Generic[Input, Result]):
                 f"the ONNX file has no output {task.outputs[0]}. Is it {task.other_kind}?"
             )
         try:
-            shape = tuple(self._run(task.trial).shape)
+            shape = tuple(self._run(task.examples).shape)
         except Exception as error:
-            raise LoadError(f"the ONNX file failed a trial batch: {error}") from error
-        if shape[:1] != (len(task.trial),) or not task.is_valid_shape(shape[1:]):
-            name, rows = self._outputs[0], len(task.trial)
+            raise LoadError(f"the ONNX file failed an example batch: {error}") from error
+        if shape[:1] != (len(task.examples),) or not task.is_valid_shape(shape[1:]):
+            name, rows = self._outputs[0], len(task.examples)
             raise LoadError(f"the ONNX file gave {name} of shape {shape} for {rows} inputs")
 
     def __call__(self, batch: Sequence[Input]) -> Iterable[Result]:
         return self._task.read(self._run(batch), batch)
 
     def gives_alone(self, expected: Iterable[Any], share: Share) -> bool:
-        """Whether each input of the trial, in a batch of its own, gets its result."""
+        """Whether each example, in a batch of its own, gets its result."""
         # A GPU multiplies float32 with 10 bits of mantissa.
         tolerance = 1e-4 if (share.device, share.dtype) == ("cpu", "float32") else 5e-2
-        alone: list[Any] = [result for row in self._task.trial for result in self([row])]
+        alone: list[Any] = [result for row in self._task.examples for result in self([row])]
         return np.allclose(alone, list(expected), atol=tolerance)
 
     def _run(self, batch: Sequence[Input]) -> Tensor:

@@ -48,7 +48,7 @@ class PrebuiltRunner:
             self.vocab_size = self.forward([Chunk(0, 0, [0], 1)]).shape[1]
             self.batches = "position_ids" in self._types and self._batching_is_harmless()
         except Exception as error:
-            raise LoadError(f"the ONNX file failed a trial step: {error}") from error
+            raise LoadError(f"the ONNX file failed its first step: {error}") from error
         self.free(0)
         self.free(1)
         if not self.batches:

@@ -11,7 +11,7 @@ from deployments.scoring.checkpoint import Checkpoint
 from deployments.scoring.interfaces import Scorer
 from deployments.scoring.scorer import BatchingScorer
 
-_TRIAL_TEXTS = [("tea", "Green tea"), ("Where is it?", "A longer document, to pad the first.")]
+_EXAMPLE_PAIRS = [("tea", "Green tea"), ("Where is it?", "A longer document, to pad the first.")]
 
 
 def load(spec: RerankerSpec, share: Share) -> Scorer:
@@ -26,7 +26,7 @@ def load(spec: RerankerSpec, share: Share) -> Scorer:
         is_valid_shape=lambda shape: shape in ((1,), (2,)),
         read=lambda logits, _: read_margins(logits),
         pad_id=layout.pad_id,
-        trial=layout.encode(ScoreRequest(_TRIAL_TEXTS)),
+        examples=layout.encode(ScoreRequest(_EXAMPLE_PAIRS)),
         prepare=lambda model: prepare_for_batches(model, layout.pad_id),
         before_export=skip_unread_tokens,
     )

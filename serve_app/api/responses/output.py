@@ -153,13 +153,13 @@ def _part(block: Block, text: str) -> dict[str, Any]:
 
 
 def _usage(blocks: list[Block], last: Delta) -> dict[str, Any]:
-    """Blocks do not end on tokens, so the reasoning gets its share by length."""
+    """Blocks do not end on tokens, so the reasoning gets tokens in proportion to its length."""
     reasoning_chars = sum(len(block.text) for block in blocks if block.kind == "reasoning")
-    share = reasoning_chars / max(1, sum(len(block.text) for block in blocks))
+    ratio = reasoning_chars / max(1, sum(len(block.text) for block in blocks))
     return {
         "input_tokens": last.prompt_tokens,
         "input_tokens_details": {"cached_tokens": last.cached_tokens, "cache_write_tokens": 0},
         "output_tokens": last.completion_tokens,
-        "output_tokens_details": {"reasoning_tokens": round(share * last.completion_tokens)},
+        "output_tokens_details": {"reasoning_tokens": round(ratio * last.completion_tokens)},
         "total_tokens": last.prompt_tokens + last.completion_tokens,
     }

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from deployments.engine import grammar as grammar_module
-from deployments.engine import grammar_trial
+from deployments.engine import grammar_sandbox
 from deployments.engine.grammar_compiler import GrammarCompiler
 from deployments.errors import InvalidRequest
 from tests.support.byte_tokenizer import ByteTokenizer
@@ -36,7 +36,7 @@ def array(most):
     return schema({"type": "array", "items": {"type": "integer"}, "maxItems": most})
 
 
-async def test_trials_yield_to_the_model(compiler):
+async def test_the_sandbox_yields_to_the_model(compiler):
     await compiler.compile(array(3))
     pid = compiler._server.pid
     assert os.getpriority(os.PRIO_PROCESS, pid) == min(os.nice(0) + 5, 19)
@@ -51,7 +51,7 @@ async def test_a_grammar_that_crashes_the_compiler_is_refused_and_tried_once(com
         await compiler.compile(lark)
     assert raised.value.code == "bad_grammar" and "panic" not in str(raised.value)
     assert not (await compiler.compile(array(3))).complete
-    compiler._run_trial = None
+    compiler._compile_in_sandbox = None
     with pytest.raises(InvalidRequest, match="too large"):
         await compiler.compile(lark)
 
@@ -75,7 +75,7 @@ async def test_an_invalid_grammar_names_its_fault(compiler):
         await compiler.compile(schema({"type": "tea"}))
 
 
-async def test_the_trial_process_is_started_again_if_it_dies_and_ends_with_the_compiler(compiler):
+async def test_the_sandbox_process_is_started_again_if_it_dies_and_ends_with_the_compiler(compiler):
     await compiler.compile(array(1))
     compiler._server.kill()
     compiler._server.wait()
@@ -106,9 +106,11 @@ async def test_a_grammar_whose_masks_stay_slow_is_failed(compiler, monkeypatch):
             grammar.accept(ord("a"))
 
 
-def test_the_trial_imports_only_llguidance():
+def test_the_sandbox_imports_only_llguidance():
     code = "import runpy, sys; runpy.run_path(sys.argv[1]); print(*sys.modules)"
-    found = subprocess.check_output([sys.executable, "-c", code, grammar_trial.__file__], text=True)
+    found = subprocess.check_output(
+        [sys.executable, "-c", code, grammar_sandbox.__file__], text=True
+    )
     assert not {"numpy", "torch", "deployments"} & set(found.split())
 
 

@@ -60,11 +60,11 @@ def test_fleet_draws_gpus_decisions_and_failures(page, fleet):
     page.route("**/plan", lambda route: route.fulfill(json=plan))
     page.goto("/index")
     first, second = page.locator(".device", has_text="GPU").nth(0), page.locator(".device").nth(1)
-    expect(first.locator(".share")).to_have_text(["chat", "chat"])
-    expect(second.locator(".share")).to_have_text(["chat", "gpt"])
+    expect(first.locator(".segment")).to_have_text(["chat", "chat"])
+    expect(second.locator(".segment")).to_have_text(["chat", "gpt"])
     expect(second).to_contain_text("63% of 24.0 GiB")
     widths = second.evaluate(
-        "el => [...el.querySelectorAll('.bar, .share')].map(e => e.offsetWidth)"
+        "el => [...el.querySelectorAll('.bar, .segment')].map(e => e.offsetWidth)"
     )
     assert [width / widths[0] for width in widths] == pytest.approx([1, 0.5, 0.125], abs=0.01)
     expect(page.locator(".scalings li")).to_contain_text("chat → 3 replicas40 queued")
@@ -161,7 +161,7 @@ def test_rerank_draws_a_bar_for_each_score(page):
     press(page, "Rerank")
     expect(page.locator(".results .text")).to_have_text([best, MARKUP])
     for row in page.locator(".results li").all():
-        filled, whole = (row.locator(each).bounding_box()["width"] for each in (".share", ".bar"))
+        filled, whole = (row.locator(each).bounding_box()["width"] for each in (".segment", ".bar"))
         assert filled / whole == pytest.approx(float(row.locator(".score").inner_text()), abs=0.01)
 
 

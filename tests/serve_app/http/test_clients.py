@@ -157,7 +157,7 @@ async def test_a_limit_holds_across_ingress_replicas_once_they_have_posted(limit
 
     async def exchange():
         for ingress, client in (("here", here), ("there", there)):
-            others = await stats.share_client_loads(ingress, {"ann": client.take_load()})
+            others = await stats.exchange_client_loads(ingress, {"ann": client.take_load()})
             client.hear_of(others["ann"])
 
     await exchange()

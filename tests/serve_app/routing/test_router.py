@@ -135,7 +135,7 @@ async def test_a_reply_survives_two_lost_replicas_if_it_makes_progress(stream):
     reply = start(model, stream=stream)
     await until(lambda: len(reply.parts) == 3 if stream else first.requests)
     first.die(), offer(model, second)
-    await until(lambda: second.requests and not model._losses.trial.locked())
+    await until(lambda: second.requests and not model._losses.isolation.locked())
     second.die(), offer(model, CountingReplica("c"))
     assert await reply == TEN
 

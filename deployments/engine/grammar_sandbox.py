@@ -52,7 +52,7 @@ class _ByteVocabulary:
         return [self._size + byte for byte in text]
 
 
-def _try_in_child(vocabulary: LLTokenizer, lark: str) -> str:
+def _compile_in_child(vocabulary: LLTokenizer, lark: str) -> str:
     reading, writing = os.pipe()
     if not (pid := os.fork()):
         try:
@@ -91,7 +91,7 @@ def _serve(description: dict[str, Any]) -> None:
     vocabulary = LLTokenizer(TokenizerWrapper(_ByteVocabulary(**description)))
     os.nice(_NICENESS)
     for line in sys.stdin:
-        print(json.dumps(_try_in_child(vocabulary, json.loads(line))), flush=True)
+        print(json.dumps(_compile_in_child(vocabulary, json.loads(line))), flush=True)
 
 
 if __name__ == "__main__":
