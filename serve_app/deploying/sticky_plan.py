@@ -3,17 +3,15 @@ replicas, unless the new fleet fits no other way.
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from deployments.files.pins import Pin
-from deployments.sizing.shares import PlanError
 from serve_app.deploying.digests import model_version, settings_digest
 from serve_app.deploying.rollout import choose_rollouts
 from serve_app.planning.model_needs import KeptModel, SizedModel
 from serve_app.planning.nodes import Cluster
 from serve_app.planning.plan import ModelPlan, Plan
-from serve_app.planning.planner import fit_devices, plan_sized
+from serve_app.planning.planner import fit_devices, fits, plan_sized
 
 
 def plan_over(
@@ -30,7 +28,7 @@ def plan_over(
     unchanged = [m for m in models if m.running and m.running.load_digest == load_digests[m.name]]
     ingress_cpus = running.ingress.num_cpus if running else None
     fleet, ingress_cpus = _keep_most(models, unchanged, cluster, ingress_cpus)
-    # One that could not be kept has to leave its place, even if it gets an equal share.
+    # An unchanged model that cannot be kept must restart to free its place, even on an equal plan.
     salts = {m.name: old[m.name].version for m in unchanged} | dict(failed_versions)
 
     def stamped(model: SizedModel, plan: ModelPlan) -> ModelPlan:
@@ -69,22 +67,19 @@ def _keep_most(
     def keeping(names: Sequence[str]) -> list[SizedModel]:
         return [kept[model.name] if model.name in names else model for model in models]
 
-    def fits(names: Sequence[str]) -> bool:
-        with suppress(PlanError):
-            plan_sized(keeping(names), cluster, ingress_cpus, is_frugal=True)
-            return True
-        return False
+    def can_keep(names: Sequence[str]) -> bool:
+        return fits(keeping(names), cluster, ingress_cpus)
 
-    if not fits([*kept]):
+    if not can_keep([*kept]):
         models = fit_devices(models, cluster)
-    if fits([*kept]):
+    if can_keep([*kept]):
         return keeping([*kept]), ingress_cpus
-    if not fits([]):
+    if not can_keep([]):
         ingress_cpus = None
     # The highest priority first; then the smallest, which keeps the most.
     order = sorted(kept, key=lambda n: (-kept[n].spec.priority, kept[n].running.memory_bytes))
     names: list[str] = []
-    while name := next((n for n in order if n not in names and fits([*names, n])), None):
+    while name := next((n for n in order if n not in names and can_keep([*names, n])), None):
         names.append(name)
     return keeping(names), ingress_cpus
 

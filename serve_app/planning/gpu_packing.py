@@ -46,34 +46,39 @@ class GpuNeed:
     held: tuple[int, int] = (0, 0)  # the size and the minimum that it has in this pool now
 
 
-class GpuShortage(PlanError):
-    """The GPUs cannot hold the fleet."""
+def pack(models: Sequence[SizedModel], nodes: Sequence[Node]) -> list[Pool] | None:
+    """Pools that hold every model's minimum, and one replica more of any that may be at zero.
 
-
-def pack(models: Sequence[SizedModel], nodes: Sequence[Node]) -> list[Pool]:
-    """Pools that hold every model's minimum, and one replica more of any that may be at zero."""
-    selectors = [m.running.label_selector for m in models if isinstance(m, KeptModel)]
-    groups: dict[tuple[int, ...], list[Node]] = {}
-    for node in nodes:
-        if node.gpus:  # GPUs of one type can differ by a few MiB
-            key = round(node.gpu_memory_bytes / (1 << 30)), *map(node.matches, selectors)
-            groups.setdefault(key, []).append(node)
-    pools = [Pool(tuple(groups[key])) for key in sorted(groups)]
-    for model in models:
-        if isinstance(model, KeptModel):
-            reached = [p for p in pools if p.nodes[0].matches(model.running.label_selector)]
-            if len(reached) != 1 or not gpu_need(model, reached[0], 0):
-                raise GpuShortage(f"{model.name}: its nodes have changed")
-    for model in models:
-        if not any(gpu_need(model, pool, 0) for pool in pools):
-            raise GpuShortage(f"{model.name}: {_why_no_replica_fits(model, pools)}")
+    None if there are none: `explain_shortage` says why.
+    """
+    models = [model for model in models if model.reserves_gpu]
+    pools = _empty_pools(models, nodes)
+    if _why_a_model_has_no_pool(models, pools):
+        return None
     for kv_cap in KV_CAPS:
         for spread in (True, False)[: len(pools) or 1]:
             assigned = zip(pools, _assign(models, pools, kv_cap, spread), strict=True)
             packed = [_divide(pool, needs) or _split(pool, needs) for pool, needs in assigned]
             if all(packed):
                 return [pool for parts in packed for pool in parts]
-    raise GpuShortage(_why_fleet_does_not_fit(models, pools))
+    return None
+
+
+def explain_shortage(models: Sequence[SizedModel], nodes: Sequence[Node]) -> str:
+    models = [model for model in models if model.reserves_gpu]
+    pools = _empty_pools(models, nodes)
+    return _why_a_model_has_no_pool(models, pools) or _why_fleet_does_not_fit(models, pools)
+
+
+def _empty_pools(models: Sequence[SizedModel], nodes: Sequence[Node]) -> list[Pool]:
+    """The GPU nodes, grouped by the size of their GPUs and by the kept models that run on them."""
+    selectors = [m.running.label_selector for m in models if isinstance(m, KeptModel)]
+    groups: dict[tuple[int, ...], list[Node]] = {}
+    for node in nodes:
+        if node.gpus:  # GPUs of one type can differ by a few MiB
+            key = round(node.gpu_memory_bytes / (1 << 30)), *map(node.matches, selectors)
+            groups.setdefault(key, []).append(node)
+    return [Pool(tuple(groups[key])) for key in sorted(groups)]
 
 
 def label_selector(pool: Pool, nodes: Sequence[Node]) -> dict[str, str]:
@@ -226,6 +231,18 @@ def _nested_sizes(counts: tuple[int, ...] = (1,)) -> Iterator[tuple[int, ...]]:
 
 
 NESTED_SIZES = tuple(_nested_sizes())
+
+
+def _why_a_model_has_no_pool(models: Sequence[SizedModel], pools: Sequence[Pool]) -> str | None:
+    for model in models:
+        if isinstance(model, KeptModel):
+            reached = [p for p in pools if p.nodes[0].matches(model.running.label_selector)]
+            if len(reached) != 1 or not gpu_need(model, reached[0], 0):
+                return f"{model.name}: its nodes have changed"
+    for model in models:
+        if not any(gpu_need(model, pool, 0) for pool in pools):
+            return f"{model.name}: {_why_no_replica_fits(model, pools)}"
+    return None
 
 
 def _why_no_replica_fits(model: SizedModel, pools: Sequence[Pool]) -> str:

@@ -163,10 +163,13 @@ def may_choose_device(spec: ModelSpec) -> bool:
     return spec.device == "auto" and spec.gpu_fraction is None
 
 
-def moved_to_cpu(model: SizedModel, cluster: Cluster) -> SizedModel:
-    """Raises PlanError if it cannot run there."""
+def moved_to_cpu(model: SizedModel, cluster: Cluster) -> SizedModel | None:
+    """None if it cannot run there."""
     spec = model.spec.model_copy(update={"device": "cpu"})
-    wanted = size_model(model.name, spec, model.shape, cluster).wanted
+    try:
+        wanted = size_model(model.name, spec, model.shape, cluster).wanted
+    except PlanError:
+        return None
     reason = "the GPUs cannot hold the whole fleet"
     return replace(model, wanted=wanted, cpu_reason=reason, backend_note=None)
 

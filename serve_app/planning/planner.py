@@ -5,16 +5,16 @@ maximum beside the others' minimums. Maximums compete for the rest: see `autosca
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from deployments.protocol.budgets import USABLE_MEMORY
 from deployments.protocol.specs import ModelSpec
 from deployments.sizing.shares import PlanError, expected_info, share_notes
 from serve_app.planning.booking import OWN_CORES, Booking, book, kv_cap_for_ram
-from serve_app.planning.gpu_packing import GpuShortage, Pool, label_selector, pack
+from serve_app.planning.gpu_packing import Pool, explain_shortage, label_selector, pack
 from serve_app.planning.kv_growth import with_spare_room_for_kv
 from serve_app.planning.model_needs import (
     KeptModel,
@@ -24,53 +24,29 @@ from serve_app.planning.model_needs import (
     size_models,
 )
 from serve_app.planning.nodes import Cluster, Node
+from serve_app.planning.oversubscription import Oversubscription, oversubscriptions
 from serve_app.planning.placement import UNIT
 from serve_app.planning.plan import TARGET_LOAD, IngressPlan, ModelPlan, Plan, PoolPlan
-from serve_app.planning.sleep_sharing import plan_with_turns
 
-__all__ = ["PlanError", "fit_devices", "make_plan", "plan_sized"]
+__all__ = ["PlanError", "fit_devices", "fits", "make_plan", "plan_sized"]
 
 _GPU_REPLICA_THREADS = 2
 _MOST_PARAMETERS_ON_CPU = 3e9  # a larger model is so slow there that a refusal is more useful
 
 
+@dataclass(frozen=True)
+class _Relaxation:
+    """One way to run the fleet: its models on their devices, and whether sleepers take turns."""
+
+    models: Sequence[SizedModel]
+    oversubscription: Oversubscription | None = None
+
+
 def make_plan(models: Mapping[str, ModelSpec], cluster: Cluster) -> Plan:
     """Raises PlanError if the fleet cannot run. Models that cannot be read go into `failed`."""
     sized, failed = size_models(models, cluster)
-    plan = plan_sized(fit_devices(sized, cluster), cluster)
+    plan = plan_sized(sized, cluster, may_move=True)
     return plan.model_copy(update={"failed": {name: str(error) for name, error in failed.items()}})
-
-
-def fit_devices(models: Sequence[SizedModel], cluster: Cluster) -> list[SizedModel]:
-    """Move small `device: auto` models to the CPU until the rest fit. One keeps a GPU."""
-
-    def gpus_hold(some: Sequence[SizedModel]) -> bool:
-        with suppress(GpuShortage):
-            pack([model for model in some if model.reserves_gpu], cluster.nodes)
-            return True
-        return False
-
-    if gpus_hold(models):
-        return list(models)
-    with suppress(PlanError):
-        if any(model.spec.sleep_after_s is not None for model in models):
-            plan_sized(models, cluster)
-            return list(models)
-    fleet = {model.name: model for model in models}
-    movable = [
-        m
-        for m in models
-        if m.on_gpu and may_choose_device(m.spec) and m.shape.parameters <= _MOST_PARAMETERS_ON_CPU
-    ]
-    # First what no GPU holds; then the lowest priority; then the smallest, which loses least.
-    movable.sort(key=lambda m: (gpus_hold([m]), m.spec.priority, m.shape.parameters))
-    for model in movable:
-        with suppress(PlanError):
-            fleet[model.name] = moved_to_cpu(model, cluster)
-            if any(each.on_gpu for each in fleet.values()):
-                plan_sized(list(fleet.values()), cluster)
-                return list(fleet.values())
-    return list(models)  # to be refused for what the GPUs lack
 
 
 def plan_sized(
@@ -78,20 +54,86 @@ def plan_sized(
     cluster: Cluster,
     ingress_cpus: float | None = None,
     is_frugal: bool = False,
+    may_move: bool = False,
 ) -> Plan:
-    """A frugal plan hands out nothing that is merely spare, to leave room for a replacement.
+    """The plan of the first relaxation that fits. Raises PlanError with what the first one lacks.
 
-    Sleepers take turns only in a fleet that does not fit otherwise, or in which some do already.
+    A frugal plan hands out nothing that is merely spare, to leave room for a replacement.
     """
-    frugal = partial(_plan, cluster=cluster, ingress_cpus=ingress_cpus, is_frugal=True)
-    try:
-        if any(isinstance(model, KeptModel) and model.running.claim for model in models):
-            raise PlanError("the running models reserve less memory than they use")
-        return frugal(models, is_frugal=is_frugal)
-    except PlanError:
-        if shared := plan_with_turns(models, cluster, frugal):
-            return shared
-        raise
+    refusals = []
+    for relaxation in _relaxations(models, cluster, may_move):
+        if isinstance(found := _attempt(relaxation, cluster, ingress_cpus, is_frugal), Plan):
+            return found
+        refusals.append(found)
+    raise refusals[0]
+
+
+def fits(models: Sequence[SizedModel], cluster: Cluster, ingress_cpus: float | None) -> bool:
+    """Whether there is a frugal plan, with each model on the device that it has."""
+    return any(
+        isinstance(_attempt(relaxation, cluster, ingress_cpus, is_frugal=True), Plan)
+        for relaxation in _relaxations(models, cluster, may_move=False)
+    )
+
+
+def fit_devices(models: Sequence[SizedModel], cluster: Cluster) -> Sequence[SizedModel]:
+    """The models on the devices that `make_plan` would give them, or as they are if it cannot."""
+    for relaxation in _relaxations(models, cluster, may_move=True):
+        if isinstance(_attempt(relaxation, cluster, None, is_frugal=False), Plan):
+            return relaxation.models
+    return models
+
+
+def _relaxations(
+    models: Sequence[SizedModel], cluster: Cluster, may_move: bool
+) -> Iterator[_Relaxation]:
+    """The fleet as configured, then with its sleepers taking turns; then both again, each time
+    with one more model moved to the CPU.
+    """
+    for fleet in chain([models], _moves_to_cpu(models, cluster) if may_move else ()):
+        yield _Relaxation(fleet)
+        yield from (_Relaxation(fleet, each) for each in oversubscriptions(fleet, cluster))
+
+
+def _moves_to_cpu(models: Sequence[SizedModel], cluster: Cluster) -> Iterator[list[SizedModel]]:
+    """Small `device: auto` models leave GPUs that cannot hold the fleet. One model keeps a GPU."""
+
+    def gpus_hold(some: Sequence[SizedModel]) -> bool:
+        return pack(some, cluster.nodes) is not None
+
+    if gpus_hold(models):
+        return
+    movable = [
+        m
+        for m in models
+        if m.on_gpu and may_choose_device(m.spec) and m.shape.parameters <= _MOST_PARAMETERS_ON_CPU
+    ]
+    # First what no GPU holds; then the lowest priority; then the smallest, which loses least.
+    movable.sort(key=lambda m: (gpus_hold([m]), m.spec.priority, m.shape.parameters))
+    fleet = {model.name: model for model in models}
+    for moved in filter(None, (moved_to_cpu(model, cluster) for model in movable)):
+        fleet[moved.name] = moved
+        if any(model.on_gpu for model in fleet.values()):
+            yield list(fleet.values())
+
+
+def _attempt(
+    relaxation: _Relaxation, cluster: Cluster, ingress_cpus: float | None, is_frugal: bool
+) -> Plan | PlanError:
+    def plan(models: Sequence[SizedModel], is_frugal: bool) -> Plan | PlanError:
+        try:
+            return _plan(models, cluster, ingress_cpus, is_frugal)
+        except PlanError as refusal:
+            return refusal
+
+    def frugal_plan(models: Sequence[SizedModel]) -> Plan | None:
+        return found if isinstance(found := plan(models, is_frugal=True), Plan) else None
+
+    if scheme := relaxation.oversubscription:
+        return scheme.plan(frugal_plan) or PlanError("its sleepers do not fit by taking turns")
+    if any(isinstance(model, KeptModel) and model.running.claim for model in relaxation.models):
+        return PlanError("the running models reserve less memory than they use")
+    return plan(relaxation.models, is_frugal)
 
 
 def _plan(
@@ -102,7 +144,8 @@ def _plan(
         raise PlanError(
             "no node has CPUs for replicas. Describe those yet to start in args.cluster"
         )
-    packed = pack([model for model in models if model.reserves_gpu], hosts)
+    if (packed := pack(models, hosts)) is None:
+        raise PlanError(explain_shortage(models, hosts))
     if not is_frugal:
         packed = [with_spare_room_for_kv(pool, models) for pool in packed]
     pools = {f"pool-{number}": pool for number, pool in enumerate(packed, 1)}

@@ -15,28 +15,24 @@ from functools import cache
 from deployments.protocol.budgets import USABLE_MEMORY
 from deployments.protocol.specs import Share
 from deployments.sizing.backend_descriptor import descriptor_of
-from deployments.sizing.shares import PlanError
 from deployments.sleep.ledger import GPU, RAM, Claim
 from serve_app.planning.model_needs import KV_CAPS, KeptModel, SizedModel
 from serve_app.planning.nodes import Cluster
 from serve_app.planning.placement import UNIT
 from serve_app.planning.plan import ModelPlan, Plan
 
-Planner = Callable[[Sequence[SizedModel]], Plan]
+Planner = Callable[[Sequence[SizedModel]], Plan | None]
+"""Hands out no spare memory. None if the models do not fit."""
 
-# On a GPU, a sleeper reserves what it gives back over the least of these that fits. Ray fills the
-# fullest GPU first, so smaller reservations would pile up on one.
+# A sleeper's releasable GPU memory is reserved divided by a factor: the least of these that fits.
+# Ray fills the fullest GPU first, so smaller reservations would pile up on one.
 _FACTORS = (1, 1.1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 5, 6, 8, 12, 16, 32, 64)
 
 
-def plan_with_turns(models: Sequence[SizedModel], cluster: Cluster, plan: Planner) -> Plan | None:
-    """None if no sharing makes the fleet fit. `plan` must hand out no spare memory."""
-    plans = (sharing.plan_with_least_factor(plan) for sharing in _ways_to_share(models, cluster))
-    return next(filter(None, plans), None)
-
-
-def _ways_to_share(models: Sequence[SizedModel], cluster: Cluster) -> Iterator["_Sharing"]:
-    """The largest KV budgets first, and one kind of device before both."""
+def oversubscriptions(
+    models: Sequence[SizedModel], cluster: Cluster
+) -> Iterator["Oversubscription"]:
+    """The ways to try, in order: larger KV budgets first, and one kind of device before both."""
     sleepers = [model for model in models if model.spec.sleep_after_s is not None]
     devices: list[tuple[str, ...]] = (
         [(GPU,)] if any(model.reserves_gpu for model in sleepers) else []
@@ -45,10 +41,12 @@ def _ways_to_share(models: Sequence[SizedModel], cluster: Cluster) -> Iterator["
         devices += [(RAM,), *((*each, RAM) for each in devices)]
     most = max((model.wanted[0].kv_tokens for model in models), default=0)
     for kv_cap in (most, *(cap for cap in KV_CAPS if cap < most)):
-        yield from (_Sharing(models, cluster, each, kv_cap) for each in devices)
+        yield from (Oversubscription(models, cluster, each, kv_cap) for each in devices)
 
 
-class _Sharing:
+class Oversubscription:
+    """The sleepers take turns in the memory of `devices`, each with at most `kv_cap` KV tokens."""
+
     def __init__(
         self, models: Sequence[SizedModel], cluster: Cluster, devices: Sequence[str], kv_cap: int
     ) -> None:
@@ -61,16 +59,18 @@ class _Sharing:
             1, min((n.ram_bytes for n in self._hosts), default=0)
         )
 
-    def plan_with_least_factor(self, plan: Planner) -> Plan | None:
+    def plan(self, planner: Planner) -> Plan | None:
+        """With the least factor that fits."""
+
         @cache
         def attempt(factor: float) -> Plan | None:
-            try:
-                return plan([self._as_reserved(model, factor) for model in self._models])
-            except PlanError:
-                return None
+            return planner([self._as_reserved(model, factor) for model in self._models])
 
         factors = _FACTORS if GPU in self.devices else _FACTORS[-1:]
-        if (RAM in self.devices and self.ram_room <= 0) or not (loosest := attempt(factors[-1])):
+        kept = (model.running for model in self._models if isinstance(model, KeptModel))
+        if (RAM in self.devices and self.ram_room <= 0) or any(map(self._must_restart, kept)):
+            return None
+        if not (loosest := attempt(factors[-1])):
             return None
         least = bisect_left(factors, True, key=lambda factor: attempt(factor) is not None)
         found = attempt(factors[least]) or loosest
@@ -78,23 +78,24 @@ class _Sharing:
         return found.model_copy(update={"models": models})
 
     def _as_reserved(self, model: SizedModel, factor: float) -> SizedModel:
-        if not isinstance(model, KeptModel):
-            same = {field.name: getattr(model, field.name) for field in fields(SizedModel)}
-            return _Reserved(**same, real=model, sharing=self, factor=factor)
-        # A running model stays only if it is in the same ledgers, at a premium that is enough.
-        running, sizes = model.running, {node.gpu_memory_bytes for node in self._hosts if node.gpus}
+        if isinstance(model, KeptModel):
+            return model
+        same = {field.name: getattr(model, field.name) for field in fields(SizedModel)}
+        return _Reserved(**same, real=model, scheme=self, factor=factor)
+
+    def _must_restart(self, running: ModelPlan) -> bool:
+        """A running model stays only if it is in the same ledgers and reserves enough for them."""
+        sizes = {node.gpu_memory_bytes for node in self._hosts if node.gpus}
         claimed = running.claim.resident if running.claim else {}
         ledgers = {d for d in self.devices if d == RAM or 0 < running.num_gpus <= 1}
-        if (
+        return (
             claimed.keys() != ledgers
             or claimed.get(RAM, 0) > max(0, running.ram_bytes * self.ram_room)
             or (
                 0 < running.num_gpus < 1
                 and claimed.get(GPU, 0) > UNIT * running.num_gpus * min(map(self.gpu_room, sizes))
             )
-        ):
-            raise PlanError(f"{model.name} must restart to share its memory")
-        return model
+        )
 
     def ram_parts(self, model: SizedModel) -> tuple[int, int]:
         """Its resident and its releasable bytes."""
@@ -161,30 +162,30 @@ class _Reserved(SizedModel):
     """A model as Ray is to count it. Its replicas still run with their real shares."""
 
     real: SizedModel
-    sharing: _Sharing
+    scheme: Oversubscription
     factor: float
 
     def ram_bytes(self, kv_cap: int) -> int:
-        if RAM not in self.sharing.devices:
+        if RAM not in self.scheme.devices:
             return self.real.ram_bytes(kv_cap)
-        return math.ceil(self.sharing.ram_parts(self.real)[0] / self.sharing.ram_room)
+        return math.ceil(self.scheme.ram_parts(self.real)[0] / self.scheme.ram_room)
 
     def gpus_needed(self, gpu_memory_bytes: int, kv_cap: int) -> float | None:
-        parts = GPU in self.sharing.devices and self.sharing.gpu_parts(self.real, gpu_memory_bytes)
+        parts = GPU in self.scheme.devices and self.scheme.gpu_parts(self.real, gpu_memory_bytes)
         if not parts:
             return self.real.gpus_needed(gpu_memory_bytes, kv_cap)
-        (resident, releasable), room = parts, self.sharing.gpu_room(gpu_memory_bytes)
+        (resident, releasable), room = parts, self.scheme.gpu_room(gpu_memory_bytes)
         if resident > room:
             return 1  # a GPU to itself
         reserved = (resident and resident / room) + releasable / self.factor
         return min(1, math.ceil(UNIT * reserved) / UNIT)
 
     def shares(self, gpus: float, budget_bytes: float, threads: int | None) -> tuple[Share, ...]:
-        sharing = self.sharing
-        if not self.on_gpu and RAM in sharing.devices:
-            budget_bytes = sum(sharing.ram_parts(self.real))
-        elif self.on_gpu and GPU in sharing.devices:
+        scheme = self.scheme
+        if not self.on_gpu and RAM in scheme.devices:
+            budget_bytes = sum(scheme.ram_parts(self.real))
+        elif self.on_gpu and GPU in scheme.devices:
             usable_bytes = budget_bytes / gpus
-            if parts := sharing.gpu_parts(self.real, round(usable_bytes / USABLE_MEMORY)):
+            if parts := scheme.gpu_parts(self.real, round(usable_bytes / USABLE_MEMORY)):
                 gpus, budget_bytes = sum(parts), math.ceil(sum(parts) * usable_bytes)
         return self.real.shares(gpus, budget_bytes, threads)
