@@ -11,6 +11,9 @@ from typing import Any
 
 import ray
 
+CHANGED = (ImportError, AttributeError, LookupError, TypeError, ValueError, RuntimeError)
+"""What a function here may raise once Ray has changed a name that it uses."""
+
 _CONTROLLER_TIMEOUT_S = 30
 
 

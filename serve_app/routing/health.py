@@ -7,7 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 
+from deployments.errors import Unavailable
 from serve_app import ray_private
 from serve_app.config import INGRESS
 from serve_app.deploying.failures import last_error, load_failure
@@ -46,8 +49,11 @@ class FleetHealth:
 
 
 def read_health(app_name: str, table: FleetTable) -> FleetHealth:
-    """Blocks while it asks the controller."""
-    application = serve.status().applications.get(app_name)
+    """Blocks while it asks the controller. Raises Unavailable if that does not answer."""
+    try:
+        application = serve.status().applications.get(app_name)
+    except (RayError, RayServeException) as error:
+        raise Unavailable(f"Serve's controller does not answer ({type(error).__name__})") from error
     states, deploy_error = {}, table.refusal
     for name, listed in application.deployments.items() if application else ():
         # A replica is UPDATING for the moment in which it takes new settings.
@@ -60,8 +66,10 @@ def read_health(app_name: str, table: FleetTable) -> FleetHealth:
     if not states or table.replaced:
         try:
             found = ray_private.deployment_states(app_name)
-        except Exception:
-            logger.warning("Serve's controller does not say which replicas run", exc_info=True)
+        except (RayError, RayServeException) as error:
+            logger.warning("Serve's controller does not say which replicas run: %r", error)
+        except ray_private.CHANGED:
+            logger.exception("Cannot read replicas' versions from this version of Ray")
         else:
             states |= {name: s for name, s in found.items() if s.versions or name not in states}
     return judge(table, states, deploy_error)

@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import PurePath
 
 from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from deployments.errors import InvalidRequest, Unavailable, UnknownModel
@@ -173,7 +175,7 @@ class Fleet:
 
     def _own_in_flight(self, name: str) -> int:
         model = self.models.get(name)
-        return model.in_flight_by_client[current_caller().client.name] if model else 0
+        return model.admission.in_flight_by_client[current_caller().client.name] if model else 0
 
     def _first_of(self, kinds: Sequence[Kind], specs: Mapping[str, ModelSpec]) -> str | None:
         """A model that was added becomes its kind's default only once it is warm."""
@@ -208,7 +210,7 @@ class Fleet:
     async def _read_health(self) -> None:
         health = await asyncio.to_thread(read_health, self._context.app_name, self.table)
         if self._health is None or self._is_unsettled(self._health):
-            with suppress(Unavailable, TimeoutError):  # a model that is ready has its facts too
+            with suppress(Unavailable, TimeoutError):  # so that a ready model has its ModelInfo
                 await asyncio.wait_for(self._post_counts(), _POST_PERIOD_S)
         self._health, self._read_s = health, time.monotonic()
         if health.table is self.table:
@@ -216,6 +218,8 @@ class Fleet:
             self._route_to(health.serving)
             for name, model in self.models.items():
                 model.replicas = health.models[name].replicas
+                if health.models[name].error and not model.replicas:
+                    model.give_up()
             await self._leave_out_failed(health)
 
     async def _leave_out_failed(self, health: FleetHealth) -> None:
@@ -224,7 +228,7 @@ class Fleet:
             app_name, deploy_id = self._context.app_name, health.table.deploy_id
             try:
                 await asyncio.to_thread(kuberay.leave_out, app_name, deploy_id, failed)
-            except Exception:
+            except (RayError, RayServeException, *ray_private.CHANGED):
                 logger.warning("Cannot leave out %s, so KubeRay will wait", failed, exc_info=True)
 
     async def _post_counts(self) -> None:
@@ -238,25 +242,24 @@ class Fleet:
         while True:
             with suppress(Unavailable):
                 await self._post_counts()
-            if self._is_changing() or any(map(self._needs_a_look, self.models.values())):
-                with suppress(Exception):  # admission then goes on with the counts that it has
-                    for name, health in (await self.healths()).items():
-                        if health.error and not health.replicas and name in self.models:
-                            self.models[name].give_up()
-            elif self._health_age_s > self._max_health_age_s():
+            if (
+                self._is_changing()
+                or any(map(self._has_stale_count, self.models.values()))
+                or self._health_age_s > self._max_health_age_s()
+            ):
                 self._start_reading()
             await asyncio.sleep(_POST_PERIOD_S)
 
     def _max_health_age_s(self) -> float:
-        """Replicas report every few seconds, so their count shows a change at no cost."""
+        """Short while the replicas that report to the stats actor differ from the last reading."""
         if self._health is None or self._health.table is not self.table:
             return 0
         states = self._health.models
-        is_off = self._is_unsettled(self._health) or any(
+        is_outdated = self._is_unsettled(self._health) or any(
             name in states and status.reporting != states[name].replicas
             for name, status in self._statuses.items()
         )
-        return _QUEUEING_MAX_AGE_S if is_off else _QUIET_MAX_AGE_S
+        return _QUEUEING_MAX_AGE_S if is_outdated else _QUIET_MAX_AGE_S
 
     def _is_unsettled(self, health: FleetHealth) -> bool:
         states = health.models.values()
@@ -270,8 +273,8 @@ class Fleet:
             return False
         return self._health is None or self._is_unsettled(self._health)
 
-    def _needs_a_look(self, model: Model) -> bool:
-        """Whether its requests depend on a count of replicas that may have changed."""
+    def _has_stale_count(self, model: Model) -> bool:
+        """Whether it has a queue, whose bound depends on a replica count that may be outdated."""
         is_queueing = model.in_flight > model.plan.share.max_concurrency * min(1, model.replicas)
         return is_queueing and self._health_age_s > _QUEUEING_MAX_AGE_S
 
@@ -282,8 +285,12 @@ def _forbidden(client: Client) -> Forbidden:
 
 
 def _log_failure(reading: asyncio.Task[None]) -> None:
-    if not reading.cancelled() and (error := reading.exception()):
-        logger.warning("Serve's controller does not say how the models are: %r", error)
+    """Routing goes on with the last reading."""
+    error = None if reading.cancelled() else reading.exception()
+    if isinstance(error, Unavailable):
+        logger.warning("Cannot read the models' health: %s", error)
+    elif error:
+        logger.error("Reading the models' health failed", exc_info=error)
 
 
 def public_source(spec: ModelSpec) -> str:

@@ -1,10 +1,8 @@
-"""The ingress's way to one model: admission, deadlines, and resuming on another replica."""
+"""The ingress's way to one model: it sends each request, and resumes it on another replica."""
 
-import asyncio
 import hashlib
 import logging
 import time
-from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, aclosing, contextmanager
 from dataclasses import replace
@@ -14,7 +12,7 @@ from typing import Any
 import ray
 from ray.serve.handle import DeploymentHandle
 
-from deployments.errors import DeadlineExceeded, FleetError, InvalidRequest, Overloaded, Unavailable
+from deployments.errors import FleetError, InvalidRequest, Unavailable
 from deployments.protocol.kinds import KINDS
 from deployments.protocol.messages import (
     Conversation,
@@ -30,6 +28,7 @@ from deployments.protocol.messages import (
 from deployments.protocol.specs import ModelSpec
 from deployments.protocol.step_stream import StepReceiver, StreamAddress
 from serve_app.planning.plan import ModelPlan
+from serve_app.routing.admission import Admission
 from serve_app.routing.call import Call, ReplicaLost
 from serve_app.routing.clients import Caller, Client, current_caller
 from serve_app.routing.interleave import interleave
@@ -40,11 +39,10 @@ from serve_app.routing.reservation import (
     reserve_for_replies,
     reserve_for_texts,
 )
+from serve_app.routing.timeouts import Timeouts
 from serve_app.telemetry.request_metrics import Meter, Timing
 
 logger = logging.getLogger(__name__)
-
-MAX_SILENCE_S = 1800  # outlasts any queue and any step; only a backstop against a hang
 
 
 class Model:
@@ -54,18 +52,19 @@ class Model:
         self.name = name
         self.spec = spec
         self.plan = plan
-        self.start_wait_s = float(MAX_SILENCE_S)
         self.meter = Meter(name)
-        self.in_flight = 0
+        self.admission = Admission(name)
         self.replicas = 0  # running, as last seen
         self._handle = handle
-        self.in_flight_by_client: Counter[str] = Counter()
-        self._timers: dict[Call, asyncio.TimerHandle] = {}  # one for each open call
+        self._timeouts = Timeouts(name, lambda: self.replicas > 0)
         self._losses = Losses(name)
-        self._refusal: str | None = None
         self._aborted = self._closed = False
         host = ray.util.get_node_ip_address() if ray.is_initialized() else "127.0.0.1"
         self._steps = StepReceiver(host, Call.receive)
+
+    @property
+    def in_flight(self) -> int:
+        return self.admission.in_flight
 
     async def generate(
         self, requests: Sequence[GenerateRequest], deadline_ms: float | None = None
@@ -114,28 +113,27 @@ class Model:
             return await self._call(method, args, args, caller, None, [])
 
     def update(self, spec: ModelSpec, plan: ModelPlan, start_wait_s: float) -> None:
-        self.spec, self.plan, self.start_wait_s = spec, plan, start_wait_s
+        self.spec, self.plan, self._timeouts.start_wait_s = spec, plan, start_wait_s
 
     def give_up(self) -> None:
         """Fail the requests that wait. Ray would keep them for a replica that cannot start."""
-        for call in list(self._timers):
+        for call in self._timeouts.calls:
             if call.replica is None:
                 call.fail(Unavailable(f"model '{self.name}' could not be loaded"))
 
     def stop_admitting(self) -> None:
-        self._refusal = self._refusal or "the server is stopping"
+        self.admission.refusal = self.admission.refusal or "the server is stopping"
 
     def abort(self, message: str) -> None:
         """End every request now, so that its client gets an error and not a cut connection."""
-        self._refusal, self._aborted = message, True
-        for call in list(self._timers):
+        self.admission.refusal, self._aborted = message, True
+        for call in self._timeouts.calls:
             call.fail(Unavailable(message))
 
     def close(self) -> None:
         """The model has left the config. Its open requests may finish."""
         self._closed = True
-        if not self.in_flight:
-            self._steps.close()
+        self._close_if_drained()
 
     async def _read_texts(
         self, method: str, request: ScoreRequest | EmbedRequest, deadline_ms: float | None
@@ -150,7 +148,7 @@ class Model:
                         method, (request,), request, caller, request.deadline, calls
                     )
                 except BaseException as error:  # a hang-up too
-                    # A replica does not say how far it got, so begun texts count in full.
+                    # A replica reports no progress, so texts that reached one are charged in full.
                     if any(c.replica for c in calls) and not isinstance(error, InvalidRequest):
                         context = self.plan.share.max_context
                         timing.abandoned(tokens or estimate_texts(request, context))
@@ -224,8 +222,8 @@ class Model:
         self, call: Call, method: str, args: tuple[Any, ...], attempt: int, streamed: bool = False
     ) -> None:
         if self._aborted:
-            raise Unavailable(self._refusal)
-        if self.spec.sleep_after_s is not None:  # or no replica would be left idle to sleep
+            raise Unavailable(self.admission.refusal)
+        if self.spec.sleep_after_s is not None:  # spreading calls would keep every replica awake
             call.pack_to = self.plan.share.max_concurrency
         handle = self._handle.options(method_name=method, session_id=call.id)
         isolation = self._losses.isolation if attempt > 1 else None
@@ -245,43 +243,30 @@ class Model:
 
     @contextmanager
     def _admitted(self, width: int) -> Iterator[Caller]:
+        """Within the client's own limits, and then the model's."""
         caller = current_caller()
         client = caller.client.name
+        capacity = self.plan.share.max_concurrency * max(1, self.replicas) + self.spec.max_queue
         with ExitStack() as stack:
+            stack.callback(self._close_if_drained)
             try:
                 stack.enter_context(caller.client.admitted())
-                self._check_room(client, width)
+                stack.enter_context(self.admission.admitted(client, width, capacity))
             except FleetError:
                 self.meter.refused(client)
                 raise
-            self.in_flight += width
-            self.in_flight_by_client[client] += width
-            stack.callback(self._leave, client, width)
             yield caller
 
-    def _check_room(self, client: str, width: int) -> None:
-        """When the queue is full, a client may still take up its equal share of it."""
-        if self._refusal:
-            raise Unavailable(self._refusal)
-        room = self.plan.share.max_concurrency * max(1, self.replicas) + self.spec.max_queue
-        if self.in_flight + width > room:
-            held = self.in_flight_by_client[client]
-            clients = len(self.in_flight_by_client) + (not held)
-            if held + width > max(1, room // clients):
-                raise Overloaded(f"the queue of model '{self.name}' is full")
-
-    def _leave(self, client: str, width: int) -> None:
-        self.in_flight -= width
-        self.in_flight_by_client -= Counter({client: width})
-        if self._closed:
-            self.close()
+    def _close_if_drained(self) -> None:
+        if self._closed and not self.in_flight:
+            self._steps.close()
 
     @contextmanager
     def _attempt(
         self, call: Call, request: Any, attempt: int, deadline: float | None
     ) -> Iterator[None]:
-        """Bound the call's waits. Ends without an error if the request is to be tried again."""
-        self._check_waits(call, deadline, time.monotonic(), answers=0)
+        """Times the call. Swallows the loss of its replica if the request may be retried."""
+        self._timeouts.start(call, deadline)
         try:
             yield
         except ReplicaLost:
@@ -290,33 +275,11 @@ class Model:
             self.meter.add("resumes", 1, call.client)
         finally:
             call.close()
-            self._timers.pop(call).cancel()
-
-    def _check_waits(
-        self, call: Call, deadline: float | None, heard_s: float, answers: int
-    ) -> None:
-        """Fail a call that has waited too long, and come back when it next may have."""
-        now_s = time.monotonic()
-        if call.answers > answers:
-            heard_s = now_s
-        is_starting = not (self.replicas or call.replica or call.answers)
-        if deadline and time.time() >= deadline:
-            call.fail(DeadlineExceeded("the deadline passed before the answer was ready"))
-        elif is_starting and now_s - heard_s >= self.start_wait_s:
-            waited = f"{self.start_wait_s:g} s"
-            call.fail(Unavailable(f"model '{self.name}' is still starting after {waited}"))
-        elif not is_starting and now_s - heard_s >= max(MAX_SILENCE_S, 2 * self.start_wait_s):
-            call.fail(Unavailable(f"model '{self.name}' was silent for {now_s - heard_s:.0f} s"))
-        delay_s = max(1, heard_s + self.start_wait_s - now_s)
-        if deadline and (left_s := deadline - time.time()) > 0:
-            delay_s = min(delay_s, left_s + 0.001)
-        self._timers[call] = asyncio.get_running_loop().call_later(
-            delay_s, self._check_waits, call, deadline, heard_s, call.answers
-        )
+            self._timeouts.stop(call)
 
 
 def _prefix(request: GenerateRequest) -> bytes:
-    """Every turn of a conversation has the same opening, so goes to the replica that cached it."""
+    """The affinity key: the messages up to the first user's, which every later turn repeats."""
     if not isinstance(request.prompt, Conversation):
         return b""
     opening = hashlib.blake2b(request.client.encode(), digest_size=8)

@@ -62,7 +62,7 @@ async def test_an_aborted_stream_gets_a_last_frame(http):
 
 
 async def test_a_model_that_is_slow_to_start_gives_503_with_retry_after(http):
-    http.api.state.fleet.models["other"].start_wait_s = 0.01
+    http.api.state.fleet.models["other"]._timeouts.start_wait_s = 0.01
     body = {"model": "other", "prompt": "x", "stream": True}
     response = await http.post("/v1/completions", json=body)
     assert (response.status_code, response.headers["Retry-After"]) == (503, "5")

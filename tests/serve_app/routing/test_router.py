@@ -59,7 +59,7 @@ async def test_hanging_up_stops_the_replica_and_leaves_nothing_behind():
     model = model_on(replica := CountingReplica("a", slots=1, hold_at=3))
     running, queued = start(model), start(model)
     await until(lambda: len(running.parts) == 3)
-    ids = [call.id for call in model._timers]
+    ids = [call.id for call in model._timeouts.calls]
     running.cancel(), queued.cancel()
     await until(lambda: not replica.tasks)
     assert (model.in_flight, len(replica.requests), len(ids)) == (0, 1, 2)
