@@ -8,11 +8,12 @@ import logging
 import math
 import os
 import pkgutil
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.config import RequestRouterConfig
+from ray.serve.config import HTTPOptions, RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
 from deployments.errors import Unavailable
@@ -22,20 +23,21 @@ from serve_app.config import HAPROXY_VARIABLE, INGRESS, ConfigError, FleetConfig
 from serve_app.deploying import kuberay
 from serve_app.deploying.digests import CODE_DIGEST, digest
 from serve_app.deploying.table import FleetTable, RunningFleet, find_running, next_table
-from serve_app.http import https
+from serve_app.http import body, https
 from serve_app.ingress import Ingress
 from serve_app.planning.plan import Rollout
+from serve_app.routing import replica_router
 from serve_app.telemetry.stats_actor import StatsClient
 
 logger = logging.getLogger("ray.serve")
+
+T = TypeVar("T")
 
 # A few requests wait inside the replica, so that a freed slot is refilled on the very next step.
 _OVERBOOKING = 1.25
 # The ingress bounds each model's queue itself. Ray's one limit would let a flood fill them all.
 _INGRESS_REQUESTS = 100_000
 _CONTROLLER_TRIES = 4
-# What a private name of Ray raises once it has changed.
-_CHANGED_IN_RAY = (ImportError, AttributeError, LookupError, TypeError, ValueError, RuntimeError)
 _ROUTER = "serve_app.routing.replica_router:ReplicaRouter"
 _ROLLOUTS: dict[Rollout, dict[str, Any]] = {
     "surge": {"max_surge_percent": 1},  # rounded up to one replica
@@ -46,16 +48,25 @@ _ROLLOUTS: dict[Rollout, dict[str, Any]] = {
 
 def build(args: dict[str, Any]) -> serve.Application:
     """The `import_path` of a fleet's config."""
+    replica_router.check_hooks()
+    body.check_fail_fast()
+    running, warning = RunningFleet({}, host="an unknown host"), None  # which needs keys
     try:
-        ray_private.pin_version(serve.deployment(Ingress), "a trial")
-        running, warning = _ask_controller(args), None
-    except _CHANGED_IN_RAY as error:  # Serve's own version then applies, which no edit escapes
+        http_options = _ask_controller(_http_options)
+        running = (
+            RunningFleet({}, host=http_options.host or "") if http_options else RunningFleet({})
+        )
+        ray_private.pin_version(serve.deployment(Ingress), "any")  # raises if pins do not hold
+        if http_options:
+            running = _ask_controller(lambda: find_running(args, running.host))
+            if running.table is None:  # Serve's HTTP options never change afterwards
+                _check_https(http_options)
+    except ray_private.CHANGED as error:  # Serve's own version, a hash of the config, then applies
         warning = (
             "every deploy restarts the whole fleet, because Fleetserve does not know this version "
             f"of Ray: {type(error).__name__}: {error}"
         )
         logger.warning(warning, exc_info=True)
-        running = _unknown_fleet()
     table = next_table(args, running).model_copy(update={"warning": warning})
     models = {name: _bind_model(name, table) for name in table.plan.models}
     plan, user_config = table.plan.ingress, table.model_dump(mode="json")
@@ -73,14 +84,11 @@ def build(args: dict[str, Any]) -> serve.Application:
     return ingress.bind(table, models)
 
 
-def _ask_controller(args: dict[str, Any]) -> RunningFleet:
+def _ask_controller(question: Callable[[], T]) -> T:
     """Without its answer nothing is built: the deploy would restart every model."""
     for _ in range(_CONTROLLER_TRIES):
         try:
-            running = find_running(args)
-            if running.table is None:  # Serve's HTTP settings never change afterwards
-                _check_front()
-            return running
+            return question()
         except RayError as error:
             logger.warning("Serve's controller did not answer: %s", error)
             cause = type(error).__name__
@@ -90,25 +98,19 @@ def _ask_controller(args: dict[str, Any]) -> RunningFleet:
     )
 
 
-def _unknown_fleet() -> RunningFleet:
-    """If not even its host can be learnt, it needs keys."""
+def _http_options() -> HTTPOptions | None:
     try:
-        return RunningFleet({}, host=ray_private.http_options().host or "")
-    except RayServeException:
-        return RunningFleet({})
-    except _CHANGED_IN_RAY:
-        return RunningFleet({}, host="an unknown host")
-
-
-def _check_front() -> None:
-    try:
-        http_options, has_haproxy = ray_private.http_options(), ray_private.has_haproxy()
+        return ray_private.http_options()
     except RayServeException:  # no controller yet, as under `serve run`
-        return
+        return None
+
+
+def _check_https(http_options: HTTPOptions) -> None:
+    has_haproxy = _ask_controller(ray_private.has_haproxy)
     try:
         https.check(dict(http_options), has_haproxy or os.environ.get(HAPROXY_VARIABLE) == "1")
     except ConfigError as error:  # Serve's proxy has started already, and reads nothing again
-        raise ConfigError(f"{error}. Once mended, run `serve shutdown` and deploy again") from None
+        raise ConfigError(f"{error}. Once fixed, run `serve shutdown` and deploy again") from None
 
 
 def _bind_model(name: str, table: FleetTable) -> serve.Application:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
-from ray.serve.exceptions import RayServeException
 
 from deployments.errors import FleetError
 from deployments.protocol.specs import ModelSpec
@@ -65,13 +64,9 @@ class RunningFleet:
     host: str = "127.0.0.1"  # that Serve listens on; this is its default under `serve run`
 
 
-def find_running(args: Mapping[str, Any]) -> RunningFleet:
+def find_running(args: Mapping[str, Any], host: str) -> RunningFleet:
     """A builder is not told its application's name, so that is found by its `args`."""
-    try:
-        configs = ray_private.application_configs()
-        host = ray_private.http_options().host or ""
-    except RayServeException:  # no controller yet, as under `serve run`
-        return RunningFleet({})
+    configs = ray_private.application_configs()
     ours = [
         name
         for name, config in configs.items()

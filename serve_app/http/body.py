@@ -6,15 +6,17 @@ values are counted before any is built, and validation stops at the first bad it
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from itertools import accumulate
 from typing import Any
 
 from fastapi import HTTPException, Request
 from fastapi.exceptions import RequestValidationError
-from pydantic import TypeAdapter
+from pydantic import VERSION, BaseModel, TypeAdapter
 from pydantic_core import SchemaValidator, ValidationError, core_schema, from_json
 
+from deployments.errors import FleetError
 from serve_app.http.errors import MAX_VIOLATIONS
 from serve_app.http.limits import (
     MAX_BODY_BYTES,
@@ -121,6 +123,28 @@ def _parse(body: bytes, validator: SchemaValidator) -> Any:
 def _invalid(cause: str) -> RequestValidationError:
     violation = {"loc": ("body",), "msg": f"invalid JSON: {cause}", "type": "json_invalid"}
     return RequestValidationError([violation])
+
+
+def check_fail_fast() -> None:
+    """Raises unless validation stops at the first bad item, which takes a private option."""
+
+    class Inner(BaseModel):
+        items: list[int]
+
+    class Outer(BaseModel):
+        inner: Inner
+
+    errors = 0
+    with suppress(TypeError):  # the option is gone
+        try:
+            _fail_fast_validator(Outer).validate_python({"inner": {"items": [None, None]}})
+        except ValidationError as error:
+            errors = error.error_count()
+    if errors != 1:
+        raise FleetError(
+            f"pydantic {VERSION} cannot stop at a body's first bad item, so one request could "
+            "exhaust the ingress's memory. Install pydantic 2.14"
+        )
 
 
 @cache

@@ -6,6 +6,7 @@ can share no state with the rest of the ingress but through `Call`.
 
 import asyncio
 import hashlib
+import inspect
 import logging
 import random
 from collections import Counter
@@ -16,6 +17,7 @@ import ray
 from ray.exceptions import RayError
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
+from deployments.errors import FleetError
 from serve_app.routing.call import Call
 
 logger = logging.getLogger("ray.serve")
@@ -23,13 +25,37 @@ logger = logging.getLogger("ray.serve")
 # A replica is clearly busier than another when it has over this many times its requests, plus one.
 _BUSIER_RATIO = 1.25
 PING_PERIOD_S = 2.0
-# Counted in periods and not by the clock, so that a pause of the ingress condemns no replica.
+# Counted in periods and not by the clock, so that a pause of the ingress evicts no replica.
 _FROZEN_AFTER_PERIODS = 10
+# The private methods of Serve's router that ours overrides or calls, with their parameters.
+_HOOKS = {
+    "_fulfill_next_pending_request": ["replica", "request_metadata"],
+    "_cancel_routing_task_for_pending_request": ["pending_request"],
+    "_record_queue_wait_time": ["pending_request"],
+    "_remove_pending_request_from_indices": ["pending_request"],
+}
+
+
+def check_hooks() -> None:
+    """Serve would ignore an override that it no longer calls, and requests would go unwatched."""
+    for name, parameters in _HOOKS.items():
+        method = getattr(RequestRouter, name, None)
+        if not method or list(inspect.signature(method).parameters)[1:] != parameters:
+            raise _unsupported_ray(f"{name}({', '.join(parameters)})")
+
+
+def _unsupported_ray(hook: str) -> FleetError:
+    return FleetError(
+        f"Ray {ray.__version__} has no RequestRouter.{hook}, which Fleetserve routes with. Install "
+        "the version of Ray that Fleetserve requires: `pip check` names it"
+    )
 
 
 class ReplicaRouter(RequestRouter):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if not hasattr(self, "_pending_requests_to_fulfill"):  # only an instance has it
+            raise _unsupported_ray("_pending_requests_to_fulfill")
         self._placed: set[str] = set()  # the ids of calls that were given a replica
         self._watches: dict[str, asyncio.Task[None]] = {}
         self._frozen: set[str] = set()
@@ -132,7 +158,7 @@ class ReplicaRouter(RequestRouter):
 
 
 def rank_replicas(loads: dict[str, int], asleep: set[str], prefix: bytes) -> list[str]:
-    """Awake ones first. A prefix has its own order of them, less those that are clearly busier.
+    """Awake replicas first, in the order of the prefix's hash, with the clearly busier ones last.
 
     This is rendezvous hashing with bounded loads, so every ingress comes to the same order.
     """

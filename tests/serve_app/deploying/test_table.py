@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from ray.serve.config import HTTPOptions
 
 from deployments.errors import LoadError
 from deployments.sizing.shares import PlanError
@@ -153,6 +154,8 @@ def test_a_private_name_that_is_gone_means_a_full_restart_and_a_warning(model, m
     from ray.serve._private.config import DeploymentConfig
     from ray.serve._private.deploy_utils import get_deploy_args
 
+    monkeypatch.setattr(ray_private, "http_options", lambda: HTTPOptions(host="127.0.0.1"))
+    monkeypatch.setattr(ray_private, "has_haproxy", lambda: False)
     monkeypatch.setattr(ray_private, "application_configs", dict)
     monkeypatch.setattr("ray.get_runtime_context", lambda: type("", (), {"get_job_id": str}))
     if broken:
