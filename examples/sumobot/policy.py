@@ -1,14 +1,16 @@
 """The scripted policy that the model learns, and a random opponent. Both answer in codes."""
 
 import random
+import re
 
-from examples.sumobot.arena import TURN_DEG_PER_S, State
+from examples.sumobot.arena import TURN_DEG_PER_S, Actions, State
 
 AIMED_DEG = 10
 AHEAD_DEG = 45
 DASH_CLOSENESS = 0.7
 SKILL_CLOSENESS = 0.85
 BRINK_EDGE = 0.75
+NAMES = {"SK": "Skill", "DS": "Dash", "FWD": "Accelerate", "TL": "TurnLeft", "TR": "TurnRight"}
 
 
 def scripted(state: State) -> str:
@@ -28,3 +30,9 @@ def at_random(rng: random.Random) -> str:
     """One to three different actions, each timed one for up to a second."""
     codes = ["SK", "DS", *(f"{code}{rng.random():.2f}" for code in ("FWD", "TL", "TR"))]
     return " " + ", ".join(rng.sample(codes, rng.randint(1, 3)))
+
+
+def actions_of(answer: str) -> Actions:
+    """One of these answers, as /query would give it."""
+    codes = re.findall(r"([A-Z]+)([0-9.]*)", answer)
+    return {NAMES[code]: float(seconds) if seconds else None for code, seconds in codes}

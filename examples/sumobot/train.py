@@ -5,22 +5,23 @@ python -m examples.sumobot.train OUT.gguf
 
 import cmath
 import math
+import os
 import random
+import shutil
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import typer
 from torch.nn.functional import cross_entropy
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from deployments.backends.llama.convert import convert
-from deployments.files.sources import Source
-from deployments.protocol.specs import SUMO_PROMPT, ActionSpec
+from deployments import LLM
 from examples.sumobot.arena import ARENA_RADIUS, BOT_RADIUS, Bot, State
 from examples.sumobot.policy import scripted
-from examples.sumobot.vocabulary import DECIMALS, END, WHOLE_NUMBERS, build_tokenizer
+from examples.sumobot.vocabulary import DECIMALS, END, PROMPT, WHOLE_NUMBERS, build_tokenizer
 
 BATCH_SIZE = 48
 LEARNING_RATE = 3e-3
@@ -36,8 +37,16 @@ def main(out: Path, steps: int = 4000, seed: int = 0, threads: int = 1) -> None:
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-        convert(Source.of(ActionSpec(source=folder)), out, "f16")
+        export_gguf(folder, out)
     print(f"wrote {out}: {model.num_parameters()} parameters, {out.stat().st_size} bytes")
+
+
+def export_gguf(folder: str, out: Path) -> None:
+    """The llama.cpp backend converts safetensors as it loads them, into the conversion cache."""
+    with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, HF_ASSETS_CACHE=cache):
+        LLM(folder, backend="llama_cpp", device="cpu", dtype="float16").close()
+        (converted,) = Path(cache).rglob("*.gguf")
+        shutil.copyfile(converted, out)
 
 
 def build_model(tokenizer: PreTrainedTokenizerFast) -> LlamaForCausalLM:
@@ -95,7 +104,7 @@ def make_batch(
         state = draw_state(rng)
         text = state.text(decimal_mark=rng.choice(".,"))
         text = text.removesuffix(".") if rng.random() < 0.1 else text
-        prompt = encode(SUMO_PROMPT.replace("{state}", text)).ids
+        prompt = encode(PROMPT.replace("{state}", text)).ids
         answer = encode(scripted(state) + END).ids
         inputs.append(torch.tensor(prompt + answer[:-1]))
         targets.append(torch.tensor([_NO_LOSS] * (len(prompt) - 1) + answer))

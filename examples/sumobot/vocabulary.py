@@ -8,6 +8,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 START, END = "<|im_start|>", "<|im_end|>"
+# The default `prompt_template` of an action model.
+PROMPT = (
+    f"{START}system\nSumobot assistant.{END}\n"
+    f"{START}user\n{{state}}{END}\n{START}assistant\naction:"
+)
 WHOLE_NUMBERS = [str(number) for number in range(181)]
 DECIMALS = {mark: [f"{mark}{number:02}" for number in range(100)] for mark in ".,"}
 

@@ -10,8 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from examples.sumobot.arena import Bout
-from examples.sumobot.evaluate import TABLE
-from examples.sumobot.policy import at_random, scripted
+from examples.sumobot.policy import actions_of, at_random, scripted
 from tests.serve_app.console.steps import (
     COMPLETIONS,
     answer_with,
@@ -221,7 +220,7 @@ def test_the_arena_has_the_simulators_rules(page, seed):
         first, second = bout.states()
         states.append([first.text(), second.text()])
         reply = scripted(second) if seed else at_random(rng)
-        moves.append([TABLE.parse(scripted(first)), TABLE.parse(reply)])
+        moves.append([actions_of(scripted(first)), actions_of(reply)])
         bout.play(*moves[-1])
     replay = """async ([bots, moves]) => {
         const { Bot, Bout } = await import(new URL("console/ring.js", location));
