@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import chdir, suppress
+from contextlib import chdir, contextmanager, suppress
 from itertools import count
 
 import httpx
@@ -277,12 +277,26 @@ def test_the_fleets_periodic_calls_leave_no_records_in_rays_gcs(running):
 def test_a_stopping_fleet_refuses_new_requests_and_gives_open_streams_a_last_frame(running):
     running.is_done.set()
     running.traffic.result()
+    replicas = running.pids()["b"]
     body = {"model": "b", "prompt": ["Once"] * 16, "n": 4, "max_tokens": 400, "ignore_eos": True}
     with running.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as stream:
         lines = stream.iter_lines()
         assert "choices" in next(lines)
-        running.ray.ingresses.drain(0)
-        wait_for(lambda: running.http.get("/ready").status_code == 503)
-        assert running.complete("b").status_code == 503
-        running.ray.ingresses.abort(0)
-        assert "the server is stopping" in "".join(list(lines)[-4:])
+        with paused(replicas):  # or a fast replica could finish the stream first
+            running.ray.ingresses.drain(0)
+            wait_for(lambda: running.http.get("/ready").status_code == 503)
+            assert running.complete("b").status_code == 503
+            running.ray.ingresses.abort(0)
+            assert "the server is stopping" in "".join(list(lines)[-4:])
+
+
+@contextmanager
+def paused(pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            with suppress(ProcessLookupError):  # a replica that is frozen for long is replaced
+                os.kill(pid, signal.SIGCONT)

@@ -3,12 +3,10 @@
 import os
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
 import httpx
-import psutil
 import pytest
 import yaml
 
@@ -16,7 +14,12 @@ from serve_app.config import HAPROXY_VARIABLE, fleet_application
 from serve_app.local.local_ray import LocalRay
 from tests.support.certificates import make_certificate
 from tests.support.fleet import wait_for
-from tests.support.network import assert_only_keys_open_ports, in_own_network
+from tests.support.network import (
+    assert_only_keys_open_ports,
+    children_named,
+    http_statuses,
+    in_own_network,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -49,15 +52,18 @@ def wait_until_it_acts(ray):
 
     wait_for(acts, PATIENCE_S)
     wait_for(lambda: ray.applications()["fleet"]["status"] == "RUNNING", PATIENCE_S)
-    time.sleep(2)  # for HAProxy's last reload, so that the sockets stand still while they are read
 
 
-def _names_of_children():
-    names = set()
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):  # a grammar's sandbox or a replaced HAProxy ends soon
-            names.add(child.name())
-    return names
+def shut_serve_down(ray):
+    """Ray waits for 30 s at most, and a controller that is still stopping would lose a deploy."""
+    ray.dashboard.delete("/api/serve/applications/", timeout=PATIENCE_S).raise_for_status()
+
+    def is_down():
+        actors = ray.dashboard.get("/api/v0/actors").json()["data"]["result"]["result"]
+        states = {each["state"] for each in actors if each["class_name"] == "ServeController"}
+        return states == {"DEAD"}
+
+    wait_for(is_down, PATIENCE_S)
 
 
 @in_own_network
@@ -70,13 +76,13 @@ def test_the_root_config_opens_nothing_beyond_loopback_and_is_refused_with_https
         ray.deploy(document)
         wait_for(lambda: ray.applications()["fleet"]["status"] == "DEPLOY_FAILED", PATIENCE_S)
         assert f'{HAPROXY_VARIABLE} to "0"' in ray.applications()["fleet"]["message"]
-        ray.dashboard.delete("/api/serve/applications/", timeout=PATIENCE_S).raise_for_status()
+        shut_serve_down(ray)
 
         serve = Path(sys.executable).with_name("serve")
         command = [serve, "deploy", tmp_path / "config.yaml", "--address", ray.dashboard_url]
         subprocess.run(command, env=ray.env, check=True)
         wait_until_it_acts(ray)
-        assert "haproxy" in _names_of_children()
+        assert children_named("haproxy")
         assert assert_only_keys_open_ports(ray.folder) == set()
 
 
@@ -92,5 +98,12 @@ def test_every_port_of_the_cluster_config_needs_a_key_or_the_token(monkeypatch):
             int(ray.env[f"RAY_SERVE_{name}_HTTP_PORT"])
             for name in ("DIRECT_INGRESS_MIN", "FALLBACK_PROXY")
         )
-        assert assert_only_keys_open_ports(ray.folder) == {8000, 9101, ingress, spare_proxy}
-        assert "haproxy_backend" in ray.dashboard.get("http://127.0.0.1:9101/metrics").text
+        ports = {8000, 9101, ingress, spare_proxy}
+        for port in ports:  # the spare proxy starts, and learns its routes, in its own time
+            wait_for(lambda port=port: http_statuses(port) - {404, 503}, PATIENCE_S)
+        assert assert_only_keys_open_ports(ray.folder) == ports
+
+        def has_statistics():  # none while HAProxy reloads
+            return "haproxy_backend" in ray.dashboard.get("http://127.0.0.1:9101/metrics").text
+
+        wait_for(has_statistics)

@@ -183,7 +183,7 @@ def test_the_grafana_dashboard_reads_metrics_that_are_exported(cluster):
         return wanted - set(re.findall(r"^ray_\w+", "\n".join(pages), re.MULTILINE))
 
     with suppress(AssertionError):
-        wait_for(lambda: not missing())
+        wait_for(lambda: not missing(), PATIENCE_S / 2)
     assert missing() == set()
 
 
@@ -201,7 +201,7 @@ print(sum(reserve(20) for _ in range(80)), reserve(3))
 """
 
 
-def test_ray_places_five_shares_of_018_on_a_gpu_as_the_planner_assumes(cluster):
+def test_ray_places_five_fractions_of_018_on_a_gpu_as_the_planner_assumes(cluster):
     nodes = [cluster.ray.add_node(num_cpus=0, num_gpus=8) for _ in range(2)]
     placed = subprocess.check_output(
         [sys.executable, "-c", RESERVE], env=cluster.ray.env, text=True

@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import compress
 
 import httpx
 import psutil
@@ -21,10 +22,10 @@ NAMES = [f"m{number}" for number in range(6)]
 MIB = 1 << 20
 
 
-def complete(http, model):
+def complete(http, model, **more):
     body = {"model": model, "prompt": "The sea is", "max_tokens": 6, "temperature": 0}
-    answer = http.post("/v1/completions", json=body | {"logprobs": 1}).raise_for_status().json()
-    return answer["choices"][0]["logprobs"]["tokens"]
+    answer = http.post("/v1/completions", json=body | {"logprobs": 1} | more)
+    return answer.raise_for_status().json()["choices"][0]["logprobs"]["tokens"]
 
 
 def shifting_load(http, expected):
@@ -53,6 +54,14 @@ def sampling(read):
         sampler.result()
 
 
+def at_one_moment(read):
+    """Processes are read in turn, so one pass can count both a sleeper and its successor.
+
+    What each holds in two passes, it held between them.
+    """
+    return list(map(min, read(), read()))
+
+
 def statuses(http):
     return {name: each["status"] for name, each in http.get("/health").json()["models"].items()}
 
@@ -64,22 +73,30 @@ def test_six_models_share_the_ram_of_two():
     node = {"cpus": 2, "memory": int(budget_bytes / 0.7)}  # Ray keeps 30% of a declared node
     with running_fleet(models, cluster={"nodes": [node]}) as fleet:
         replicas = [psutil.Process(pid) for name in NAMES for pid in fleet.pids(name)]
+
+        def sizes():
+            return [each.memory_full_info().pss for each in replicas]
+
         wait_for(lambda: set(statuses(fleet.http).values()) == {"asleep"})
         assert fleet.http.get("/health").status_code == 200
         assert fleet.http.get("/models/m0/health").status_code == 200
-        asleep_bytes = sum(each.memory_full_info().pss for each in replicas)
+        asleep_bytes = sum(sizes())
 
         expected = complete(fleet.http, "m0")
         assert "".join(expected).strip()
-        weights_bytes = sum(each.memory_full_info().pss for each in replicas) - asleep_bytes
+        weights_bytes = sum(sizes()) - asleep_bytes
         assert weights_bytes > 250 * MIB
-        with sampling(lambda: sum(each.memory_full_info().pss for each in replicas)) as totals:
+        with sampling(lambda: sum(at_one_moment(sizes))) as totals:
             shifting_load(fleet.http, expected)
         assert max(totals) < min(budget_bytes, asleep_bytes + 2.8 * weights_bytes)
 
         assert [pid for name in NAMES for pid in fleet.pids(name)] == [p.pid for p in replicas]
-        for model in fleet.http.get("/plan").json()["models"].values():
-            assert (model["load"]["errors"], model["wake_s"] > 0) == (0, True)
+
+        def planned():
+            return fleet.http.get("/plan").json()["models"].values()
+
+        wait_for(lambda: all(model.get("wake_s") for model in planned()))  # replicas report later
+        assert [model["load"]["errors"] for model in planned()] == [0] * 6
 
 
 def test_six_models_share_two_gpus_on_two_nodes_and_one_is_killed_as_it_wakes():
@@ -101,7 +118,8 @@ def test_six_models_share_two_gpus_on_two_nodes_and_one_is_killed_as_it_wakes():
 
         def holders():
             """On each node, the replicas that have the weights mapped."""
-            nodes = [each["node_id"] for each in replicas.values() if has_weights(each["pid"])]
+            held = at_one_moment(lambda: [has_weights(each["pid"]) for each in replicas.values()])
+            nodes = [each["node_id"] for each in compress(replicas.values(), held)]
             return max(map(nodes.count, nodes), default=0)
 
         expected = complete(http, "m0")
@@ -112,11 +130,12 @@ def test_six_models_share_two_gpus_on_two_nodes_and_one_is_killed_as_it_wakes():
         doomed = replicas["m1"]["pid"]
         wait_for(lambda: statuses(http)["m1"] == "asleep")
         with ThreadPoolExecutor(1) as client:
-            answer = client.submit(complete, http, "m1")
+            # Long enough that the kill comes before its end, on a busy machine too.
+            answer = client.submit(complete, http, "m1", max_tokens=200, ignore_eos=True)
             while not has_weights(doomed) and not answer.done():
                 time.sleep(0.002)
             psutil.Process(doomed).kill()
-            assert answer.result() == expected
+            assert answer.result()[:6] == expected
         assert [complete(http, name) for name in NAMES] == [expected] * 6
         assert http.get("/plan").json()["models"]["m1"]["load"]["resumes"] == 1
 

@@ -5,12 +5,16 @@ import ipaddress
 import os
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import grpc
 import httpx
 import psutil
 import pytest
+
+from tests.support.fleet import wait_for
 
 OUTSIDE = "192.0.2.1"
 """The namespace's address beyond loopback. Nothing leads out of the namespace."""
@@ -49,15 +53,42 @@ def assert_only_keys_open_ports(folder):
     """
     for each in psutil.net_connections("unix"):
         assert not each.laddr or Path(each.laddr).is_relative_to(folder), each
-    for each in psutil.net_connections("udp"):  # the launcher's lock on a port, which never reads
-        assert _is_loopback(each) or "up" in psutil.Process(each.pid).cmdline(), each
+    for each in psutil.net_connections("udp"):
+        assert _is_loopback(each) or _is_port_lock(each) or not _stays_open(each), each
     listeners = [c for c in psutil.net_connections("tcp") if c.status == psutil.CONN_LISTEN]
     ports = {each.laddr.port for each in listeners if not _is_loopback(each)}
     assert ports, "a replica's gRPC port is on every interface"
-    statuses = {port: _http_statuses(port) for port in ports}
-    for port in ports:
-        assert statuses[port] == {401} or (not statuses[port] and _grpc_wants_a_token(port)), port
-    return {port for port in ports if statuses[port]}
+    # A proxy that reloads drops its connections, so each port is asked until it answers.
+    answers = {port: wait_for(lambda port=port: _answers(port), 120) for port in ports}
+    for port, found in answers.items():
+        assert found in ({401}, {grpc.StatusCode.UNAUTHENTICATED}), (port, found)
+    return {port for port in ports if answers[port] == {401}}
+
+
+def children_named(name, parent=None):
+    found = []
+    for child in psutil.Process(parent).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # a grammar's sandbox or a replaced HAProxy ends soon
+            if child.name() == name:
+                found.append(child)
+    return found
+
+
+def _is_port_lock(connection):
+    """The launcher's, which never reads."""
+    with suppress(psutil.NoSuchProcess):
+        return connection.pid and "up" in psutil.Process(connection.pid).cmdline()
+
+
+def _stays_open(connection):
+    """A look-up of a host's name or of a route opens a UDP socket for an instant."""
+    time.sleep(0.5)
+    return connection.laddr in [each.laddr for each in psutil.net_connections("udp")]
+
+
+def _answers(port):
+    """The HTTP statuses or the gRPC code for a caller with no secret. Empty if it gives neither."""
+    return http_statuses(port) or {_grpc_code(port)} - {grpc.StatusCode.UNAVAILABLE}
 
 
 def _is_loopback(connection):
@@ -65,7 +96,7 @@ def _is_loopback(connection):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def _http_statuses(port):
+def http_statuses(port):
     for scheme in ("http", "https"):
         try:
             with httpx.Client(verify=False, trust_env=False, timeout=60) as client:
@@ -76,7 +107,7 @@ def _http_statuses(port):
     return set()
 
 
-def _grpc_wants_a_token(port):
+def _grpc_code(port):
     with grpc.insecure_channel(f"{OUTSIDE}:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
         call = channel.unary_unary("/ray.serve.ASGIService/HandleRequest").future(b"", timeout=60)
-        return call.code() == grpc.StatusCode.UNAUTHENTICATED
+        return call.code()

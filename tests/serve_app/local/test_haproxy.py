@@ -11,7 +11,7 @@ import pytest
 from serve_app.config import with_defaults
 from serve_app.local import haproxy
 from tests.support.fleet import Launched, document_for, wait_for
-from tests.support.network import assert_only_keys_open_ports, in_own_network
+from tests.support.network import assert_only_keys_open_ports, children_named, in_own_network
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray has HAProxy on Linux only")
 
@@ -39,11 +39,20 @@ def test_it_is_private_and_serves_under_a_prefix_across_a_redeploy_and_crashes(t
         with suppress(httpx.TransportError):  # a request that the ingress had when it died
             return acts()
 
-    def front():
-        started = psutil.Process(fleet.process.pid).children(recursive=True)
-        return max((p for p in started if p.name() == "haproxy"), key=psutil.Process.create_time)
+    def listening(process):
+        with suppress(psutil.NoSuchProcess):
+            return [c.laddr for c in process.net_connections() if c.status == "LISTEN"]
 
-    def statuses_after_killing(*processes, timeout_s):
+    def front():
+        """Not a check of a new config, nor a replaced HAProxy that finishes its requests."""
+
+        def only_listener():
+            found = list(filter(listening, children_named("haproxy", fleet.process.pid)))
+            return len(found) == 1 and found[0]
+
+        return wait_for(only_listener)
+
+    def statuses_after_killing(*processes):
         statuses = []
 
         def is_back():
@@ -53,7 +62,8 @@ def test_it_is_private_and_serves_under_a_prefix_across_a_redeploy_and_crashes(t
 
         for process in processes:
             process.kill()
-        wait_for(is_back, timeout_s)
+        wait_for(lambda: not any(map(listening, processes)))  # or the dying one might answer
+        wait_for(is_back, 180)
         return statuses
 
     try:
@@ -61,14 +71,14 @@ def test_it_is_private_and_serves_under_a_prefix_across_a_redeploy_and_crashes(t
         assert acts()
         folder = fleet.token_path.parent
         assert_only_keys_open_ports(folder)
-        assert [c.laddr for c in front().net_connections() if c.status == "LISTEN"] == [
-            ("127.0.0.1", fleet.port)
-        ]
+        assert wait_for(lambda: listening(front())) == [("127.0.0.1", fleet.port)]
         private = (folder, fleet.token_path, folder / "launch.json")
         assert [stat.S_IMODE(each.stat().st_mode) for each in private] == [0o700, 0o600, 0o600]
 
-        assert statuses_after_killing(front(), timeout_s=10) == [200]
-        assert statuses_after_killing(front().parent(), front(), timeout_s=180) == [200]
+        manager = front().parent()
+        assert statuses_after_killing(front()) == [200]
+        assert front().parent() == manager  # it did not wait for Serve to replace the manager
+        assert statuses_after_killing(manager, front()) == [200]
 
         (old,) = fleet.pids("ingress")
         document["applications"][0]["args"]["cors_origins"] = ["http://a.test"]  # a new ingress
