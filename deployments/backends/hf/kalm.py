@@ -5,11 +5,11 @@ The encoder never sees the query, so a document that is still in the cache costs
 
 import hashlib
 from array import array
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -21,28 +21,6 @@ def pool(states: Tensor, chunk_size: int) -> Tensor:
     """Average [tokens, width] over runs of `chunk_size` tokens. The last run may be short."""
     runs = torch.nn.functional.avg_pool1d(states.float().T, chunk_size, ceil_mode=True)
     return runs.T.to(states.dtype).contiguous()
-
-
-class StateCache:
-    """Pooled states by document, within a number of bytes. The least recently used go first."""
-
-    def __init__(self, max_bytes: int) -> None:
-        self.used_bytes = 0
-        self._max_bytes = max_bytes
-        self._states: OrderedDict[bytes, Tensor] = OrderedDict()
-
-    def get(self, key: bytes) -> Tensor | None:
-        if key in self._states:
-            self._states.move_to_end(key)
-        return self._states.get(key)
-
-    def put(self, key: bytes, states: Tensor) -> None:
-        if key in self._states or states.nbytes > self._max_bytes:
-            return
-        self._states[key] = states
-        self.used_bytes += states.nbytes
-        while self.used_bytes > self._max_bytes:
-            self.used_bytes -= self._states.popitem(last=False)[1].nbytes
 
 
 class Kalm:
@@ -57,7 +35,7 @@ class Kalm:
         self._softcap = model.config.decoder.final_logit_softcapping
         self._pad_id = layout.pad_id
         self._chunk_size = chunk_size
-        self._cache = StateCache(cache_bytes)
+        self._cache: LRUCache[bytes, Tensor] = LRUCache(cache_bytes, lambda states: states.nbytes)
 
     @torch.inference_mode()
     def __call__(self, pairs: Sequence[EncodedPair]) -> list[float]:
@@ -84,7 +62,8 @@ class Kalm:
             encoded = self._encoder(input_ids=ids, attention_mask=mask).last_hidden_state
             for key, states in zip(new, encoded, strict=True):
                 found[key] = pool(states[: len(new[key])], self._chunk_size)
-                self._cache.put(key, found[key])
+                if found[key].nbytes <= self._cache.maxsize:
+                    self._cache[key] = found[key]
         return [found[key] for key in keys]
 
     def _tensor(self, ids: Sequence[int]) -> Tensor:

@@ -24,11 +24,11 @@ class SplitBatcher(Batcher[Input, Result]):
         threads = torch.get_num_threads()
         lanes = 1 if threads % 2 else 2
 
-        def forward_on_its_share(inputs: Sequence[Input]) -> Iterable[Result]:
-            share = threads if self.has_one_batch() else threads // lanes
-            if torch.get_num_threads() != share:  # of this thread's team
-                torch.set_num_threads(share)
+        def forward_in_lane(inputs: Sequence[Input]) -> Iterable[Result]:
+            lane_threads = threads if self.has_one_batch() else threads // lanes
+            if torch.get_num_threads() != lane_threads:  # of this thread's team
+                torch.set_num_threads(lane_threads)
             return forward(inputs)
 
         limits = replace(limits.unpadded(), tokens=limits.tokens // lanes)
-        super().__init__(forward_on_its_share, limits, health, lanes)
+        super().__init__(forward_in_lane, limits, health, lanes)

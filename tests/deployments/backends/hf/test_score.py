@@ -16,7 +16,6 @@ from transformers import (
 from transformers.models.t5gemma2.modeling_t5gemma2 import T5Gemma2TextEncoder
 
 from deployments.backends.hf import score as torch_scorer
-from deployments.backends.hf.kalm import StateCache
 from deployments.errors import InvalidRequest, LoadError
 from deployments.protocol.messages import ScoreRequest
 from deployments.protocol.specs import EncoderChunkSize, RerankerSpec
@@ -222,20 +221,6 @@ async def test_kalm_encodes_a_document_once_while_the_cache_holds_it(load, kalm,
         )
         await margins(scorer, [("France", "Paris is the capital.")])
         assert encoded == expected
-
-
-def test_the_state_cache_stays_within_its_bytes_and_drops_the_least_recent():
-    cache = StateCache(max_bytes=100)
-    cache.put(b"a", torch.zeros(10))
-    cache.put(b"b", torch.zeros(10))
-    cache.get(b"a")
-    cache.put(b"c", torch.zeros(10))
-    cache.put(b"huge", torch.zeros(26))
-    assert [key for key in (b"a", b"b", b"c", b"huge") if cache.get(key) is not None] == [
-        b"a",
-        b"c",
-    ]
-    assert cache.used_bytes == 80
 
 
 def test_a_checkpoint_without_a_trained_head_is_refused(load, tmp_path):
