@@ -1,29 +1,27 @@
 """What this machine has: cores, memory, GPUs and installed packages.
 
-No runtime is imported to find out. That would take seconds and open a CUDA context.
+No runtime is imported to find out. That would take seconds and open a CUDA context. GPUs are read
+through NVML, which opens none, and is shut down after each reading.
 """
 
-import csv
 import ctypes
 import gc
 import os
 import re
 import runpy
 import shutil
-import subprocess
 import sys
 import sysconfig
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from importlib import metadata, util
 from pathlib import Path
+from typing import Any
 
 import psutil
+import pynvml
 
-_GPU_COLUMNS = ("index", "uuid", "memory.total", "driver_version", "name", "compute_cap")
-_MIG_LINE = re.compile(r"MIG \S*?(\d+)gb\S*\s+Device\s+\d+: \(UUID: (\S+)\)")
-_MIG_BYTES_PER_GB = 900 << 20  # a profile's name is rounded up: 1g.18gb has 16 GiB
 _OLDEST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
 
 
@@ -43,30 +41,27 @@ class Gpu:
 
 def gpus(visible_only: bool = True) -> list[Gpu]:
     """Each NVIDIA GPU, or each that CUDA_VISIBLE_DEVICES names, in its order."""
-    # A driver older than 510 refuses the last column.
-    rows = _query_gpus(_GPU_COLUMNS) or _query_gpus(_GPU_COLUMNS[:-1])
-    listing = _nvidia_smi("-L").split("GPU ") if rows else []
     by_id: dict[str, Gpu] = {}
-    for row in rows:
-        gpu = _parse_gpu(row)
-        instances = {
-            uuid: replace(gpu, memory_bytes=int(gb) * _MIG_BYTES_PER_GB, name=f"{gpu.name} (MIG)")
-            for section in listing
-            if row["uuid"] in section
-            for gb, uuid in _MIG_LINE.findall(section)
-        }
-        # Given a GPU that is partitioned, CUDA takes its first instance.
-        by_id |= dict.fromkeys((row["index"], row["uuid"]), next(iter(instances.values()), gpu))
-        by_id |= instances
+    with _nvml_devices() as devices:
+        for index, device in devices.items():
+            gpu = _describe(device)
+            instances = {
+                _ask(pynvml.nvmlDeviceGetUUID, each): replace(
+                    gpu, memory_bytes=_memory_bytes(each), name=f"{gpu.name} (MIG)"
+                )
+                for each in _mig_instances(device)
+            }
+            # Given a GPU that is partitioned, CUDA takes its first instance.
+            ids = str(index), _ask(pynvml.nvmlDeviceGetUUID, device)
+            by_id |= dict.fromkeys(ids, next(iter(instances.values()), gpu)) | instances
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") if visible_only else None
     if visible is None:
-        return [by_id[row["index"]] for row in rows]
+        return [by_id[str(index)] for index in devices]
     found = []
     for name in map(str.strip, visible.split(",")):
         is_uuid = name.startswith(("GPU-", "MIG-"))  # which may be abbreviated
-        matches = [
-            by_id[key] for key in by_id if (key.startswith(name) if is_uuid else key == name)
-        ]
+        keys = filter(None, by_id)  # a driver may withhold a UUID
+        matches = [by_id[key] for key in keys if (key.startswith(name) if is_uuid else key == name)]
         if len(matches) != 1:
             break  # CUDA also ignores the names after an invalid one
         found += matches
@@ -79,9 +74,14 @@ def gpu_memory_bytes(visible_only: bool = True) -> list[int]:
 
 def gpu_bytes_of(pids: Collection[int]) -> int:
     """What these processes hold of all GPUs, as far as the driver lists them."""
-    table = _nvidia_smi("--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits")
-    rows = re.findall(r"^(\d+), (\d+)$", table, re.MULTILINE)
-    return sum(int(mib) << 20 for pid, mib in rows if int(pid) in pids)
+    with _nvml_devices() as devices:
+        return sum(
+            process.usedGpuMemory or 0
+            for device in devices.values()
+            for each in _mig_instances(device) or [device]
+            for process in _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, each) or ()
+            if process.pid in pids
+        )
 
 
 def gpu_obstacle(gpu: Gpu) -> str | None:
@@ -127,31 +127,56 @@ def triton_obstacle() -> str | None:
     return None
 
 
-def _query_gpus(columns: Sequence[str]) -> list[dict[str, str]]:
-    table = _nvidia_smi(f"--query-gpu={','.join(columns)}", "--format=csv,noheader,nounits")
-    rows = csv.reader(table.splitlines(), skipinitialspace=True)
-    return [dict(zip(columns, row, strict=False)) for row in rows if len(row) >= 3]
+@contextmanager
+def _nvml_devices() -> Iterator[dict[int, Any]]:
+    """NVML's handles by index, valid within the block. Empty where there is no working driver."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        yield {}
+        return
+    try:
+        indexes = range(_ask(pynvml.nvmlDeviceGetCount) or 0)
+        yield {i: device for i in indexes if (device := _ask(pynvml.nvmlDeviceGetHandleByIndex, i))}
+    finally:
+        _ask(pynvml.nvmlShutdown)
 
 
-def _parse_gpu(row: Mapping[str, str]) -> Gpu:
-    mib, driver = row["memory.total"], _major_minor(row.get("driver_version", ""))
-    # A GPU that shares the host's memory reports N/A. Other text is a figure that is withheld.
-    memory_bytes = int(mib) << 20 if mib.isdigit() else ram_bytes() if "N/A" in mib else 0
-    capability = _major_minor(row.get("compute_cap", ""))
-    return Gpu(memory_bytes, capability, driver[0] if driver else None, row.get("name", "GPU"))
+def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
+    """None for what the driver does not support, or withholds."""
+    with suppress(pynvml.NVMLError):
+        return query(*arguments)
+    return None
+
+
+def _describe(device: Any) -> Gpu:
+    driver = _major_minor(_ask(pynvml.nvmlSystemGetDriverVersion) or "")
+    return Gpu(
+        _memory_bytes(device),
+        _ask(pynvml.nvmlDeviceGetCudaComputeCapability, device),
+        driver[0] if driver else None,
+        _ask(pynvml.nvmlDeviceGetName, device) or "GPU",
+    )
+
+
+def _memory_bytes(device: Any) -> int:
+    """0 if the driver withholds it."""
+    try:
+        return pynvml.nvmlDeviceGetMemoryInfo(device).total
+    except pynvml.NVMLError as error:
+        is_unified = error.value == pynvml.NVML_ERROR_NOT_SUPPORTED  # it uses the host's memory
+        return ram_bytes() if is_unified else 0
+
+
+def _mig_instances(device: Any) -> list[Any]:
+    slots = range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, device) or 0)
+    found = (_ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, device, slot) for slot in slots)
+    return list(filter(None, found))
 
 
 def _major_minor(version: str) -> tuple[int, int] | None:
     found = re.match(r"(\d+)\.(\d+)", version)
     return (int(found[1]), int(found[2])) if found else None
-
-
-def _nvidia_smi(*arguments: str) -> str:
-    """Empty where there is no working driver."""
-    try:
-        return subprocess.check_output(["nvidia-smi", *arguments], text=True, timeout=20)
-    except (OSError, subprocess.SubprocessError):
-        return ""
 
 
 def ram_bytes() -> int:
@@ -190,7 +215,7 @@ def c_compiler() -> str | None:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps freed weights in its heap, where they count against the replica for ever."""
+    """glibc keeps freed weights in its heap, where they would stay in the replica's RSS."""
     gc.collect()
     trim_heap()
 

@@ -103,7 +103,7 @@ def _check_gpus(gpus: list[hardware.Gpu]) -> Iterator[Finding]:
     elif not gpus and (shutil.which("nvidia-smi") or _NVIDIA_DEVICE.exists()):
         remedy = "Reinstall the NVIDIA driver or reboot; give a container `--gpus all`"
         yield Finding(
-            "GPU", f"nvidia-smi shows none, so models run on the CPU. {remedy}", "warning"
+            "GPU", f"the driver shows none, so models run on the CPU. {remedy}", "warning"
         )
     elif not gpus:
         yield Finding("GPU", "no NVIDIA driver, so models run on the CPU")

@@ -154,7 +154,7 @@ def size_model(name: str, spec: ModelSpec, shape: ModelShape, cluster: Cluster) 
             raise PlanError(f"{name}{' (fallback)' if wanted else ''}: {error}") from error
     cpu_reason = None
     if device == "cpu" and may_choose_device(spec) and any(node.gpus for node in cluster.nodes):
-        no_gpu = cluster.gpu_obstacle or "nvidia-smi shows no GPU"
+        no_gpu = cluster.gpu_obstacle or "the NVIDIA driver shows no GPU"
         cpu_reason = f"{wanted[0].backend} is a CPU build" if has_gpu else no_gpu
     return SizedModel(name, spec, shape, tuple(wanted), cpu_reason, backend_note=note)
 

@@ -119,15 +119,3 @@ def test_standalone_share_fits_this_machine(shelf, monkeypatch):
     assert 10 * GIB < share.memory_bytes < 12 * GIB
     with pytest.raises(PlanError, match="no NVIDIA GPU"):
         standalone_share(spec(shelf["1b"]), "cuda")
-
-
-def test_gpus_are_read_from_nvidia_smi(tmp_path, monkeypatch):
-    tool = tmp_path / "nvidia-smi"
-    tool.write_text("#!/bin/sh\necho '0, GPU-aa, 23034'\necho '1, GPU-bb, 81559'\n")
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-    assert hardware.gpu_memory_bytes() == [81559 << 20]
-    assert hardware.gpu_memory_bytes(visible_only=False) == [23034 << 20, 81559 << 20]
-    tool.unlink()
-    assert hardware.gpu_memory_bytes() == []

@@ -17,7 +17,7 @@ from deployments.sizing.shares import (
     share_notes,
     wanted_share,
 )
-from tests.support import nvidia_smi
+from tests.support import nvml
 from tests.support.planning import CONFIGS, GIB, spec
 
 T4, A100 = (7, 5), (8, 0)
@@ -113,10 +113,8 @@ def test_a_float32_checkpoint_runs_in_16_bits(model_type, kind, gpu, expected):
 
 @pytest.mark.parametrize("name", ["8b", "gemma"])
 @pytest.mark.parametrize(("visible", "gpu"), [("0", T4), ("1", A100)])
-def test_a_replica_takes_the_dtype_that_an_informed_plan_would(
-    tmp_path, monkeypatch, name, visible, gpu
-):
-    nvidia_smi.install_nvidia_smi(tmp_path, monkeypatch, [nvidia_smi.T4, nvidia_smi.A100], visible)
+def test_a_replica_takes_the_dtype_that_an_informed_plan_would(monkeypatch, name, visible, gpu):
+    nvml.install_driver(monkeypatch, [nvml.T4, nvml.A100], visible)
     monkeypatch.setattr(shares, "read_shape", lambda spec: shape(name))
     chat = spec("org/model", max_context=2048)
     blind = replace(wanted_share(chat, shape(name), "transformers", "cuda"), num_gpus=1)

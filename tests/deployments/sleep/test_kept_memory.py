@@ -7,7 +7,7 @@ import torch
 from deployments.protocol.budgets import MIB
 from deployments.sleep.kept_memory import kept_of_gpu
 from deployments.sleep.ledger import GPU, Claim
-from tests.support.nvidia_smi import A100, install_nvidia_smi
+from tests.support.nvml import A100, install_driver
 
 CLAIM = Claim({GPU: 10_000}, {GPU: 80}, {GPU: 5_000})  # a unit is 7.5 MiB, so 80 are a context
 
@@ -18,15 +18,15 @@ CLAIM = Claim({GPU: 10_000}, {GPU: 80}, {GPU: 5_000})  # a unit is 7.5 MiB, so 8
         (700, 0, 4, {}),
         (600 + 7537, 0, 0, {GPU: 1000}),
         (600, 7537, 0, {GPU: 1000}),
-        ("[N/A]", 0, 7537, {GPU: 1000}),
-        ("[N/A]", 0, 0, {}),
+        (None, 0, 7537, {GPU: 1000}),
+        (None, 0, 0, {}),
     ],
 )
 def test_what_a_sleeper_or_its_children_still_hold_is_counted(
-    tmp_path, monkeypatch, own_mib, child_mib, torch_mib, kept
+    monkeypatch, own_mib, child_mib, torch_mib, kept
 ):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: torch_mib * MIB)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
         apps = [(os.getpid(), own_mib), (child.pid, child_mib), (os.getppid(), 30_000)]
-        install_nvidia_smi(tmp_path, monkeypatch, [A100], apps=apps)
+        install_driver(monkeypatch, [A100], apps=apps)
         assert kept_of_gpu(CLAIM) == kept

@@ -4,17 +4,18 @@ import io
 import sysconfig
 
 import pytest
+from pynvml import NVML_ERROR_NO_PERMISSION
 from rich.console import Console
 
 from deployments.sizing import hardware
 from serve_app.local import doctor
-from tests.support.nvidia_smi import H100, T4, install_nvidia_smi
+from tests.support.nvml import H100, T4, install_driver
 
 
 @pytest.fixture
-def with_gpu(tmp_path, monkeypatch):
+def with_gpu(monkeypatch):
     def install(gpu, visible=None):
-        install_nvidia_smi(tmp_path, monkeypatch, [gpu], visible)
+        install_driver(monkeypatch, [gpu], visible)
         monkeypatch.setattr(hardware, "torch_cuda_version", lambda: (13, 0))
 
     return install
@@ -30,9 +31,9 @@ def finding(subject):
     [
         (H100, "ok", "79.6 GiB, compute capability 9.0, driver 580"),
         (T4, "ok", "models run in float16"),
-        (H100 | {"driver_version": "550.54.15"}, "failed", "needs 580. Upgrade the driver"),
-        (T4 | {"compute_cap": "7.0"}, "failed", "Install torch's CUDA 12.6 build"),
-        (H100 | {"memory.total": "[Insufficient Permissions]"}, "warning", "args.cluster"),
+        (H100 | {"driver": "550.54.15"}, "failed", "needs 580. Upgrade the driver"),
+        (T4 | {"capability": (7, 0)}, "failed", "Install torch's CUDA 12.6 build"),
+        (H100 | {"memory_error": NVML_ERROR_NO_PERMISSION}, "warning", "args.cluster"),
     ],
 )
 def test_each_gpu_is_judged(with_gpu, gpu, status, text):
@@ -48,10 +49,11 @@ def test_a_t4_gets_no_triton_kernels(with_gpu):
     assert "needs compute capability 8.0" in finding("Triton").text
 
 
-def test_a_hidden_gpu_is_told_from_a_broken_driver(with_gpu):
+def test_a_hidden_gpu_is_told_from_a_broken_driver(with_gpu, monkeypatch, tmp_path):
     with_gpu(H100, visible="")
     assert "CUDA_VISIBLE_DEVICES" in finding("GPU").text
-    with_gpu({})
+    install_driver(monkeypatch, [])
+    monkeypatch.setattr(doctor, "_NVIDIA_DEVICE", tmp_path)
     assert "Reinstall the NVIDIA driver" in finding("GPU").text
 
 

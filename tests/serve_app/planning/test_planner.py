@@ -17,7 +17,7 @@ from serve_app.planning import model_needs, nodes
 from serve_app.planning.nodes import Cluster, ClusterSpec, Node, declared_cluster, described_cluster
 from serve_app.planning.plan import Plan
 from serve_app.planning.planner import PlanError, make_plan
-from tests.support.nvidia_smi import H100, T4, install_nvidia_smi
+from tests.support.nvml import H100, T4, install_driver
 from tests.support.planning import GIB, live, spec
 
 LAPTOP = Cluster((Node(cpus=2, ram_bytes=14 * GIB),), Runtimes(on_gpu=frozenset()))
@@ -151,16 +151,16 @@ def test_kv_gets_the_room_that_nobody_else_can_use(shelf):
     assert make_plan(models, h100).models["small"].max_replicas == 3
 
 
-def test_the_nodes_gpus_decide_the_dtype_and_whether_auto_takes_them(shelf, tmp_path, monkeypatch):
+def test_the_nodes_gpus_decide_the_dtype_and_whether_auto_takes_them(shelf, monkeypatch):
     def cluster(*gpus, visible=None):
-        install_nvidia_smi(tmp_path, monkeypatch, list(gpus), visible)
+        install_driver(monkeypatch, list(gpus), visible)
         facts, _ = nodes._describe_gpus()
         return Cluster((Node(8, 64 * GIB, 1, **facts),))
 
     monkeypatch.setattr(hardware, "torch_cuda_version", lambda: (13, 0))
     assert plan_one(shelf["135m"], cluster(T4), dtype="bfloat16").share.dtype == "float16"
     assert plan_one(shelf["135m"], cluster(T4, H100, visible="1")).share.dtype == "bfloat16"
-    old = cluster(H100 | {"driver_version": "535.10"})
+    old = cluster(H100 | {"driver": "535.10"})
     model = plan_one(shelf["135m"], old)
     assert model.share.device == "cpu" and "Upgrade the driver" in model.notes[-1]
     with pytest.raises(PlanError, match="Upgrade the driver"):
