@@ -18,7 +18,15 @@ REBUILD_LLAMA := $(INSTALL) --no-cache-dir --no-deps llama-cpp-python
 GPU_PYTHON ?= $(BIN)/python
 GPU_SETUP := $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/with-dev)
 
-.PHONY: run test test-full test-slow test-gpu lint bench bench-gpu soak
+# The tests that touch the insides of transformers, peft or torch.
+NEWEST_TESTS := $(addprefix tests/deployments/, \
+	backends/hf backends/test_model_files.py executors tokenization \
+	backends/llama/test_convert.py backends/llama/test_tokenizer.py \
+	backends/onnx/test_embed.py backends/onnx/test_generate.py::test_the_export_is_made_once \
+	files/test_transformers_catalog.py sizing/test_attention_memory.py sizing/test_model_shape.py \
+	sleep/test_cycle.py text/test_response_template.py text/test_template.py)
+
+.PHONY: run test test-full test-slow test-newest test-gpu lint bench bench-gpu soak
 
 run: .venv/installed $(RUN_EXTRAS)
 	exec $(BIN)/fleetserve up
@@ -26,12 +34,16 @@ run: .venv/installed $(RUN_EXTRAS)
 test: lint
 	$(BIN)/pytest -m "not slow" $(PYTEST_ARGS)
 
-test-full: test test-slow
+test-full: test test-slow test-newest
 
 test-slow: .venv/with-dev
 	tests/support/install_vllm.sh
 	tests/support/install_codex.sh
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
+
+test-newest: .venv/with-dev
+	tests/support/install_newest.sh
+	.venv-newest/bin/python -m pytest $(NEWEST_TESTS) $(PYTEST_ARGS)
 
 test-gpu: $(GPU_SETUP)
 	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest tests/gpu -rs $(PYTEST_ARGS)

@@ -38,8 +38,12 @@ RUN pip install -c constraints.txt --index-url "$TORCH_INDEX" torch \
 COPY pyproject.toml README.md LICENSE ./
 COPY deployments deployments
 COPY serve_app serve_app
+# What transformers can load is cached here, or every new pod would spend seconds on asking it.
 RUN pip install -c constraints.txt ".[$EXTRAS]" \
     && python -c 'import llama_cpp' \
+    && XDG_CACHE_HOME=/home/ubuntu/.cache python -c \
+        'from deployments.files.transformers_catalog import module_traits; module_traits("llama")' \
+    && chown -R ubuntu:ubuntu /home/ubuntu/.cache \
     && install -d -o ubuntu -g ubuntu /weights /home/ubuntu/.ray
 
 # `ray up` mounts its files under this HOME, and under /root if the image sets none.

@@ -63,7 +63,7 @@ class _States:
     def increase_count(self, layer_idx: int, state_idx: int) -> None:
         """The engine counts the tokens."""
 
-    # The mixers of transformers 5.19 have no getters, and read `cache.layers[index]` themselves.
+    # Before transformers 5.21 there are no getters, and mixers read `cache.layers[index]`.
     record_past = False
 
     @property
