@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from deployments.files.model_config import Config, text_config
 from deployments.files.sources import Source
+from deployments.files.stored_tensors import StoredTensors
 
 Packing = Literal["gptq", "gptq_v2", "awq", "pack-quantized", "int-quantized", "float-quantized"]
 
@@ -83,15 +84,24 @@ class Scheme:
         return next((own for names, own in self.overrides if names.match(module)), self.default)
 
 
-def with_side_file(config: Config, source: Source, names: Collection[str]) -> Config:
-    """config.json, completed by the file in which AutoGPTQ and AutoAWQ kept their settings."""
-    for name, method in _SIDE_FILES.items():
-        if name not in names:
-            continue
+def with_side_file(config: Config, source: Source) -> Config:
+    """config.json, with the settings that AutoGPTQ and AutoAWQ once kept in a file beside it."""
+    if text_config(config).get("quantization_config"):
+        return config
+    for name in sorted(_SIDE_FILES.keys() & source.list_files()):
         side = {_OLD_NAMES.get(key, key): value for key, value in source.read_json(name).items()}
-        if "bits" in side and not text_config(config).get("quantization_config"):
-            return {**config, "quantization_config": {"quant_method": method, **side}}
+        # A float model that was merged or expanded from a quantised one may keep the file.
+        if "bits" in side and any(n.endswith(".qweight") for n in StoredTensors.read(source).infos):
+            return {**config, "quantization_config": {"quant_method": _SIDE_FILES[name], **side}}
     return config
+
+
+def scheme_of(config: Config) -> Scheme | None:
+    """That of a model's config.json, if it is quantised in a way that is read here."""
+    try:
+        return read_scheme(text_config(config).get("quantization_config") or {})
+    except Unsupported:
+        return None
 
 
 def read_scheme(quantization_config: Mapping[str, Any]) -> Scheme:

@@ -40,5 +40,20 @@ def save_checkpoint(name, folder, tensors=None, **settings):
     return folder
 
 
+def move_settings_aside(folder):
+    """As AutoGPTQ and AutoAWQ saved them before transformers knew their formats."""
+    config = json.loads((folder / "config.json").read_text())
+    stated = config.pop("quantization_config")
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "quantize_config.json").unlink(missing_ok=True)
+    if stated["quant_method"] == "gptq":
+        side = {key: stated[key] for key in ("bits", "group_size", "desc_act", "sym")}
+        (folder / "quantize_config.json").write_text(json.dumps(side))
+    else:
+        side = {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"}
+        (folder / "quant_config.json").write_text(json.dumps(side))
+    return folder
+
+
 def relative_error(logits, reference):
     return float((logits.float() - reference).norm() / reference.norm())

@@ -14,10 +14,12 @@ from transformers import (
     AutoModelForSequenceClassification,
 )
 
-from deployments.backends.hf.quantized import check_quantization, quantization_of
+from deployments.backends.hf.quantized import FP8_METHODS, check_quantization, quantization_of
 from deployments.backends.hf.tensor_check import check_headers
 from deployments.backends.hf.text_only import text_only_class
+from deployments.backends.vllm.quantized import check_cpu, check_layers
 from deployments.errors import LoadError
+from deployments.files.quantized_config import scheme_of, with_side_file
 from deployments.files.sources import Source
 from deployments.files.stored_tensors import StoredTensors, refuse_adapter_beside
 from deployments.files.tensor_headers import read_header
@@ -40,7 +42,13 @@ def check_files(spec: ModelSpec) -> None:
     if runs_own_code or _OVERRIDES & {*spec.engine_args} or not is_known(stated.get("model_type")):
         return
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    check_quantization(quantization := quantization_of(config), stored)
+    stated = with_side_file(stated, source)
+    quantization = quantization_of(config) or stated.get("quantization_config") or {}
+    check_quantization(quantization, stored)
+    scheme = scheme_of(stated)
+    if scheme and quantization.get("quant_method") not in FP8_METHODS:  # checked just above
+        check_layers(scheme, stored)
+        check_cpu(scheme.layouts)
     if spec.task == "embed":
         auto_class, mapping = AutoModel, MODEL_MAPPING
     elif (config.architectures or [""])[0].endswith("ForSequenceClassification"):

@@ -3,6 +3,7 @@
 import math
 
 from deployments.files.model_config import longrope_original_length
+from deployments.files.quantized_config import Layout, scheme_of
 from deployments.files.transformers_catalog import has_head
 from deployments.protocol.budgets import MIB
 from deployments.protocol.specs import Device, ModelSpec, Share
@@ -38,6 +39,12 @@ class Vllm(BackendDescriptor):
                 "config.json sets LongRoPE, and vllm would give short prompts its long factors. "
                 f"Set `max_context: {short_tokens}`, or use transformers"
             )
+        if spec.dtype == "float32" and shape.quant_method in CHECKPOINT_TYPES:
+            return f"vllm computes {shape.quant_method} weights in 16 bits only. Remove `dtype`"
+        scheme = scheme_of(shape.config)
+        faults = [_layout_fault(layout, device) for layout in scheme.layouts] if scheme else []
+        if fault := min(filter(None, faults), default=None):
+            return f"vllm on {device} has no kernel for {fault}. Use transformers"
         return super().refusal(spec, shape, device)
 
     def spans_gpus(self, spec: ModelSpec, shape: ModelShape, gpus: int) -> bool:
@@ -58,6 +65,20 @@ class Vllm(BackendDescriptor):
 
     def attention_bytes(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
         return 0
+
+
+def _layout_fault(layout: Layout, device: Device) -> str | None:
+    """What vLLM would stop at as it loads."""
+    is_gptq, group_size = layout.packing in ("gptq", "gptq_v2"), layout.block[1]
+    if layout.has_act_order:
+        return "weights with act-order"
+    if is_gptq and not layout.is_symmetric:
+        return "asymmetric GPTQ"
+    if is_gptq and group_size not in (None, 32, 64, 128):
+        return f"GPTQ in groups of {group_size}"
+    if device == "cpu" and layout.bits == 8 and (is_gptq or layout.packing == "pack-quantized"):
+        return "packed 8-bit weights"
+    return None
 
 
 DESCRIPTOR = Vllm()

@@ -12,6 +12,7 @@ from typing import Any
 
 from deployments.backends.vllm import launch
 from deployments.backends.vllm.checks import check_files
+from deployments.backends.vllm.quantized import side_file_arguments
 from deployments.backends.vllm.translate import FairPriorities, read_output, sampling_arguments
 from deployments.engine.grammar_compiler import GrammarCompiler
 from deployments.engine.interfaces import STEP_TOKENS, Job, LoadedModel, Tokenizer
@@ -26,10 +27,12 @@ logger = logging.getLogger(__name__)
 
 
 def load(spec: TextSpec, share: Share) -> LoadedModel:
-    folder = Source.of(spec).fetch()
+    source = Source.of(spec)
+    folder = source.fetch()
     tokenizer = HfTokenizer.load(folder, spec.trust_remote_code)
     tokenizer.piece(0)  # builds a table, which would later block the event loop
-    arguments = launch.engine_arguments(spec, share, folder, generating_arguments(spec, share))
+    own_arguments = generating_arguments(spec, share) | side_file_arguments(source)
+    arguments = launch.engine_arguments(spec, share, folder, own_arguments)
     steps = StepLog(share.kv_tokens)
     check_files(spec)
     llm = launch.start(arguments, share, [lambda config, engine_index: steps])
@@ -94,7 +97,8 @@ class VllmEngine:
         if job.deadline is not None and job.deadline <= time.time():
             raise DeadlineExceeded("the deadline passed before the reply began")
         self._loop = asyncio.get_running_loop()
-        reply = await self._grammars.start_reply(job)  # vLLM gets no grammar that fails its trial
+        # vLLM gets no grammar that the sandbox refuses.
+        reply = await self._grammars.start_reply(job)
         request_id, priority = uuid.uuid4().hex, self._priorities.assign(job.client)
         delta = Delta(prompt_tokens=len(job.prompt_ids), completion_tokens=len(job.resume_ids))
         try:
