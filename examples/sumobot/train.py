@@ -5,20 +5,18 @@ python -m examples.sumobot.train OUT.gguf
 
 import cmath
 import math
-import os
 import random
-import shutil
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 import typer
 from torch.nn.functional import cross_entropy
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from deployments import LLM
 from examples.sumobot.arena import ARENA_RADIUS, BOT_RADIUS, Bot, State
 from examples.sumobot.policy import scripted
 from examples.sumobot.vocabulary import DECIMALS, END, PROMPT, WHOLE_NUMBERS, build_tokenizer
@@ -37,16 +35,9 @@ def main(out: Path, steps: int = 4000, seed: int = 0, threads: int = 1) -> None:
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-        export_gguf(folder, out)
+        fleetserve = Path(sys.executable).with_name("fleetserve")
+        subprocess.run([fleetserve, "convert", folder, out, "--quantization", "f16"], check=True)
     print(f"wrote {out}: {model.num_parameters()} parameters, {out.stat().st_size} bytes")
-
-
-def export_gguf(folder: str, out: Path) -> None:
-    """The llama.cpp backend converts safetensors as it loads them, into the conversion cache."""
-    with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, HF_ASSETS_CACHE=cache):
-        LLM(folder, backend="llama_cpp", device="cpu", dtype="float16").close()
-        (converted,) = Path(cache).rglob("*.gguf")
-        shutil.copyfile(converted, out)
 
 
 def build_model(tokenizer: PreTrainedTokenizerFast) -> LlamaForCausalLM:

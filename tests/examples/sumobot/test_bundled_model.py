@@ -33,7 +33,7 @@ def test_the_file_is_small():
 def test_the_examples_import_only_public_names():
     source = "\n".join(path.read_text() for path in Path(train.__file__).parents[1].rglob("*.py"))
     ours = re.findall(r"^\s*(?:from|import) ((?:deployments|serve_app)\S*)", source, re.M)
-    assert set(ours) <= {"deployments", "deployments.errors"}
+    assert source and set(ours) <= {"deployments", "deployments.errors"}
 
 
 def test_the_examples_prompt_and_codes_are_an_action_models_defaults():
