@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 
 from deployments.errors import LoadError
 from deployments.files.hub import with_retries
+from deployments.protocol.budgets import USABLE_MEMORY
 from deployments.protocol.specs import ModelSpec, Share
 from deployments.sizing.backend_descriptor import descriptor_of
 from deployments.sizing.memory_estimate import estimate
 from deployments.sizing.model_shape import ModelShape, read_shape
 from deployments.sizing.shares import (
-    USABLE_MEMORY,
     PlanError,
     choose_device,
     explain_backend,

@@ -28,8 +28,6 @@ from serve_app.planning.oversubscription import Oversubscription, oversubscripti
 from serve_app.planning.placement import UNIT
 from serve_app.planning.plan import TARGET_LOAD, IngressPlan, ModelPlan, Plan, PoolPlan
 
-__all__ = ["PlanError", "fit_devices", "fits", "make_plan", "plan_sized"]
-
 _GPU_REPLICA_THREADS = 2
 _MOST_PARAMETERS_ON_CPU = 3e9  # a larger model is so slow there that a refusal is more useful
 

@@ -4,11 +4,11 @@ import random
 from collections import Counter
 
 from deployments.sizing.model_shape import from_config
+from deployments.sizing.shares import PlanError
 from serve_app.deploying.digests import IN_PLACE_KEYS, digest
 from serve_app.deploying.sticky_plan import plan_over
 from serve_app.planning.model_needs import size_model
 from serve_app.planning.nodes import described_cluster
-from serve_app.planning.planner import PlanError
 from tests.support.planning import CONFIGS, GIB, as_ray_sees, random_cluster, spec
 
 SHAPES = {name: from_config(CONFIGS[name]) for name in ("135m", "1b", "8b-awq", "8b")}

@@ -6,9 +6,10 @@ from collections import Counter
 import pytest
 
 from deployments.sizing.model_shape import from_config
+from deployments.sizing.shares import PlanError
 from serve_app.planning.model_needs import size_model
 from serve_app.planning.placement import UNIT, Resources, find_stranded
-from serve_app.planning.planner import PlanError, plan_sized
+from serve_app.planning.planner import plan_sized
 from tests.support.planning import (
     CONFIGS,
     as_ray_sees,

@@ -10,13 +10,14 @@ from rich.console import Console
 from deployments.errors import LoadError
 from deployments.sizing import hardware
 from deployments.sizing.backend_descriptor import Runtimes
+from deployments.sizing.shares import PlanError
 from serve_app.cli import DEFAULT_CONFIG
 from serve_app.cli.plan_view import render_plan
 from serve_app.config import fleet_application, parse_args, read_document
 from serve_app.planning import model_needs, nodes
 from serve_app.planning.nodes import Cluster, ClusterSpec, Node, declared_cluster, described_cluster
 from serve_app.planning.plan import Plan
-from serve_app.planning.planner import PlanError, make_plan
+from serve_app.planning.planner import make_plan
 from tests.support.nvml import H100, T4, install_driver
 from tests.support.planning import GIB, live, spec
 
