@@ -58,7 +58,7 @@ def _defaults(config: Any) -> dict[str, Any]:
 def _traits(config: Any, code: ModuleType) -> dict[str, bool]:
     from transformers import PreTrainedModel
 
-    classes = [x for _, x in inspect.getmembers(code, inspect.isclass)]
+    classes: list[Any] = [x for _, x in inspect.getmembers(code, inspect.isclass)]
     classes = [x for x in classes if x.__module__ == code.__name__]
     models = [x for x in classes if issubclass(x, PreTrainedModel)]
     models = [x for x in models if x.config_class is config] or models
