@@ -208,7 +208,9 @@ class Fleet:
         return self._reading
 
     async def _read_health(self) -> None:
-        health = await asyncio.to_thread(read_health, self._context.app_name, self.table)
+        health = None
+        while health is None or health.table is not self.table:  # a deploy may come meanwhile
+            health = await asyncio.to_thread(read_health, self._context.app_name, self.table)
         if self._health is None or self._is_unsettled(self._health):
             with suppress(Unavailable, TimeoutError):  # so that a ready model has its ModelInfo
                 await asyncio.wait_for(self._post_counts(), _POST_PERIOD_S)

@@ -265,8 +265,12 @@ def test_under_kuberay_a_model_that_cannot_load_leaves_the_application_running(f
         return is_left_out and application["status"] == "RUNNING"
 
     wait_for(is_running_without_it, PATIENCE_S)
-    model = fleet.http.get("/health").json()["models"]["d"]
-    assert model["status"] == "failed" and model["error"]
+
+    def is_reported():  # /health answers from its last reading, which may predate that deploy
+        model = fleet.http.get("/health").json()["models"]["d"]
+        return model["status"] == "failed" and model["error"]
+
+    wait_for(is_reported)
 
 
 def test_the_fleets_periodic_calls_leave_no_records_in_rays_gcs(running):
