@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 from deployments.files.model_config import Config, text_config
 from deployments.files.sources import Source
-from deployments.files.stored_tensors import StoredTensors
 
 Packing = Literal["gptq", "gptq_v2", "awq", "pack-quantized", "int-quantized", "float-quantized"]
 
@@ -84,16 +83,18 @@ class Scheme:
         return next((own for names, own in self.overrides if names.match(module)), self.default)
 
 
-def with_side_file(config: Config, source: Source) -> Config:
-    """config.json, with the settings that AutoGPTQ and AutoAWQ once kept in a file beside it."""
-    if text_config(config).get("quantization_config"):
+def with_side_file(config: Config, source: Source, tensors: Collection[str]) -> Config:
+    """config.json, with the settings that AutoGPTQ and AutoAWQ once kept in a file beside it.
+
+    The tensors' names tell a float model, which may have kept that file from its base.
+    """
+    is_packed = any(name.endswith(".qweight") for name in tensors)
+    if not is_packed or text_config(config).get("quantization_config"):
         return config
-    for name in sorted(_SIDE_FILES.keys() & source.list_files()):
-        side = {_OLD_NAMES.get(key, key): value for key, value in source.read_json(name).items()}
-        # A float model that was merged or expanded from a quantised one may keep the file.
-        if "bits" in side and any(n.endswith(".qweight") for n in StoredTensors.read(source).infos):
-            return {**config, "quantization_config": {"quant_method": _SIDE_FILES[name], **side}}
-    return config
+    if not (name := min(_SIDE_FILES.keys() & source.list_files(), default=None)):
+        return config
+    side = {_OLD_NAMES.get(key, key): value for key, value in source.read_json(name).items()}
+    return {**config, "quantization_config": {"quant_method": _SIDE_FILES[name], **side}}
 
 
 def scheme_of(config: Config) -> Scheme | None:

@@ -42,7 +42,7 @@ def check_files(spec: ModelSpec) -> None:
     if runs_own_code or _OVERRIDES & {*spec.engine_args} or not is_known(stated.get("model_type")):
         return
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    stated = with_side_file(stated, source)
+    stated = with_side_file(stated, source, stored.infos)
     quantization = quantization_of(config) or stated.get("quantization_config") or {}
     check_quantization(quantization, stored)
     scheme = scheme_of(stated)

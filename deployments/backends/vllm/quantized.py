@@ -24,7 +24,7 @@ _MARKS = {part for parts in _PARTS.values() for part in parts} - {"weight"}
 def side_file_arguments(source: Source) -> dict[str, str]:
     """vLLM looks for quantize_config.json only if it is given the method."""
     config = source.read_json("config.json") if "config.json" in source.list_files() else {}
-    completed = with_side_file(config, source)
+    completed = with_side_file(config, source, StoredTensors.read(source).infos)
     if completed is config:
         return {}
     return {"quantization": completed["quantization_config"]["quant_method"]}

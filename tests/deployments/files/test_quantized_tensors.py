@@ -48,9 +48,7 @@ def test_the_weights_give_the_logits_that_the_formats_own_tool_gave(tmp_path, na
     save_file(tensors, tmp_path / "model.safetensors")
     model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     tokens, logits = expected(name)
-    error = relative_error(plain_logits(model, tokens), logits)
-    print(name, error)
-    assert error < 0.003  # the tools compute in float16
+    assert relative_error(plain_logits(model, tokens), logits) < 0.003  # they computed in float16
 
 
 @pytest.mark.parametrize(
