@@ -11,7 +11,7 @@ Every tool packs codes into int32 words, the first in the lowest bits. They diff
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -201,6 +201,11 @@ def _read_fp8(layer: _Layer, layout: Layout, stored: Tensor | None) -> Tensor:
     name = "weight_scale_inv"  # which multiplies too
     if (scales := layer.optional(name)) is None:
         scales = layer.optional(name := "weight_scale")
+    # The `fp8` method has no setting for these two, which only their shapes tell.
+    if scales is not None and scales.numel() == 1:
+        layout = replace(layout, block=(None, None))
+    elif scales is not None and scales.numel() == layer.outputs and not any(layout.block):
+        layout, scales = replace(layout, block=(1, None)), scales.reshape(-1, 1)
     scales, (rows, columns) = layer.scales(name, scales, layer.grid(layout)), layer.block(layout)
     by_row = scales[torch.arange(layer.outputs) // rows]
     for index, part in enumerate(weight.split(columns, dim=1)):

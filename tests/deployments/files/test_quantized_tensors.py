@@ -98,6 +98,14 @@ def test_fp8_blocks_may_end_short():
     assert read_weight(scheme, "layer", (5, 7), tensors.get).equal(wanted)
 
 
+@pytest.mark.parametrize("shape", [(), (1,), (5,), (5, 1)])
+def test_fp8_without_blocks_has_a_scale_for_the_tensor_or_for_each_row(shape):
+    weight, scales = torch.randn(5, 7).to(torch.float8_e4m3fn), torch.rand(shape)
+    tensors = {"layer.weight": weight, "layer.weight_scale": scales}
+    found = read_weight(read_scheme({"quant_method": "fp8"}), "layer", (5, 7), tensors.get)
+    assert found.equal(weight.float() * scales.reshape(-1, 1))
+
+
 def first_set_to(value):
     def change(tensor):
         changed = tensor.float()
