@@ -20,6 +20,7 @@ applications:
         action:
           kind: action
           source: builtin:sumobot
+          backend: llama_cpp
         gpt:
           kind: gpt
           source: openai-community/gpt2

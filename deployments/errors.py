@@ -55,3 +55,11 @@ class LoadError(FleetError):
     def __init__(self, message: str, transient: bool = False) -> None:
         super().__init__(message)
         self.transient = transient
+
+
+class HandOver(LoadError):
+    """A backend that `auto` chose finds at load that `backend` must run the model."""
+
+    def __init__(self, message: str, backend: str) -> None:
+        super().__init__(message)
+        self.backend = backend

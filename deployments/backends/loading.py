@@ -5,11 +5,11 @@ import logging
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar, overload
 
 from deployments.engine.interfaces import LoadedModel
-from deployments.errors import LoadError
+from deployments.errors import HandOver, LoadError
 from deployments.files.hub import with_retries
 from deployments.protocol.budgets import CUDA_CONTEXT_BYTES
 from deployments.protocol.specs import EmbeddingSpec, ModelSpec, RerankerSpec, Share, TextSpec
@@ -44,7 +44,9 @@ def load_model(spec: ModelSpec, shares: Sequence[Share]) -> Loaded[AnyModel]: ..
 def load_model(spec: ModelSpec, shares: Sequence[Share]) -> Loaded[AnyModel]:
     """Try each share's backend in turn: the planned one, then those of `fallback`."""
     failures: list[str] = []
-    for share in shares:
+    todo = list(shares)
+    while todo:
+        share = todo.pop(0)
         if failures:
             logger.warning("Falling back to %s, because of %s", share.backend, failures[-1])
             gc.collect()
@@ -59,6 +61,8 @@ def load_model(spec: ModelSpec, shares: Sequence[Share]) -> Loaded[AnyModel]:
             if error.transient:  # the hub is at fault, and no backend would do better
                 raise
             failures.append(f"{share.backend}: {error}")
+            if isinstance(error, HandOver) and spec.backend == "auto" and len(failures) == 1:
+                todo.insert(0, replace(share, backend=error.backend))
         except Exception as error:
             logger.exception("%s failed to load %s", share.backend, spec.source)
             failures.append(f"{share.backend}: {type(error).__name__}: {error}")

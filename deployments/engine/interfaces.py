@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
+from deployments.engine.sequence_input import SequenceInput
 from deployments.protocol.messages import Activity, Delta, Sampling
 from deployments.protocol.model_info import TextInfo
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
     from torch import Tensor
+
+    from deployments.engine.distribution import NucleusSearch
 
 STEP_TOKENS = {"cpu": 256, "cuda": 2048}
 """The most tokens in one forward step, unless more sequences than that are decoding."""
@@ -39,11 +42,17 @@ class Job:
     resume_ids: Sequence[int] = ()  # continue after these, without repeating their text
     prefix_reuse: bool = True
     speculation: bool = True
-    client: str = ""  # the prefix cache's namespace, and the unit of fairness
+    client: str = ""  # the unit of fairness
     min_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()  # the request's own; reported as `stop_reason`
     include_stop_text: bool = False
     shown_ids: frozenset[int] = frozenset()  # control tokens that stay in this reply's text
+    input: SequenceInput | None = None
+
+    @property
+    def sequence_input(self) -> SequenceInput:
+        """By default the tokens alone, cached for this client."""
+        return self.input or SequenceInput(self.client)
 
 
 class Engine(Protocol):
@@ -75,6 +84,7 @@ class Chunk:
     start: int  # never past the sequence's end
     tokens: Sequence[int]
     num_logits: int  # wanted for this many of the last tokens
+    input: SequenceInput | None = None  # of the whole sequence
 
 
 class Runner(Protocol):
@@ -82,19 +92,15 @@ class Runner(Protocol):
 
     The caller keeps the summed lengths of all sequences within the share's `kv_tokens`, counted
     after the discards of a step, and a step within `STEP_TOKENS` plus `max_concurrency` tokens.
-
-    A runner may also have these, and is taken to lack what it does not define:
-
-    - `shares_cells = True`: a fork shares memory, so the tokens that it copies count once.
-    - `cache_slots = N`: it accepts N slots beyond `max_concurrency`, for cached prefixes.
-    - `snapshots = True`: though it cannot rewind, it can fork a slot at its whole length.
-    - `release()` and `restore()`: give back its KV memory while all slots are empty, and retake it.
-      `restore` may return what it had no room for.
-    - `search_nucleus`: a faster `distribution.sort_nucleus` for its device.
     """
 
     vocab_size: int  # the width of the logits
     rewinds: bool  # if not, `start` is 0 or the sequence's end, and only `snapshots` forks
+    snapshots: bool = False  # though it cannot rewind, it can fork a slot at its whole length
+    shares_cells: bool = False  # a fork shares memory, so the tokens that it copies count once
+    cache_slots: int = 0  # beyond `max_concurrency`, for cached prefixes
+    takes_embeddings: bool = False  # those of a chunk's `input`
+    search_nucleus: NucleusSearch | None = None  # a faster `sort_nucleus` for its device
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         """Run one step, with at most one chunk per slot. Returns float32 [wanted rows, vocab].
@@ -107,6 +113,14 @@ class Runner(Protocol):
 
     def free(self, slot: int) -> None:
         """Empty a slot, which may be empty already."""
+
+    def release(self) -> None:
+        """Give back the KV cache's memory, if it can. All slots are empty."""
+        return None
+
+    def restore(self) -> str | None:
+        """Undo `release`. Returns what it has no room for any more."""
+        return None
 
 
 class Tokenizer(Protocol):
@@ -142,3 +156,4 @@ class LoadedModel:
     tokenizer: Tokenizer
     vocab_size: int
     info: TextInfo = field(default_factory=TextInfo)
+    held: Callable[[], Iterable[object]] = tuple  # the weights that sleep moves: see `Held`

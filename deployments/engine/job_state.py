@@ -24,7 +24,9 @@ class JobState:
         self.outbox = Outbox()
         tokens = [*job.prompt_ids, *job.resume_ids]
         logits_from = 0 if job.prompt_logprobs else len(tokens) - 1
-        self.sequence = Sequence(tokens, logits_from, job.prefix_reuse, job.client)
+        self.sequence = Sequence(
+            tokens, logits_from, job.prefix_reuse, job.client, job.sequence_input
+        )
         self.started_s = self._first_token_s = 0.0
         self._lookup = NgramLookup(tokens)
         self._guessed_at: int | None = None  # the length when the lookup last drafted

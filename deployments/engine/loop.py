@@ -45,7 +45,8 @@ class BatchingEngine:
         """A sequence longer than `cheap_context` gets no guesses: its rows cost too much."""
         self._runner = runner
         self._vocab_size = runner.vocab_size
-        self._search_nucleus = getattr(runner, "search_nucleus", sort_nucleus)
+        self._search_nucleus = runner.search_nucleus or sort_nucleus
+        self._takes_embeddings = runner.takes_embeddings
         self._grammars = GrammarCompiler(tokenizer, runner.vocab_size)
         self._scheduler = Scheduler.for_runner(
             runner, share.max_concurrency, share.kv_tokens, step_tokens or STEP_TOKENS[share.device]
@@ -66,6 +67,8 @@ class BatchingEngine:
     async def generate(self, job: Job) -> AsyncGenerator[Delta, None]:
         if len(job.prompt_ids) + job.max_tokens > self._scheduler.kv_tokens:
             raise InvalidRequest("the prompt and the reply together exceed the KV budget", "prompt")
+        if job.sequence_input.embedded and not self._takes_embeddings:
+            raise InvalidRequest("this model takes only text", "prompt")
         self._check_open()
         state = JobState(await self._grammars.start_reply(job), self._vocab_size)
         self._inbox.put(partial(self._add, state))
@@ -184,11 +187,11 @@ class BatchingEngine:
             self._move(self._scheduler.schedule())
             self._publish_activity(batch_size=0)
             self._asleep = True
-            getattr(self._runner, "release", lambda: None)()
+            self._runner.release()
 
     def _wake(self) -> None:
         if self._asleep:
-            self._lost = getattr(self._runner, "restore", lambda: None)()
+            self._lost = self._runner.restore()
             self._asleep = False
 
     def _draft(self) -> None:

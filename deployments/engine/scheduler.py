@@ -8,8 +8,6 @@ The oldest running sequence advances in every step and is never preempted, so no
 from dataclasses import dataclass, field
 from typing import Self
 
-import numpy as np
-
 from deployments.engine.interfaces import Chunk, Runner
 from deployments.engine.prefix_cache import Match, PrefixCache, common_length
 from deployments.engine.sequence import FairQueue, Sequence
@@ -20,8 +18,8 @@ _FEW_TOKENS = 16  # a saving of no more is worth neither a wait nor a snapshot
 # A conversation's next turn often renders the generation prompt differently, so the state that it
 # can continue from lies a little before the end of this turn's prompt.
 _SNAPSHOT_MARGIN = 16
-_OLDEST_SHARE = 4  # the oldest prefill gets at least one part in this many of the budget
-_LOGITS_SHARE = 4  # prompt logprobs get this part of a step: they hold a few copies of their rows
+_OLDEST_DIVISOR = 4  # the oldest prefill gets at least one part in this many of the budget
+_LOGITS_DIVISOR = 4  # prompt logprobs get this part of a step: they hold a few copies of their rows
 
 
 @dataclass(frozen=True)
@@ -63,9 +61,8 @@ class Scheduler:
 
     @classmethod
     def for_runner(cls, runner: Runner, max_running: int, kv_tokens: int, step_tokens: int) -> Self:
-        optional = ("cache_slots", "shares_cells", "snapshots")
-        traits = {name: getattr(runner, name) for name in optional if hasattr(runner, name)}
-        return cls(max_running, kv_tokens, step_tokens, runner.rewinds, **traits)
+        abilities = runner.rewinds, runner.cache_slots, runner.shares_cells, runner.snapshots
+        return cls(max_running, kv_tokens, step_tokens, *abilities)
 
     @property
     def running_tokens(self) -> int:
@@ -87,15 +84,15 @@ class Scheduler:
         if sequence.slot < 0:
             return
         if keep_prefix and sequence.prefix_reuse and sequence.computed:
-            rest = sequence.tokens[sequence.indexed : sequence.computed] + sequence.unconfirmed
-            self.cache.extend(sequence.slot, np.array(rest, np.int64))
+            held = sequence.tokens[: sequence.computed] + sequence.unconfirmed
+            self.cache.extend(sequence.slot, sequence.input.cache_keys(held)[sequence.indexed :])
             self.cache.release(sequence.slot)
         else:
             self._free(sequence.slot)
         sequence.slot = -1
 
     def schedule(self) -> Step:
-        """Give each decoding sequence its token, then share a token budget among the prefills."""
+        """Give each decoding sequence its token, then divide a token budget among the prefills."""
         self._fit()
         for follower in [each for each in self.running if each.leader]:
             self._check_leader(follower)
@@ -109,7 +106,7 @@ class Scheduler:
         if prefilling := [each for each in started if each.pending > 1]:
             # Prefill delays the next token of every stream, so it gets less while there are any.
             budget = max(1, self.step_tokens // 2) if sizes else self.step_tokens
-            sizes |= self._share_prefill(prefilling, budget)
+            sizes |= self._divide_prefill(prefilling, budget)
         step = Step(self._moves, {each: _chunk(each, size) for each, size in sizes.items() if size})
         self._moves, self._rewound = [], []
         return step
@@ -175,12 +172,12 @@ class Scheduler:
         """The best cached prefix; and who is still computing a longer one, with its length."""
         if not sequence.prefix_reuse:
             return Match(), None, 0
-        wanted = sequence.prefill[: sequence.logits_from]
-        match = self.cache.match(sequence.client, wanted, whole_only=not self.rewinds)
+        wanted, namespace = sequence.prefill[: sequence.logits_from], sequence.input.namespace
+        match = self.cache.match(namespace, wanted, whole_only=not self.rewinds)
         leader, length = None, match.length + _FEW_TOKENS
         for other in older if self.rewinds or self.snapshots else ():
             prefilling = other.slot >= 0 and other.computed < len(other.prefill)
-            if prefilling and other.prefix_reuse and other.client == sequence.client:
+            if prefilling and other.prefix_reuse and other.input.namespace == namespace:
                 common = common_length(other.prefill, wanted)
                 if common > max(length, other.computed):
                     leader, length = other, common
@@ -194,10 +191,10 @@ class Scheduler:
             if self.snapshots:
                 leader.snapshot_at.add(at)
             return
-        # A snapshot at which prompts branch will serve again. That of a turn serves the next only.
+        # A snapshot at which prompts branch is read again. An end-of-turn snapshot is read once.
         if self.snapshots and match.whole and match.common == match.length:
             self.cache.release(match.slot)
-        if (match.whole and not self.snapshots) or not self._evict(slots=1, donor=match.slot):
+        if (match.whole and not self.snapshots) or not self._evict(slots=1, source=match.slot):
             sequence.slot = match.slot
             self.cache.resume(match.slot, match.length)
             self._rewound += [] if match.whole else [sequence]
@@ -218,7 +215,7 @@ class Scheduler:
         if length and self.shares_cells:
             self.cache.share(source, slot, length)
         else:
-            self.cache.open(slot, sequence.client if sequence.prefix_reuse else None)
+            self.cache.open(slot, sequence.input.namespace if sequence.prefix_reuse else None)
             self.cache.extend(slot, sequence.prefill[:length])
         return slot
 
@@ -228,16 +225,16 @@ class Scheduler:
             self._evict(cost, slots=1)
             self.cache.release(self._copy(sequence.slot, sequence, sequence.computed))
 
-    def _share_prefill(self, prefilling: list[Sequence], budget: int) -> dict[Sequence, int]:
-        """A fixed share for the oldest; the rest goes to the shortest remaining prefill first."""
+    def _divide_prefill(self, prefilling: list[Sequence], budget: int) -> dict[Sequence, int]:
+        """A fixed part for the oldest; the rest goes to the shortest remaining prefill first."""
         remaining = {sequence: sequence.pending for sequence in prefilling}
         for follower in self.running:
             if (leader := follower.leader) in remaining:  # it takes on its followers' priority
                 remaining[leader] = min(remaining[leader], len(follower.tokens) - leader.computed)
         sizes = {sequence: int(sequence in self._rewound) for sequence in prefilling}
-        turns = [(prefilling[0], max(1, budget // _OLDEST_SHARE))]
+        turns = [(prefilling[0], max(1, budget // _OLDEST_DIVISOR))]
         turns += [(each, budget) for each in sorted(prefilling, key=remaining.__getitem__)]
-        logit_rows = max(1, self.step_tokens // _LOGITS_SHARE)
+        logit_rows = max(1, self.step_tokens // _LOGITS_DIVISOR)
         for sequence, most in turns:
             stops = (at - sequence.computed for at in sequence.snapshot_at)
             wanted = min((each for each in stops if each > 0), default=sequence.pending)
@@ -249,11 +246,11 @@ class Scheduler:
             budget -= granted
         return sizes
 
-    def _evict(self, tokens: int = 0, slots: int = 0, donor: int = -1) -> bool:
-        """Free the least recently used slots to make room. False if it is the donor's turn."""
+    def _evict(self, tokens: int = 0, slots: int = 0, source: int = -1) -> bool:
+        """Free the least recently used slots. False if the next victim is the fork's source."""
         room = self.kv_tokens - self.running_tokens - tokens
         while self.cache.idle and (self.cached_tokens > room or len(self._empty) < slots):
-            if (slot := next(iter(self.cache.idle))) == donor:
+            if (slot := next(iter(self.cache.idle))) == source:
                 return False
             self._free(slot)
         return True
@@ -272,4 +269,5 @@ class Scheduler:
 def _chunk(sequence: Sequence, size: int) -> Chunk:
     start, end = sequence.computed, sequence.computed + size
     num_logits = max(0, end - max(start, sequence.logits_from)) + len(sequence.draft)
-    return Chunk(sequence.slot, start, sequence.tokens[start:end] + sequence.draft, num_logits)
+    tokens = sequence.tokens[start:end] + sequence.draft
+    return Chunk(sequence.slot, start, tokens, num_logits, sequence.input)

@@ -4,9 +4,8 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from deployments.engine.prefix_cache import Tokens
+from deployments.engine.sequence_input import SequenceInput
 
 
 @dataclass(eq=False)
@@ -14,7 +13,8 @@ class Sequence:
     tokens: list[int]  # the prompt, then the reply so far
     logits_from: int  # the first position whose logits are still wanted
     prefix_reuse: bool = True
-    client: str = ""
+    client: str = ""  # the unit of fairness
+    input: SequenceInput = field(default_factory=SequenceInput)
     slot: int = -1  # none while it waits in the queue, or for its leader
     computed: int = 0  # how many of the tokens the slot holds
     indexed: int = 0  # how many are counted by the prefix cache, or as its leader's
@@ -24,7 +24,7 @@ class Sequence:
     leader: "Sequence | None" = None  # it is computing a prefix that this one will fork
     leader_length: int = 0  # of that prefix
     snapshot_at: set[int] = field(default_factory=set)  # lengths at which to keep its state
-    prefill: Tokens = field(init=False)  # the tokens that it had when it joined the queue
+    prefill: Tokens = field(init=False)  # the cache keys that it had when it joined the queue
 
     def __post_init__(self) -> None:
         self.reset()
@@ -37,7 +37,7 @@ class Sequence:
         """Forget all that was computed."""
         self.computed = self.indexed = 0
         self.draft, self.unconfirmed, self.leader, self.snapshot_at = [], [], None, set()
-        self.prefill = np.array(self.tokens, np.int64)
+        self.prefill = self.input.cache_keys(self.tokens)
 
     def append(self, token: int) -> bool:
         """Add a sampled token. Returns whether it was drafted, so that its logits are at hand."""

@@ -1,1 +1,1 @@
-"""What the torch backends share: the KV pool, attention, packed and quantised layers."""
+"""What runs a model on our engine: the two executors, the KV pool, attention and the runners."""

@@ -5,56 +5,101 @@ token read its own sequence.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from deployments.engine.interfaces import Chunk
 from deployments.executors.attention import Attention, AttentionOptions, BatchSequence
-from deployments.executors.attention.cpu import CpuAttention
+from deployments.executors.attention.plain import PlainAttention
 from deployments.executors.kv_pool import Cells, KvPool
-from deployments.kernels.cpu.attention import Layout
 
 
 @dataclass
 class Batch:
-    pool: KvPool
+    pool: KvPool | None  # None if the sequences are whole, and nothing is kept of them
     attention: Attention
     sequences: Sequence[BatchSequence]
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     new_cells: Tensor  # [tokens]: where each token's key and value go
     logit_rows: Tensor  # the tokens whose logits are wanted
+    _: KW_ONLY
+    segment_ids: Tensor | None = None  # [tokens]; None is all zeros
+    embedded: Sequence[tuple[int, Tensor]] = ()  # from these rows on, in place of the tokens' own
 
     def attend(
         self,
         layer: int,
         query: Tensor,  # [tokens, heads, head size]
-        key: Tensor,  # [tokens, kv heads, head size]
-        value: Tensor,  # [tokens, kv heads, value size]
+        key: Tensor | None,  # [tokens, kv heads, head size]; None if the layer has them already
+        value: Tensor | None,  # [tokens, kv heads, value size]
         scale: float | None = None,
         window: int | None = None,
-        *,
-        chunk: int | None = None,
-        softcap: float | None = None,
-        sinks: Tensor | None = None,
+        **options: Any,
     ) -> Tensor:  # [tokens, heads, value size]
         """AttentionOptions describes the options."""
-        keys, values = self.pool.layer(layer, key, value)
-        new_cells = self.new_cells.to(key.device)  # a model may span several GPUs
-        keys.index_copy_(0, new_cells, key.to(keys.dtype))
-        values.index_copy_(0, new_cells, value.to(values.dtype))
-        options = AttentionOptions(scale, window, chunk, softcap, sinks)
-        return self.attention.attend(query, keys, values, options)
+        if key is None or value is None:
+            keys, values = self.pool.stored(layer) if self.pool else self._own_cells[layer]
+        elif self.pool is None:
+            keys, values = self._own_cells[layer] = key, value
+        else:
+            keys, values = self.pool.layer(layer, key, value)
+            new_cells = self.new_cells.to(key.device)  # a model may span several GPUs
+            keys.index_copy_(0, new_cells, key.to(keys.dtype))
+            values.index_copy_(0, new_cells, value.to(values.dtype))
+        return self.attention.attend(
+            query, keys, values, AttentionOptions(scale, window, **options)
+        )
 
-    @property
-    def layout(self) -> Layout:
-        """For the fused CPU layers, which store and attend in C."""
-        if not isinstance(self.attention, CpuAttention):
-            raise TypeError("fused layers need a runner on the CPU with `kernels: auto`")
-        return self.attention.layout
+    @cached_property
+    def _own_cells(self) -> dict[int, tuple[Tensor, Tensor]]:
+        return {}
+
+
+def whole_batch(
+    token_ids: Cells,
+    lengths: Cells,
+    wanted: Cells | None = None,
+    segment_ids: Cells | None = None,
+    padding_id: int | None = None,
+) -> Batch:
+    """Whole sequences on the CPU, end to end. By default every row is wanted.
+
+    With `padding_id`, positions count on from it and skip that token, as RoBERTa's do.
+    """
+    rows, starts = np.arange(len(token_ids)), lengths.cumsum() - lengths
+    sequences = [
+        BatchSequence(slot, 0, slice(start, start + length), rows[start : start + length])
+        for slot, (start, length) in enumerate(zip(starts.tolist(), lengths.tolist(), strict=True))
+    ]
+    positions = rows - (firsts := np.repeat(starts, lengths))
+    if padding_id is not None:
+        totals = (counted := token_ids != padding_id).cumsum()
+        positions = (totals - (totals - counted)[firsts]) * counted + padding_id
+    tensors = map(
+        torch.from_numpy, (token_ids, positions, rows, rows if wanted is None else wanted)
+    )
+    segments = None if segment_ids is None else torch.from_numpy(segment_ids)
+    return Batch(None, PlainAttention(sequences), sequences, *tensors, segment_ids=segments)
+
+
+def embedded_rows(chunks: Sequence[Chunk]) -> list[tuple[int, Tensor]]:
+    """`Batch.embedded`, for chunks that lie end to end."""
+    found, row = [], 0
+    for chunk in chunks:
+        for each in chunk.input.embedded if chunk.input else ():
+            first = max(each.start, chunk.start)
+            end = min(each.start + len(each.vectors), chunk.start + len(chunk.tokens))
+            if first < end:
+                vectors = each.vectors[first - each.start : end - each.start]
+                found.append((row + first - chunk.start, vectors))
+        row += len(chunk.tokens)
+    return found
 
 
 class StepIndexes(NamedTuple):

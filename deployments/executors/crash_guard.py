@@ -1,6 +1,6 @@
-"""Remembers a trial that killed its process, so that the replacement process does not repeat it.
+"""Remembers a check that killed its process, so that the replacement process does not repeat it.
 
-A marker file exists while the trial runs, under a lock. Whoever holds the lock and finds the marker
+A marker file exists while the check runs, under a lock. Whoever holds the lock and finds the marker
 knows that the process which wrote it is dead.
 """
 
@@ -17,22 +17,22 @@ _MEMORY_S = 24 * 3600  # not for ever: the process may have been killed for anot
 
 
 class CrashedBefore(Exception):
-    """The same trial ended an earlier process."""
+    """The same check ended an earlier process."""
 
 
 class DeviceLost(LoadError):
-    """The trial left CUDA unusable in this process, which counts as a crash."""
+    """The check left CUDA unusable in this process, which counts as a crash."""
 
 
 @contextmanager
 def crash_guard(identity: object) -> Iterator[None]:
-    """`identity` is what the trial depends on, as JSON. Raises OSError if it cannot be recorded."""
-    folder = cached_on_machine("trials", identity, lambda _: None)
+    """`identity` is what the check depends on, as JSON. Raises OSError if it cannot be recorded."""
+    folder = cached_on_machine("gpu-checks", identity, lambda _: None)
     marker = folder / "running"
     with FileLock(folder / "lock"):
         if marker.exists() and time.time() - marker.stat().st_mtime < _MEMORY_S:
             raise CrashedBefore(
-                "an earlier process ended during the trial of the Triton kernels. They are tried "
+                "an earlier process ended during the check of the Triton kernels. They are tried "
                 f"again after a day, or once {marker} is deleted"
             )
         marker.touch()

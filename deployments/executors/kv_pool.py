@@ -2,6 +2,8 @@
 
 This is paged attention with a page size of one. Each slot has a cell table, which says where each
 of its positions is stored. Cells are reference-counted, so a fork shares its prefix.
+
+In memory a layer is [kv heads, cells, head size] on every device, so a head's reads are in order.
 """
 
 from collections.abc import Sequence
@@ -42,8 +44,14 @@ class KvPool:
     def layer(self, index: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """A layer's [cells, kv heads, head size] tensors, shaped after the first keys it stores."""
         if index not in self._layers:
-            keys, values = (x.new_empty(self.kv_tokens, *x.shape[1:]) for x in (key, value))
-            self._layers[index] = keys, values
+            keys, values = (
+                x.new_empty(x.shape[1], self.kv_tokens, x.shape[2]) for x in (key, value)
+            )
+            self._layers[index] = keys.transpose(0, 1), values.transpose(0, 1)
+        return self._layers[index]
+
+    def stored(self, index: int) -> tuple[Tensor, Tensor]:
+        """The same for a layer that has been written."""
         return self._layers[index]
 
     def cells(self, slot: int) -> Cells:

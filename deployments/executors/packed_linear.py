@@ -1,116 +1,102 @@
-"""A pass over a finished model that lays its weights out for the CPU kernel in linear.c.
+"""A matrix in the form that the C kernels read, and a pass that gives a torch model such layers."""
 
-Packing frees the original weights, so each format has its trial against torch beforehand.
-"""
-
-import ctypes
-import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from deployments.executors.quantization import Int8Linear
-from deployments.executors.trial import KernelReport, mismatch
-from deployments.executors.weight_memory import WeightMemory
-from deployments.kernels.cpu.abi import CHUNK, Format, Weights
-from deployments.kernels.cpu.attention import FORMATS
-from deployments.kernels.cpu.build import load_kernels, why_no_kernels
+from deployments.executors.quantization import Int4Linear, Int8Linear
+from deployments.executors.verify import mismatch, verify
+from deployments.executors.weight_memory import Held, WeightMemory
+from deployments.executors.weights import FLOAT_FORMATS, Weights, to_int4, to_int8
+from deployments.kernels.cpu.build import Kernels, ffi, load_kernels, pointer, why_no_kernels
+from deployments.models.formats import GROUP, INT8
 from deployments.protocol.specs import Share
-
-logger = logging.getLogger(__name__)
+from deployments.sizing.execution import Execution
 
 
 class Packer:
     """Packs the layers of one model."""
 
-    def __init__(self, kernels: ctypes.CDLL, dot_products: bool = False) -> None:
+    def __init__(self, kernels: Kernels, dot_products: bool = False) -> None:
         """With `dot_products`, a bfloat16 layer rounds its input to bfloat16 too."""
-        self._kernels = kernels
-        self._bfloat16 = Format.BFLOAT16_DOT if dot_products else Format.BFLOAT16
-        self._columns = ctypes.c_int.in_dll(kernels, "panel_columns").value
-        self._memory = WeightMemory()
+        self.kernels, self.dot_products = kernels, dot_products
+        self.memory = WeightMemory()
 
-    def pack(
-        self, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None
-    ) -> "PackedLinear":
-        """`weight` is [out, in]. If int8, it has `scales`: [out], or [out, in / 32] as in Q8_0."""
-        outputs, inputs = weight.shape
-        padding = -outputs % self._columns
-        if inputs % CHUNK:
-            weight = pad(weight, (0, -inputs % CHUNK))
-        if scales is not None and scales.ndim == 1:
-            layout, scales = Format.INT8, pad(scales.float(), (0, padding))
-            panels = self._panels(weight)
-        elif scales is not None:
-            layout, scales = Format.Q8, self._panels(scales.float())
-            panels = self._paired_panels(weight)
-        elif weight.dtype is torch.bfloat16:
-            layout, panels = self._bfloat16, self._paired_panels(weight)
-        elif (narrow := _exactly_in_bfloat16(weight)) is not None:
-            layout, panels = Format.BFLOAT16, self._paired_panels(narrow)
+    def pack(self, weights: Weights) -> "PackedLinear":
+        """Floats and int8 become panels. Blocks stay in rows, and a mapped file where it is."""
+        data, name, inputs = weights.data, weights.format.name, weights.inputs
+        in_rows = not (weights.is_float or weights.format is INT8)
+        if weights.is_mapped and data.is_contiguous() and not inputs % GROUP:
+            in_rows = True
+        elif in_rows:
+            data = self.memory.keep(data)
         else:
-            layout, panels = Format.FLOAT32, self._panels(weight)
-        bias = pad(torch.zeros(outputs) if bias is None else bias.float(), (0, padding))
-        weights = Weights(
-            panels=panels.data_ptr(),
-            bias=bias.data_ptr(),
-            scales=None if scales is None else scales.data_ptr(),
-            inputs=inputs,
-            outputs=outputs,
-            format=layout,
-        )
-        return PackedLinear(self._kernels, weights, panels, bias, scales, self._memory)
+            if name == "F32" and (narrow := _exactly_in_bfloat16(data)) is not None:
+                data, name = narrow, "BF16"
+            elif name == "BF16" and self.dot_products:
+                name = "BF16_DOT"
+            data = self._panels(data)
+        bias, scales = (self._by_output(each) for each in (weights.bias, weights.scales))
+        order = None if weights.order is None else self.memory.keep(weights.order.int())
+        struct = {
+            "data": pointer(data),
+            "bias": pointer(bias),
+            "scales": pointer(scales),
+            "order": pointer(order),
+            "inputs": inputs,
+            "outputs": len(weights.data),
+            "row_bytes": data[0].nbytes if in_rows else 0,
+            "block_weights": weights.format.weights,
+            "format": getattr(self.kernels, name),
+        }
+        return PackedLinear(self, struct, name, data)
 
-    def _paired_panels(self, matrix: Tensor) -> Tensor:
-        """The same with the weights of two inputs side by side."""
-        pair = torch.int32 if matrix.element_size() == 2 else torch.int16
-        return self._panels(matrix.contiguous().view(pair)).view(matrix.dtype)
+    def _by_output(self, values: Tensor | None) -> Tensor | None:
+        if values is None:
+            return None
+        return self.memory.keep(pad(values.float(), (0, -len(values) % self.kernels.panel_columns)))
 
     def _panels(self, matrix: Tensor) -> Tensor:
-        """[out, in] as [panel, in, column], the order in which the kernel reads it."""
-        if padding := -len(matrix) % self._columns:
-            matrix = pad(matrix, (0, 0, 0, padding))
-        ordered = matrix.unflatten(0, (-1, self._columns)).transpose(1, 2)
-        room = torch.frombuffer(self._memory.take(matrix.nbytes), dtype=matrix.dtype)
-        return room.view(ordered.shape).copy_(ordered)
+        """[panel, input, column] in the order of use. In 16 bits, an input is a pair of them."""
+        columns, dtype = self.kernels.panel_columns, matrix.dtype
+        if any(padding := (0, -matrix.shape[1] % GROUP, 0, -len(matrix) % columns)):
+            matrix = pad(matrix, padding)
+        if matrix.element_size() == 2:
+            matrix = matrix.contiguous().view(torch.int32)
+        return self.memory.keep(matrix.unflatten(0, (-1, columns)).transpose(1, 2)).view(dtype)
 
 
 class PackedLinear(nn.Module):
     """Sums in float32. A row's result does not depend on the other rows, even in rounding."""
 
-    def __init__(
-        self,
-        kernels: ctypes.CDLL,
-        weights: Weights,
-        panels: Tensor,
-        bias: Tensor,
-        scales: Tensor | None,
-        memory: WeightMemory,
-    ) -> None:
+    def __init__(self, packer: Packer, struct: dict[str, Any], format: str, data: Tensor) -> None:
         super().__init__()
-        self.in_features, self.out_features = weights.inputs, weights.outputs
-        self.room_features = weights.inputs + -weights.inputs % CHUNK  # of the kernel's copy of x
+        self.in_features, self.out_features = struct["inputs"], struct["outputs"]
         self.weight = torch.empty(0)  # some models read its dtype
-        self.panels, self.bias, self.scales = panels, bias, scales  # `weights` has their addresses
-        self.kernels, self.format = kernels, Format(weights.format)
-        self._weights = weights
-        self._memory = memory  # sleep finds it here
-        self.address = ctypes.addressof(weights)
+        self.struct, self.format, self.data, self.packer = struct, format, data, packer
+        self._weights = ffi.new("Weights *", struct)
 
     def forward(self, x: Tensor) -> Tensor:
         *leading, inputs = x.shape
-        if inputs != self.in_features or x.dtype not in FORMATS or not x.is_cpu:
-            raise ValueError(f"expected bfloat16 or float32 rows of {self.in_features}, on the CPU")
+        if inputs != self.in_features or x.dtype not in FLOAT_FORMATS or not x.is_cpu:
+            raise ValueError(f"expected float rows of {self.in_features}, on the CPU")
         wide, rows = x.float().contiguous(), x.numel() // inputs
-        room = wide.new_empty(rows, self.room_features)
+        room = wide.new_empty(rows, inputs + -inputs % GROUP)
         y = wide.new_empty((*leading, self.out_features))
-        addresses = (each.data_ptr() for each in (wide, room, y))
-        self.kernels.linear(self._weights, *addresses, rows, torch.get_num_threads())
+        addresses = map(pointer, (wide, room, y))
+        self.packer.kernels.linear(self._weights, *addresses, rows, torch.get_num_threads())
         return y.to(x.dtype)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """Of float panels, so that a tied embedding needs no copy of its own."""
+        columns = self.packer.kernels.panel_columns
+        by_column = self.data.unflatten(2, (columns, -1))  # [panel, input, column, 1 or 2]
+        return by_column[ids // columns, :, ids % columns].flatten(1)[:, : self.in_features]
 
 
 def _exactly_in_bfloat16(weight: Tensor) -> Tensor | None:
@@ -119,68 +105,95 @@ def _exactly_in_bfloat16(weight: Tensor) -> Tensor | None:
     return None if np.bitwise_or.reduce(bits, axis=None) & 0xFFFF else weight.bfloat16()
 
 
-@cache
-def linear_fault(kernels: ctypes.CDLL, dot_products: bool = False) -> str | None:
-    """The trial of each format of weights, on numbers that all of them hold exactly."""
+def _product_fault(packer: Packer) -> str | None:
+    """The formats that a torch model's layers may take, against torch in float64."""
     generator = torch.Generator().manual_seed(0)
-    codes = torch.randint(-127, 128, (50, 2 * CHUNK), generator=generator, dtype=torch.int8)
-    bias, packer = torch.randn(50, generator=generator), Packer(kernels, dot_products)
-    for weight, scales in (
-        (codes + 0.001, None),
-        (codes.bfloat16(), None),
-        (codes, torch.ones(50)),
-        (codes, torch.ones(50, 2)),
-    ):
-        layer = packer.pack(weight, bias, scales)
+    weight, bias = torch.randn(50, 2 * GROUP, generator=generator), torch.arange(50.0) / 50
+    floats = (Weights.of_floats(weight.to(dtype), bias) for dtype in FLOAT_FORMATS)
+    for weights in (*floats, to_int8(weight, bias), to_int4(weight, bias)):
+        layer = packer.pack(weights)
         # New rows each time, or a kernel that writes nothing could pass on the last one's result.
-        x = torch.randn(23, 2 * CHUNK, generator=generator).bfloat16().float()
-        expected = x.double() @ weight.double().T + bias
-        if fault := mismatch(layer(x), expected, True, f"{layer.format.name} products"):
+        # Every format holds them exactly.
+        x = torch.randint(-126, 127, (23, 2 * GROUP), generator=generator).float()
+        x[:, ::GROUP] = 127
+        expected = x.double() @ weights.floats().double().T + bias
+        if fault := mismatch(layer(x), expected, True, f"{layer.format} products"):
             return fault
     return None
 
 
 @cache
-def has_dot_products(kernels: ctypes.CDLL) -> bool:
-    """Whether this processor has fast bfloat16 dot products, and they pass the trial."""
-    if not ctypes.c_int.in_dll(kernels, "has_bfloat16_dot").value:
-        return False
-    if fault := linear_fault(kernels, dot_products=True):
-        logger.warning("Widening bfloat16 weights in place of dot products: %s", fault)
-    return fault is None
+def _verified_products(kernels: Kernels) -> tuple[bool | None, str | None]:
+    choices = [True, False] if kernels.has_bfloat16_dot else [False]
+    return verify(choices, lambda dot_products: _product_fault(Packer(kernels, dot_products)))
 
 
-def why_not_packed() -> str | None:
-    """Why no model can be packed on this machine, if so."""
+def why_no_products() -> str | None:
+    """Why no model can run on the C kernels on this machine, if so."""
+    if not (kernels := load_kernels()):
+        return why_no_kernels()
+    dot_products, fault = _verified_products(kernels)
+    return fault if dot_products is None else None
+
+
+def kernel_obstacle(share: Share) -> str | None:
+    """The same, if a replica with this share would use them. Asking compiles them."""
+    return why_no_products() if (share.device, share.kernels) == ("cpu", "auto") else None
+
+
+def new_packer(dtype: torch.dtype) -> Packer:
+    """For a model in this dtype, once `why_no_products` has found nothing."""
     kernels = load_kernels()
-    return linear_fault(kernels) if kernels else why_no_kernels()
+    return Packer(kernels, dtype is torch.bfloat16 and bool(_verified_products(kernels)[0]))
 
 
-def why_plain(share: Share) -> str | None:
-    """The same for a model with this share."""
-    if share.kernels == "plain":
-        return "the config says `kernels: plain`"
-    if share.device != "cpu":
-        return "Fleetserve has no GPU kernels for this model"
-    return why_not_packed()
+def pack_if_chosen(
+    model: nn.Module, execution: Execution, run: Callable[[], object] | None = None
+) -> Execution:
+    """Packs a torch model if its products are to be the C kernels'. Says what came of it."""
+    if execution.products == "c" and not pack_model(model, getattr(torch, execution.dtype), run):
+        return execution.because("the C kernels take none of its linear layers", products="torch")
+    return execution
 
 
 def pack_model(
-    model: nn.Module, share: Share, run: Callable[[], object] | None = None
-) -> KernelReport:
-    """Packs the linear layers if the share and the machine allow it.
+    model: nn.Module, dtype: torch.dtype, run: Callable[[], object] | None = None
+) -> bool:
+    """Replaces its plain and quantised linear layers. Returns whether it has any packed ones.
 
-    With `run`, only those that it calls: a model may read the others' weights itself.
+    With `run`, only those that it calls: a model may read the others' weights itself. A head that
+    is tied to the embedding becomes a second copy of it.
     """
-    if reason := why_plain(share):
-        return KernelReport("plain", reason)
-    pack_linears(model, skip=_uncalled(model, run) if run else ())
-    if not any(isinstance(each, PackedLinear) for each in model.modules()):
-        return KernelReport("plain", "they take no linear layer of this model's type or dtype")
-    return KernelReport("cpu", None)
+    skip, packer = _uncalled(model, run) if run else (), new_packer(dtype)
+    modules = model.named_modules(remove_duplicate=False)
+    names = [name for name, module in modules if module not in skip and _can_pack(module)]
+    for name in names:  # each is freed once it is replaced
+        linear = model.get_submodule(name)
+        if isinstance(linear, Int8Linear | Int4Linear):
+            packed, own_dtype = packer.pack(linear.weights()), linear.dtype
+        elif isinstance(linear, nn.Linear):
+            bias = None if linear.bias is None else linear.bias.data
+            packed = packer.pack(Weights.of_floats(linear.weight.data, bias))
+            own_dtype = linear.weight.dtype
+        else:  # its parent is shared, and it is packed already
+            continue
+        packed.weight = packed.weight.to(own_dtype)
+        model.set_submodule(name, packed)
+    # One tensor left in a mapped checkpoint would keep all of the file in the process's memory.
+    for parameter in model.parameters():
+        if type(parameter) is nn.Parameter and not parameter.untyped_storage().resizable():
+            parameter.data = parameter.data.clone()
+    return any(isinstance(each, PackedLinear) for each in model.modules())
 
 
-def _uncalled(model: nn.Module, run: Callable[[], object]) -> set[nn.Module]:
+def held_by(model: nn.Module) -> Iterator[Held]:
+    """A torch model's weights, packed or not."""
+    yield from model.parameters()
+    yield from model.buffers()
+    yield from {each.packer.memory for each in model.modules() if isinstance(each, PackedLinear)}
+
+
+def _uncalled(model: nn.Module, run: Callable[[], object]) -> Collection[nn.Module]:
     uncalled = {each for each in model.modules() if _can_pack(each)}
     hooks = [each.register_forward_hook(lambda m, *_: uncalled.discard(m)) for each in uncalled]
     try:
@@ -191,36 +204,9 @@ def _uncalled(model: nn.Module, run: Callable[[], object]) -> set[nn.Module]:
     return uncalled
 
 
-def pack_linears(model: nn.Module, skip: Collection[nn.Module] = ()) -> None:
-    """Replace each plain or int8 linear layer that computes in float32 or bfloat16 on the CPU.
-
-    A head that is tied to the embedding becomes a second copy of it.
-    """
-    modules = model.named_modules(remove_duplicate=False)
-    names = [name for name, module in modules if module not in skip and _can_pack(module)]
-    if not names or not (kernels := load_kernels()):
-        return
-    packer = Packer(kernels, has_dot_products(kernels))
-    for name in names:  # each is freed once it is replaced
-        linear = model.get_submodule(name)
-        if isinstance(linear, Int8Linear):
-            packed, dtype = packer.pack(linear.codes, linear.bias, linear.scales), linear.dtype
-        elif isinstance(linear, nn.Linear):
-            bias = None if linear.bias is None else linear.bias.data
-            packed, dtype = packer.pack(linear.weight.data, bias), linear.weight.dtype
-        else:  # its parent is shared, and it is packed already
-            continue
-        packed.weight = packed.weight.to(dtype)
-        model.set_submodule(name, packed)
-    # One tensor left in a mapped checkpoint would keep all of the file in the process's memory.
-    for parameter in model.parameters():
-        if type(parameter) is nn.Parameter and not parameter.untyped_storage().resizable():
-            parameter.data = parameter.data.clone()
-
-
 def _can_pack(module: nn.Module) -> bool:
-    if isinstance(module, Int8Linear):
-        return module.codes.is_cpu and module.dtype in FORMATS
+    if isinstance(module, Int8Linear | Int4Linear):
+        return module.codes.is_cpu
     if type(module) is not nn.Linear or type(module.weight) is not nn.Parameter:
         return False  # not linear, or a library's own kind
-    return module.weight.is_cpu and module.weight.dtype in FORMATS
+    return module.weight.is_cpu and module.weight.dtype in FLOAT_FORMATS

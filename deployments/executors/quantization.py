@@ -1,11 +1,8 @@
-"""A pass over a finished torch model that stores its linear layers as 8- or 4-bit integers.
-
-Only weights are quantised. Activations get no scales, so nothing that one request computes with
-depends on its batch-mates.
+"""Linear layers with 8- or 4-bit weights in torch, and a pass that gives a model such layers.
 
 The integer kernels are torch's own, the ones that torchao calls. Their names are private, so each
-is tried once, and if it is missing or wrong the layer expands its weights to floats. int8 also has
-kernels of ours: `packed_linear` on a CPU, and `use_triton_kernels` on a GPU.
+is checked once, and if it is missing or wrong the layer expands its weights to floats. On a CPU
+`packed_linear` replaces these layers with the C kernels', and on a GPU int8 has a Triton kernel.
 """
 
 import logging
@@ -17,13 +14,12 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from deployments.errors import LoadError
+from deployments.executors.weights import Weights, search_4_bits, slabs, to_int4, to_int8
+from deployments.models.formats import GROUP, INT4, INT8
 from deployments.protocol.specs import Quantization
 from deployments.sizing.hardware import return_freed_memory
 
 logger = logging.getLogger(__name__)
-
-BLOCK = 32
-"""int4 has a scale and an offset for each run of this many weights."""
 
 # torch vectorises its integer kernels for bfloat16 only: on float32 they are 5 to 14 times slower.
 _KERNEL_DTYPE = torch.bfloat16
@@ -81,16 +77,13 @@ class Int8Linear(QuantizedLinear):
 
     uses_triton = False
 
+    def weights(self) -> Weights:
+        return Weights(INT8, self.codes, self.in_features, self.bias, self.scales)
+
     def _compress(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        codes = weight.new_empty(weight.shape, dtype=torch.int8)
-        scales = weight.new_empty(
-            len(weight), dtype=_KERNEL_DTYPE if weight.is_cpu else torch.float32
-        )
-        for rows in self._slabs(weight.device):  # an output head in float32 would take gigabytes
-            slab = weight[rows].float()
-            scales[rows] = _storable(slab.abs().amax(dim=1) / 127)
-            codes[rows] = (slab / scales[rows, None]).round_().clamp_(-127, 127)
-        return codes, scales
+        weights = to_int8(weight, None, _KERNEL_DTYPE if weight.is_cpu else torch.float32)
+        assert weights.scales is not None
+        return weights.data, weights.scales
 
     def _expand(self, rows: slice, dtype: torch.dtype) -> Tensor:
         return self.codes[rows].to(dtype).mul_(self.scales[rows, None].to(dtype))
@@ -111,17 +104,19 @@ class Int8Linear(QuantizedLinear):
 
 
 class Int4Linear(QuantizedLinear):
-    """weight = (code - 8) × its block's scale + its block's offset. Two codes share a byte."""
+    """Its codes are blocks of Q4_1, which have their scales within them."""
+
+    def weights(self) -> Weights:
+        return Weights(INT4, self.codes, self.in_features, self.bias)
 
     def _compress(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        codes, scales = _round_to_4_bits(weight)
-        return _in_pairs(codes), scales
+        return to_int4(weight, None).data, weight.new_empty(0)
 
     def _expand(self, rows: slice, dtype: torch.dtype) -> Tensor:
-        pairs = self.codes[rows]
-        codes = torch.stack([pairs >> 4, pairs & 15], dim=-1).view(len(pairs), -1, BLOCK)
-        scale, offset = self.scales[rows].to(dtype).split(1, dim=-1)
-        return torch.addcmul(offset, codes.to(dtype).sub_(8), scale).flatten(1)
+        blocks = self.codes[rows].unflatten(1, (-1, INT4.block_bytes))
+        scale, minimum = blocks[..., :4].view(torch.float16).float().split(1, dim=-1)
+        codes = torch.cat([blocks[..., 4:] & 15, blocks[..., 4:] >> 4], dim=-1)
+        return torch.addcmul(minimum, codes, scale).flatten(1).to(dtype)
 
 
 class _PackedInt4Linear(QuantizedLinear):
@@ -143,7 +138,7 @@ class CpuInt4Linear(_PackedInt4Linear):
 
     def _call_kernel(self, x: Tensor) -> Tensor:
         narrow = x.to(_KERNEL_DTYPE).contiguous()
-        return torch._weight_int4pack_mm_for_cpu(narrow, self.codes, BLOCK, self.scales).to(x.dtype)
+        return torch._weight_int4pack_mm_for_cpu(narrow, self.codes, GROUP, self.scales).to(x.dtype)
 
 
 class CudaInt4Linear(_PackedInt4Linear):
@@ -157,7 +152,7 @@ class CudaInt4Linear(_PackedInt4Linear):
 
     def _call_kernel(self, x: Tensor) -> Tensor:
         narrow = x.to(_KERNEL_DTYPE).contiguous()
-        return torch._weight_int4pack_mm(narrow, self.codes, BLOCK, self.scales).to(x.dtype)
+        return torch._weight_int4pack_mm(narrow, self.codes, GROUP, self.scales).to(x.dtype)
 
 
 @cache
@@ -169,7 +164,7 @@ def _kernel_works(kind: type[QuantizedLinear], device: torch.device) -> bool:
     weight, x = torch.randn(67, 256, generator=generator).to(device).split([64, 3])
     expected = x @ (Int8Linear if kind is Int8Linear else Int4Linear)(weight, None).weight.T
     try:
-        torch.testing.assert_close(kind(weight, None)._call_kernel(x), expected, atol=1, rtol=0)
+        torch.testing.assert_close(kind(weight, None)._call_kernel(x), expected, atol=2, rtol=0)
     except Exception as error:
         logger.warning("torch's kernel for %s is not used: %s", kind.__name__, error)
         return False
@@ -181,18 +176,12 @@ def _in_pairs(codes: Tensor) -> Tensor:
 
 
 def _round_to_4_bits(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """uint8 [out, in] codes, and [out, blocks, 2] scales and offsets."""
-    blocks = weight.float().unflatten(1, (-1, BLOCK))
-    low, high = blocks.aminmax(dim=-1, keepdim=True)
-    scale = _storable((high - low) / 15)
-    offset = (low + 8 * scale).to(_KERNEL_DTYPE)
-    codes = ((blocks - offset) / scale).round_().add_(8).clamp_(0, 15)
-    return codes.flatten(1).to(torch.uint8), torch.cat([scale, offset], dim=-1)
-
-
-def _storable(scales: Tensor) -> Tensor:
-    """Rounded before the codes are chosen, so that they make up for it; and never zero."""
-    return scales.clamp(min=1e-12).to(_KERNEL_DTYPE)
+    """uint8 [out, in] codes, and for torch's kernels [out, groups, 2] scales and values of code 8."""
+    found = [
+        search_4_bits(weight[rows], _KERNEL_DTYPE) for rows in slabs(*weight.shape, weight.device)
+    ]
+    codes, scale, minimum = (torch.cat(each) for each in zip(*found, strict=True))
+    return codes.flatten(1), torch.cat([scale, minimum.add(scale, alpha=8)], dim=-1)
 
 
 def linear_weight(module: nn.Module) -> Tensor | None:
@@ -210,10 +199,21 @@ def use_triton_kernels(model: nn.Module | None, is_on: bool) -> None:
             module.uses_triton = is_on
 
 
+def quantized_linear(
+    weight: Tensor, bias: Tensor | None, scheme: Quantization, for_c_kernels: bool = False
+) -> QuantizedLinear:
+    if scheme == "int8" or (len(weight) % 16 and not for_c_kernels):
+        return Int8Linear(weight, bias)
+    packed = CpuInt4Linear if weight.is_cpu else CudaInt4Linear
+    is_packed = not for_c_kernels and _kernel_works(packed, weight.device)
+    return (packed if is_packed else Int4Linear)(weight, bias)
+
+
 def quantize(
     model: nn.Module,
     scheme: Quantization | None,
     device: str | Callable[[str], str] | None = None,
+    for_c_kernels: bool = False,
 ) -> None:
     """Replace the model's linear layers in place. None does nothing.
 
@@ -229,13 +229,10 @@ def quantize(
     for name in [name for name, _ in model.named_modules()]:
         module = model.get_submodule(name)
         weight = linear_weight(module)
-        if weight is None or weight.shape[0] < BLOCK or weight.shape[1] % BLOCK:
+        if weight is None or weight.shape[0] < GROUP or weight.shape[1] % GROUP:
             continue
         weight = weight.to(device(name) if callable(device) else device)
-        layer: type[QuantizedLinear] = Int8Linear
-        if scheme == "int4" and not name.endswith("head") and weight.shape[0] % 16 == 0:
-            packed = CpuInt4Linear if weight.is_cpu else CudaInt4Linear
-            layer = packed if _kernel_works(packed, weight.device) else Int4Linear
         bias = None if module.bias is None else module.get_parameter("bias").data.to(weight.device)
-        model.set_submodule(name, layer(weight, bias))
+        own = "int8" if name.endswith("head") else scheme
+        model.set_submodule(name, quantized_linear(weight, bias, own, for_c_kernels))
     return_freed_memory()

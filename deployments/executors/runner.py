@@ -1,23 +1,23 @@
 """The Runner of the torch backends, over any function from a Batch to its `logit_rows`' logits."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from deployments.engine.distribution import NucleusSearch, sort_nucleus
-from deployments.engine.interfaces import Chunk
+from deployments.engine.interfaces import Chunk, Runner
 from deployments.executors.attention.cpu import CpuAttention
 from deployments.executors.attention.plain import PlainAttention
-from deployments.executors.batch import Batch, lay_out
+from deployments.executors.batch import Batch, embedded_rows, lay_out
 from deployments.executors.kv_pool import KvPool
 
 Forward = Callable[[Batch], Tensor]
 
 
-class PagedRunner:
+class PagedRunner(Runner):
     """A slot may be any integer: only the cells that all slots hold together are bounded."""
 
     rewinds = True
@@ -33,7 +33,6 @@ class PagedRunner:
         kernels: Literal["auto", "plain"] = "auto",
     ) -> None:
         self.vocab_size = vocab_size
-        self.search_nucleus: NucleusSearch = sort_nucleus
         self.pool = KvPool(kv_tokens)
         self._model = model
         self._device = torch.device(device)
@@ -46,7 +45,17 @@ class PagedRunner:
         uploaded = torch.from_numpy(np.concatenate(indexes)).to(self._device)
         tensors = uploaded.split([len(each) for each in indexes])
         batch = Batch(self.pool, self._attention(sequences), sequences, *tensors)
+        batch.embedded = embedded_rows(chunks)
         return self._model(batch).float()
+
+    def with_model(self, model: Forward) -> "PagedRunner":
+        """Another function over the same pool."""
+        other = copy(self)
+        other._model = model
+        return other
+
+    def truncate(self, slot: int, length: int) -> None:
+        self.pool.truncate(slot, length)
 
     def fork(self, source: int, target: int, length: int) -> None:
         self.pool.fork(source, target, length)
@@ -55,9 +64,5 @@ class PagedRunner:
         self.pool.truncate(slot, 0)
 
     def release(self) -> None:
-        """Empty every slot, and free all memory but the weights'. Call `restore` before a step."""
+        """Empty every slot, and free all memory but the weights'. The next step takes it again."""
         self.pool.release()
-
-    def restore(self) -> str | None:
-        """Undo `release`, once the weights are back. Returns what it must now do without."""
-        return None  # the pool allocates itself on first use

@@ -23,7 +23,7 @@ from deployments.executors.attention.triton import (
     plan_launches,
     plan_spans,
 )
-from deployments.executors.batch import Batch, StepIndexes, lay_out
+from deployments.executors.batch import Batch, StepIndexes, embedded_rows, lay_out
 from deployments.executors.cell_tables import CellTables, upload
 from deployments.executors.cuda_graphs import GraphRecorder, Step, bucket_sizes
 from deployments.executors.kv_pool import Cells
@@ -63,7 +63,8 @@ class TritonRunner(PagedRunner):
         bucket = min((size for size in self._graphs if size >= rows), default=None)
         placed = list(zip(sequences, table_rows, strict=True))
         row_tables = np.repeat(table_rows, [len(chunk.tokens) for chunk in chunks])
-        if bucket:
+        embedded = embedded_rows(chunks)
+        if bucket and not embedded:
             inputs, replay = self._graphs[bucket]
             spans = plan_spans(placed, SHORT_SPAN_TOKENS)
             upload(self._pack_padded(spans, row_tables, indexes, bucket), inputs)
@@ -74,7 +75,7 @@ class TritonRunner(PagedRunner):
         packed = np.concatenate([np.ravel(spans), row_tables, *indexes])
         inputs = torch.empty(len(packed), dtype=torch.int64, device=self._device)
         upload(packed, inputs)
-        return self._compute(inputs, len(spans), rows, launches, sequences).float()
+        return self._compute(inputs, len(spans), rows, launches, sequences, embedded).float()
 
     def fork(self, source: int, target: int, length: int) -> None:
         super().fork(source, target, length)
@@ -145,6 +146,7 @@ class TritonRunner(PagedRunner):
         rows: int,
         launches: Launches,
         sequences: Sequence[BatchSequence],
+        embedded: Sequence[tuple[int, Tensor]] = (),
     ) -> Tensor:
         assert self._tables
         sizes = [4 * num_spans, rows, rows, rows, rows]
@@ -153,7 +155,7 @@ class TritonRunner(PagedRunner):
         tables = self._tables.tensor
         tables.view(-1).index_copy_(0, row_tables * tables.shape[1] + positions, new_cells.int())
         attention = TritonAttention(spans.view(-1, 4), tables, launches)
-        return self._model(Batch(self.pool, attention, sequences, *indexes))
+        return self._model(Batch(self.pool, attention, sequences, *indexes, embedded=embedded))
 
     def _compute_static(self, inputs: Tensor, size: int) -> None:
         logits = self._compute(inputs, size, size, Launches(), _UnknownSequences())

@@ -3,6 +3,9 @@
 import mmap
 from contextlib import suppress
 
+import torch
+from torch import Tensor
+
 _REGION_BYTES = 256 << 20
 _ALIGNMENT_BYTES = 64
 
@@ -22,8 +25,17 @@ class WeightMemory:
         region.seek(start + aligned_bytes)
         return memoryview(region)[start : start + size_bytes]
 
+    def keep(self, tensor: Tensor) -> Tensor:
+        """A contiguous copy of it."""
+        room = torch.frombuffer(self.take(tensor.nbytes), dtype=tensor.dtype)
+        return room.view(tensor.shape).copy_(tensor)
+
     def _add_region(self, size_bytes: int) -> None:
         """What is left of the last one was never touched, so it takes no memory."""
         self.regions.append(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE))
         with suppress(OSError):  # a kernel without huge pages
             self.regions[-1].madvise(mmap.MADV_HUGEPAGE)
+
+
+Held = Tensor | WeightMemory | mmap.mmap
+"""Memory that a loaded model lists for sleep. A map is of a file, and read-only."""

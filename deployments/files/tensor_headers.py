@@ -10,7 +10,7 @@ import math
 import pickle
 import struct
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
@@ -49,6 +49,12 @@ class TensorInfo:
 class Header:
     tensors: dict[str, TensorInfo]
     metadata: dict[str, Any] = field(default_factory=dict)
+    data_offset_bytes: int = 0  # of a GGUF file on disk
+
+
+def has_shape(found: Sequence[int], wanted: Sequence[int]) -> bool:
+    """Axes of size 1 do not count: formats differ in which they keep."""
+    return [size for size in found if size != 1] == [size for size in wanted if size != 1]
 
 
 def read_header(source: Source, name: str) -> Header:
@@ -149,7 +155,9 @@ def parse_gguf(stream: IO[bytes]) -> Header:
             dtype = GGMLQuantizationType(type_id).name
             size_bytes = math.prod(shape) // block_elements * block_bytes
         tensors[name] = TensorInfo(tuple(reversed(shape)), dtype, size_bytes, offset_bytes)
-    return Header(_with_sizes_from_offsets(tensors), metadata)
+    end = stream.tell() if stream.seekable() else 0
+    start = end + -end % max(1, metadata.get("general.alignment", 32))
+    return Header(_with_sizes_from_offsets(tensors), metadata, start)
 
 
 def _with_sizes_from_offsets(tensors: dict[str, TensorInfo]) -> dict[str, TensorInfo]:

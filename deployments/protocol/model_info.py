@@ -9,7 +9,8 @@ class ModelInfo(Mapping[str, object]):
     """None is unknown or not applicable. As a mapping, it has the other fields, ready for JSON."""
 
     kernels: str | None = None  # `cpu` or `triton` for Fleetserve's own, `plain` for torch's
-    kernels_reason: str | None = None  # why Fleetserve's own do not run
+    kernels_reason: str | None = None  # why a part of it is not on the fastest path
+    execution: Mapping[str, str] | None = None  # the path of its layers, products and attention
     batches: bool | None = None
     batches_reason: str | None = None  # why it runs one sequence at a time
 

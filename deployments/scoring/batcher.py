@@ -214,6 +214,7 @@ class Batched(Generic[Input, Result]):
 
     def __init__(self, batcher: Batcher[Input, Result]) -> None:
         self._batcher = batcher
+        self.held: Callable[[], Iterable[object]] = tuple
 
     def activity(self) -> Activity:
         return self._batcher.activity()

@@ -1,5 +1,6 @@
 """What the reranker and the embedding deployment need from a backend."""
 
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from deployments.protocol.messages import (
@@ -16,6 +17,7 @@ class Scorer(Protocol):
     """Pairs in, margins out. Sigmoid, sorting and top-n happen once, above it."""
 
     info: RerankerInfo
+    held: Callable[[], Iterable[object]]  # the weights that sleep moves
 
     async def score(self, request: ScoreRequest) -> list[PairScore]:
         """One score per pair, in input order. Cancelling drops the pairs that have not run."""
@@ -35,6 +37,7 @@ class Embedder(Protocol):
     """Texts in, vectors out."""
 
     info: EmbeddingInfo
+    held: Callable[[], Iterable[object]]  # the weights that sleep moves
 
     async def embed(self, request: EmbedRequest) -> list[TextVector]:
         """One vector per input, in order. Cancelling drops the inputs that have not run."""

@@ -1,6 +1,7 @@
 """Turns token states into one vector for each text: pooling, then the layers that follow it."""
 
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import numpy as np
 import torch
@@ -35,8 +36,11 @@ class Head:
             self._layers.append(layer)
             self.dimensions = layer.out_features
 
-    def reads_first_token_only(self, texts: Sequence[EncodedText]) -> bool:
-        return self._modes == ("cls",) and not any(text.pooled_from for text in texts)
+    def only_row(self, texts: Sequence[EncodedText]) -> Literal["first", "last"] | None:
+        """Which of each text's states it reads, if that is just one."""
+        if self._modes == ("cls",) and not any(text.pooled_from for text in texts):
+            return "first"
+        return "last" if self._modes == ("lasttoken",) else None
 
     def __call__(self, states: Tensor, texts: Sequence[EncodedText]) -> np.ndarray:
         """`states` is [texts, width, hidden] with padding on the right, or [tokens, hidden]."""

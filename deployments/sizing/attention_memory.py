@@ -14,7 +14,7 @@ from deployments.sizing.model_shape import ModelShape
 MASK_BYTES = 12
 _DISTANCE_MASK_BYTES = 20  # from int64 distances: a window on both sides, or a position bias
 
-_EAGER_COPIES = 4  # the scores, a bias, their sum and its softmax
+EAGER_COPIES = 4  # the scores, a bias, their sum and its softmax
 _DEBERTA_COPIES = 8  # it also scores positions against contents, both ways
 
 
@@ -27,7 +27,7 @@ def score_copies(shape: ModelShape) -> int:
     if shape.model_type.startswith("deberta"):
         return _DEBERTA_COPIES
     has_bias = traits.has_position_bias or config.get("alibi")
-    return 0 if traits.runs_sdpa and not has_bias else _EAGER_COPIES
+    return 0 if traits.runs_sdpa and not has_bias else EAGER_COPIES
 
 
 def one_pass_bytes(shape: ModelShape, share: Share, score_bytes: int) -> int:

@@ -28,7 +28,7 @@ from deployments.protocol.specs import (
 )
 from deployments.scoring.schedule import BATCH_LIMITS
 from deployments.sizing.attention_memory import one_pass_bytes, score_copies, step_bytes
-from deployments.sizing.hardware import has_file
+from deployments.sizing.hardware import has_file, why_kernels_are_slow
 from deployments.sizing.model_shape import ModelShape, WeightFormat
 
 INTEGER_TYPES: frozenset[Quantization] = frozenset({"int8", "int4"})
@@ -50,6 +50,8 @@ class BackendDescriptor:
     takes_over_on_gpu: ClassVar[bool] = False
     """On a GPU, `backend: auto` takes it for a text generator that the usual backend cannot batch,
     hold at its stored precision, or fit on one GPU."""
+    takes_over_formats: ClassVar[tuple[WeightFormat, ...]] = ()
+    """`backend: auto` takes it for such a file if it can run that, and has its fastest kernels."""
     merges_adapters: ClassVar[bool] = False
     """Whether its source may be a PEFT adapter."""
     unused_imports: ClassVar[tuple[str, ...]] = ()
@@ -64,8 +66,6 @@ class BackendDescriptor:
     """Set before its runtime is imported, unless the user has set them."""
     gpu_owner: ClassVar[Literal["torch", "library", "process"]] = "torch"
     """`torch` computes in the replica's torch, `library` beside it, and `process` outside it."""
-    auto_dtype: ClassVar[Dtype | None] = None
-    """What `dtype: auto` means on every device, if it has one answer."""
     most_sequences: ClassVar[int | None] = None
     runtime_bytes: ClassVar[Mapping[Device, int]] = {"cpu": 700 * MIB, "cuda": CUDA_CONTEXT_BYTES}
     """On a CPU: Python, Ray and the libraries. On a GPU: the CUDA context and kernels."""
@@ -98,6 +98,10 @@ class BackendDescriptor:
             return "OpenLLM and nanoGPT checkpoints need `kind: gpt` and `backend: native`"
         return None
 
+    def auto_dtype(self, shape: ModelShape) -> Dtype | None:
+        """What `dtype: auto` means on every device, if it has one answer."""
+        return None
+
     def reads(self, spec: ModelSpec, shape: ModelShape) -> bool:
         return shape.format in self.formats
 
@@ -108,15 +112,15 @@ class BackendDescriptor:
     def keeps_kv(self, spec: ModelSpec, shape: ModelShape) -> bool:
         return spec.task == "generate"
 
-    def batching_obstacle(self, spec: ModelSpec, shape: ModelShape, max_context: int) -> str | None:
+    def batching_obstacle(self, spec: ModelSpec, shape: ModelShape, share: Share) -> str | None:
         """Why it would run one sequence at a time."""
         return None
 
-    def expands(self, shape: ModelShape) -> bool:
+    def expands(self, spec: ModelSpec, shape: ModelShape, share: Share) -> bool:
         """Whether it turns the checkpoint's quantised weights into floats."""
         return False
 
-    def missing_packages(self, shape: ModelShape) -> list[str]:
+    def missing_packages(self, spec: ModelSpec, shape: ModelShape, share: Share) -> list[str]:
         """What this checkpoint needs, and this machine lacks. The replica's node may have it."""
         return []
 
@@ -127,7 +131,9 @@ class BackendDescriptor:
             return shape.stored_bytes
         return shape.parameters * DTYPE_BYTES[share.dtype]
 
-    def loading_peak_bytes(self, shape: ModelShape, share: Share, weights_bytes: int) -> int:
+    def loading_peak_bytes(
+        self, spec: ModelSpec, shape: ModelShape, share: Share, weights_bytes: int
+    ) -> int:
         """The RAM that the weights take for a moment while they load."""
         if shape.format in ("gguf", "onnx"):
             return weights_bytes
@@ -183,6 +189,7 @@ class Runtimes:
     on_cpu: frozenset[Backend] = field(
         default_factory=lambda: frozenset(d.name for d in descriptors() if not d.is_optional)
     )
+    slow_kernels: str | None = None  # why the C kernels are missing, or have no fast instructions
 
     def on(self, device: Device) -> frozenset[Backend]:
         return self.on_gpu if device == "cuda" else self.on_cpu
@@ -193,4 +200,5 @@ def installed_runtimes() -> Runtimes:
     return Runtimes(
         frozenset(name for name in devices if "cuda" in devices[name]),
         frozenset(name for name in devices if "cpu" in devices[name]),
+        why_kernels_are_slow(),
     )

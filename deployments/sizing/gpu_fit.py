@@ -23,11 +23,11 @@ def without_bfloat16(shape: ModelShape) -> Dtype:
     return "float32" if shape.model_type.startswith(_OVERFLOW_FLOAT16) else "float16"
 
 
-def graph_obstacle(shape: ModelShape) -> str | None:
-    """Why transformers' modules cannot be captured as a CUDA graph, on any GPU."""
+def graph_obstacle(shape: ModelShape, is_described: bool) -> str | None:
+    """Why its description, or else transformers' modules, cannot be captured as a CUDA graph."""
     if shape.state_elements:
         return "its recurrent layers handle each sequence in Python"
-    if _rope_types(shape.config) & {"dynamic", "longrope", "su"}:
+    if not is_described and _rope_types(shape.config) & {"dynamic", "longrope", "su"}:
         return "its rotary embedding waits for the GPU in each step"
     if shape.model_type.startswith("gemma3n"):
         return "its layers wait for the GPU in each step"

@@ -214,6 +214,14 @@ def c_compiler() -> str | None:
     return shutil.which("gcc") if sys.platform == "linux" else None
 
 
+def why_kernels_are_slow() -> str | None:
+    """Why the C kernels' integer products would trail llama.cpp's on this machine, if so."""
+    if c_compiler() is None:
+        return "Fleetserve's CPU kernels need Linux and gcc"
+    has_avx2 = "avx2" in Path("/proc/cpuinfo").read_text().split()
+    return None if has_avx2 else "Fleetserve's integer products are tuned for AVX2 and later"
+
+
 def return_freed_memory() -> None:
     """glibc keeps freed weights in its heap, where they would stay in the replica's RSS."""
     gc.collect()

@@ -8,13 +8,13 @@ import math
 from dataclasses import dataclass
 from typing import assert_never
 
+from deployments.models.scratch import scratch_widths
 from deployments.protocol.budgets import KALM_CACHE_BYTES
 from deployments.protocol.specs import ModelSpec, Share
 from deployments.sizing.backend_descriptor import descriptor_of, step_tokens
 from deployments.sizing.compatibility import reranker_family
 from deployments.sizing.model_shape import ModelShape
-
-_FUSED_ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert")
+from deployments.sizing.torch_memory import TorchBackend
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def estimate(spec: ModelSpec, shape: ModelShape, share: Share) -> Footprint:
     weights_bytes = backend.weights_bytes(spec, shape, share)
     if share.device == "cpu":
         # Loading is over before any KV is written.
-        loading_bytes = backend.loading_peak_bytes(shape, share, weights_bytes)
+        loading_bytes = backend.loading_peak_bytes(spec, shape, share, weights_bytes)
         working_bytes = max(working_bytes, loading_bytes - weights_bytes - kv_bytes)
     runtime_bytes = backend.runtime_bytes[share.device] * gpus
     return Footprint(weights_bytes, kv_bytes, working_bytes, runtime_bytes)
@@ -58,8 +58,10 @@ def activation_bytes(spec: ModelSpec, shape: ModelShape, share: Share) -> int:
     """The largest step: one layer's tensors, its attention, and the outputs."""
     backend, tokens = descriptor_of(share.backend), step_tokens(spec, share)
     layer = tokens * (12 * shape.hidden_size + 4 * shape.intermediate_size)
-    if share.device == "cpu" and shape.model_type in _FUSED_ENCODERS:
-        layer = 2 * tokens * (11 * shape.hidden_size + 2 * shape.intermediate_size)  # two batches
+    if shape.description and share.device == "cpu" and isinstance(backend, TorchBackend):
+        batches = 1 if spec.task == "generate" else 2  # side by side
+        row = 4 * shape.hidden_size + sum(scratch_widths(shape.description).values())
+        layer = max(layer, batches * tokens * row)
     match spec.task:
         case "generate":
             # The sampler holds a few float32 copies of each row. A prompt's logprobs need a row

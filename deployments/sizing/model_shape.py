@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from deployments.errors import LoadError
 from deployments.files.gguf_types import exact_context_length, longrope_length
@@ -24,6 +24,9 @@ from deployments.files.names import MODULES_FILE
 from deployments.files.sources import Source
 from deployments.files.tensor_headers import Header, TensorInfo, read_header
 from deployments.files.transformers_catalog import config_defaults
+from deployments.models.description import Description, Inexact
+from deployments.models.gguf import describe_gguf
+from deployments.models.registry import describe
 from deployments.protocol.specs import BaseSpec, Dtype, EmbeddingSpec, GenerativeSpec, RerankerSpec
 from deployments.scoring.family import family_of
 from deployments.sizing.model_sampling import model_defaults
@@ -78,6 +81,10 @@ class ModelShape:
     kv_elements_per_token: int  # keys and values of all layers
     state_elements: int  # the recurrent state of one sequence
     config: Config = field(default_factory=dict, compare=False, repr=False)  # see `text_config`
+    whole_config: Config = field(default_factory=dict, compare=False, repr=False)  # as in its file
+    description: Description | None = field(default=None, compare=False, repr=False)
+    undescribed: str | None = None  # why there is none
+    gguf_names: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     is_adapter: bool = False  # a PEFT adapter; all else here describes its base model
     sentence: SentenceShape = field(default_factory=SentenceShape)
 
@@ -134,6 +141,8 @@ def _read_model(source: Source, sizes: Mapping[str, int]) -> ModelShape:
     except (ValueError, TypeError, LookupError, AttributeError, ZeroDivisionError) as error:
         described_in = names[0] if weight_format == "gguf" else "config.json"
         raise LoadError(f"{described_in} in {source} describes no model: {error}") from error
+    if weight_format == "gguf":
+        shape = _with_gguf_description(shape, headers[0].metadata, tensors)
     if tensors:
         return _with_tensors(shape, tensors)
     if weight_format != "onnx":
@@ -192,6 +201,11 @@ def from_config(whole: Config, weight_format: WeightFormat = "safetensors") -> M
     width = 4 if dtype == "float32" else 2
     floats = embedding + own_head
     layer_width = (quantization.get("bits", 8) + 0.25) / 8 if quantization else width
+    description = undescribed = None
+    try:
+        description = None if weight_format == "gguf" else describe(whole)
+    except Inexact as reason:
+        undescribed = str(reason)
     return ModelShape(
         format=weight_format,
         model_type=whole.get("model_type") or "",
@@ -216,7 +230,20 @@ def from_config(whole: Config, weight_format: WeightFormat = "safetensors") -> M
         or attention_layers * kv_heads * (key_dim + value_dim),
         state_elements=recurrent_layers * state_elements(config, hidden),
         config=config,
+        whole_config=whole,
+        description=description,
+        undescribed=undescribed,
     )
+
+
+def _with_gguf_description(
+    shape: ModelShape, metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
+) -> ModelShape:
+    try:
+        description, names = describe_gguf(metadata, tensors)
+    except Inexact as reason:
+        return replace(shape, undescribed=str(reason))
+    return replace(shape, description=description, gguf_names=names)
 
 
 def _gguf_config(header: Header, tensors: Collection[str]) -> Config:

@@ -14,7 +14,12 @@ from deployments.protocol.budgets import USABLE_MEMORY
 from deployments.protocol.model_info import ModelInfo
 from deployments.protocol.specs import Backend, Device, Dtype, ModelSpec, Share
 from deployments.sizing import hardware
-from deployments.sizing.backend_descriptor import Runtimes, descriptor_of, installed_runtimes
+from deployments.sizing.backend_descriptor import (
+    Runtimes,
+    descriptor_of,
+    descriptors,
+    installed_runtimes,
+)
 from deployments.sizing.compatibility import candidates, refusal, reranker_family
 from deployments.sizing.gpu_fit import graph_obstacle, half_precision, without_bfloat16
 from deployments.sizing.memory_estimate import estimate
@@ -52,12 +57,18 @@ def choose_backend(
 def explain_backend(
     spec: ModelSpec, shape: ModelShape, device: Device, runtimes: Runtimes, gpu_memory_bytes: int
 ) -> tuple[Backend, str | None]:
-    """`choose_backend`, with a note for the plan if the usual backend runs the model badly."""
+    """`choose_backend`, with a note for the plan where there is a faster and a slower one."""
     if spec.backend != "auto":
         return spec.backend, None
     installed = [b for b in candidates(spec) if not b.is_optional or b.name in runtimes.on(device)]
-    readers = [b.name for b in installed if b.reads(spec, shape)] or [installed[0].name]
+    faster = next((b for b in descriptors() if shape.format in b.takes_over_formats), None)
+    readers = [b.name for b in installed if b is not faster and b.reads(spec, shape)]
+    readers = readers or [installed[0].name]
     usual = next((b for b in readers if not refusal(spec, shape, b, device)), None)
+    if usual and faster and device == "cpu":
+        if obstacle := refusal(spec, shape, faster.name, device) or runtimes.slow_kernels:
+            return usual, f"it runs on {usual}, because {obstacle.partition('. Use ')[0]}"
+        return faster.name, f"it runs on {faster.name}, whose kernels are faster than {usual}'s"
     if not usual or device != "cuda" or spec.task != "generate":
         return usual or readers[0], None
     gpus = math.ceil(spec.gpu_fraction or 1)
@@ -86,13 +97,13 @@ def _runs_badly(
     least_bytes = spec.memory or with_kv_tokens(spec, shape, share, 0).memory_bytes
     if 0 < gpu_memory_bytes * USABLE_MEMORY < least_bytes:
         return "it needs several GPUs, which take turns"
-    if obstacle := descriptor.batching_obstacle(spec, shape, share.max_context):
+    if obstacle := descriptor.batching_obstacle(spec, shape, share):
         return f"it runs one sequence at a time ({obstacle})"
-    if descriptor.expands(shape):
+    if descriptor.expands(spec, shape, share):
         return f"its {shape.quant_method} weights are expanded to floats"
     if spec.kernels == "plain" or not isinstance(descriptor, TorchBackend):
         return None
-    if obstacle := graph_obstacle(shape):
+    if obstacle := graph_obstacle(shape, descriptor.execution(spec, shape, share).is_described):
         return f"it gets no CUDA graphs ({obstacle})"
     return "its experts have no fused kernel" if shape.expert_parameters else None
 
@@ -228,25 +239,13 @@ def fit_to_own_gpus(spec: ModelSpec, share: Share) -> Share:
 
 
 def expected_info(spec: ModelSpec, shape: ModelShape, share: Share) -> ModelInfo:
-    """Whether the model will batch, and on which kernels, if its trials at load pass."""
+    """Whether the model will batch, and on which paths, if they pass their checks at load."""
     descriptor = descriptor_of(share.backend)
-    obstacle = descriptor.batching_obstacle(spec, shape, share.max_context)
+    obstacle = descriptor.batching_obstacle(spec, shape, share)
     info = ModelInfo(batches=obstacle is None, batches_reason=obstacle)
     if not isinstance(descriptor, TorchBackend):
         return info  # another runtime, with kernels of its own
-    reason: str | None
-    if share.kernels == "plain":
-        reason = "the config sets `kernels: plain`"
-    elif share.device == "cpu":
-        reason = "the CPU kernels have no float16" if share.dtype == "float16" else None
-    elif spec.task != "generate":
-        reason = "the GPU kernels are for text generation"
-    else:
-        reason = "the model is spread over several GPUs" if share.num_gpus > 1 else obstacle
-    if not reason and share.device == "cuda" and (obstacle := graph_obstacle(shape)):
-        return replace(info, kernels="triton", kernels_reason=f"no CUDA graphs: {obstacle}")
-    own = "cpu" if share.device == "cpu" else "triton"
-    return replace(info, kernels="plain" if reason else own, kernels_reason=reason)
+    return replace(info, **descriptor.execution(spec, shape, share).info())
 
 
 def share_notes(spec: ModelSpec, shape: ModelShape, share: Share) -> list[str]:
@@ -254,12 +253,14 @@ def share_notes(spec: ModelSpec, shape: ModelShape, share: Share) -> list[str]:
     notes = []
     if share.dtype != (wanted := _dtype(spec, shape, share.backend, share.device)):
         notes.append(f"it runs in {share.dtype}, because a GPU here is too old for {wanted}")
-    elif spec.dtype == "auto" and shape.dtype == "float32" != share.dtype:
+    elif (
+        spec.dtype == "auto" and shape.dtype == "float32" != share.dtype and shape.format != "gguf"
+    ):
         notes.append(f"its float32 weights run in {share.dtype}, which is faster on a GPU")
     descriptor = descriptor_of(share.backend)
-    if missing := descriptor.missing_packages(shape):
+    if missing := descriptor.missing_packages(spec, shape, share):
         notes.append(f"it loads only with {' and '.join(missing)}, which this machine lacks")
-    if descriptor.expands(shape):
+    if descriptor.expands(spec, shape, share):
         notes.append(f"{share.backend} expands its {shape.quant_method} weights to {share.dtype}")
     if shape.is_multimodal:
         notes.append("it is served as text only, without its vision and audio towers")
@@ -277,7 +278,7 @@ def _context(spec: ModelSpec, shape: ModelShape) -> int:
 def _dtype(spec: ModelSpec, shape: ModelShape, backend: Backend, device: Device) -> Dtype:
     if spec.dtype != "auto":
         return spec.dtype
-    if fixed := descriptor_of(backend).auto_dtype:
+    if fixed := descriptor_of(backend).auto_dtype(shape):
         return fixed
     if device == "cpu":
         return "float32"

@@ -1,6 +1,6 @@
 """Takes a torch model's weights out of its device's memory, and puts them back.
 
-The model's objects stay as they are, so a wake repeats none of the loading, packing or trials.
+The model's objects stay as they are, so a wake repeats none of the loading, packing or checks.
 Nothing may compute with the model in between.
 """
 
@@ -10,13 +10,11 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import accumulate
-from types import FunctionType, ModuleType
 
-import numpy as np
 import psutil
 import torch
 
@@ -40,22 +38,30 @@ class FileOffload:
     have no names, so they go with the process.
     """
 
-    def __init__(self, model: object) -> None:
-        self._model = model
+    def __init__(self, held: Callable[[], Iterable[object]]) -> None:
+        """`held` lists the model's memory, as the kinds of `Held`."""
+        self._held = held
         self._folder = model_cache("sleep")
         self._mapped: list[MappedRegion] = []
         self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
         self._blocks: list[tuple[int, int]] = []  # address and size, in the file's order
-        self._arrays: list[object] = []  # keeps that memory allocated while it is empty
+        self._arrays: list[torch.Tensor] = []  # keeps that memory allocated while it is empty
 
     def offload(self) -> None:
         """Raises OSError, with the weights intact, if the file cannot be written."""
+        held = list(self._held())
+        regions = [r for each in held if isinstance(each, WeightMemory) for r in each.regions]
         if not self._mapped and maps_huge_pages(self._folder):
-            memories = [each for each in _held(self._model) if type(each) is WeightMemory]
-            self._mapped = [MappedRegion(r, self._folder) for m in memories for r in m.regions]
+            self._mapped = [MappedRegion(each, self._folder) for each in regions]
         for region in self._mapped:
             region.release()
-        self._arrays = list(_arrays(self._model))
+        for file in (each for each in held if isinstance(each, mmap.mmap)):
+            file.madvise(mmap.MADV_DONTNEED)  # its pages come back as they are read
+        self._arrays = _large_tensors(held)
+        if not self._mapped:
+            self._arrays += [
+                torch.frombuffer(r, dtype=torch.uint8, count=r.tell()) for r in regions
+            ]
         blocks = _writable_blocks(self._arrays)
         # Those of the last sleep keep their places, and are written again only if they differ.
         self._blocks = [*(b for b in self._blocks if b in blocks), *blocks.difference(self._blocks)]
@@ -94,14 +100,14 @@ class FileOffload:
 class HostOffload:
     """For a GPU. The weights wait in pinned RAM, and return to other addresses."""
 
-    def __init__(self, model: object, device_type: str = "cuda") -> None:
-        self._model = model
+    def __init__(self, held: Callable[[], Iterable[object]], device_type: str = "cuda") -> None:
+        self._held = held
         self._device_type = device_type
         self._host = torch.empty(0, dtype=torch.uint8)
         self._copies: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
 
     def offload(self) -> None:
-        tensors = (each for each in _arrays(self._model) if isinstance(each, torch.Tensor))
+        tensors = _large_tensors(self._held())
         found = (t.untyped_storage() for t in tensors if t.device.type == self._device_type)
         storages = {s.data_ptr(): s for s in found if s.resizable()}.values()
         self._reserve(sum(storage.nbytes() for storage in storages))
@@ -135,45 +141,27 @@ class HostOffload:
             weakref.finalize(self._host, lambda: runtime.cudaHostUnregister(storage.data_ptr()))
 
 
-def _arrays(model: object) -> Iterator[torch.Tensor | np.ndarray]:
-    """The large tensors that the model holds."""
-    for each in _held(model):
-        if type(each) in (torch.Tensor, torch.nn.Parameter, np.ndarray) and _extent(each)[1]:
-            yield each  # type: ignore[misc]
+def _large_tensors(held: Iterable[object]) -> list[torch.Tensor]:
+    """Not those of a library's own kind, which may keep their memory elsewhere."""
+    tensors = (each for each in held if isinstance(each, torch.Tensor))
+    return [t for t in tensors if type(t) in (torch.Tensor, torch.nn.Parameter) and _extent(t)[1]]
 
 
-def _held(model: object) -> Iterator[object]:
-    """What it holds through any attribute, container or closure."""
-    seen, todo = set(), [model]
-    while todo:
-        each = todo.pop()
-        if id(each) in seen or issubclass(type(each), type | ModuleType | str | int | float):
-            continue
-        seen.add(id(each))
-        if type(each) is FunctionType:  # not its globals, which lead everywhere
-            todo += each.__closure__ or ()
-            continue
-        todo += gc.get_referents(each)
-        yield each
-
-
-def _extent(array: object) -> tuple[int, int]:
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     """The address and size of its memory, or zeros if that is small or not in one piece."""
     address = size = 0
-    if isinstance(array, np.ndarray) and array.flags.c_contiguous and not array.dtype.hasobject:
-        address, size = array.ctypes.data, array.nbytes
-    elif isinstance(array, torch.Tensor) and not array.is_meta:
+    if not tensor.is_meta:
         with suppress(NotImplementedError):  # a layout with no storage
-            address, size = array.untyped_storage().data_ptr(), array.untyped_storage().nbytes()
+            address, size = tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
     return (address, size) if size >= _LEAST_BYTES else (0, 0)
 
 
-def _writable_blocks(arrays: list[object]) -> set[tuple[int, int]]:
+def _writable_blocks(arrays: list[torch.Tensor]) -> set[tuple[int, int]]:
     """Their whole pages, each once. Those of a read-only file are the kernel's to reclaim."""
     maps = psutil.Process().memory_maps(grouped=False)
     read_only = [[int(x, 16) for x in m.addr.split("-")] for m in maps if "w" not in m.perms]
     blocks, done = set(), 0
-    for address, size in sorted({_extent(a) for a in arrays if getattr(a, "is_cpu", True)}):
+    for address, size in sorted({_extent(a) for a in arrays if a.is_cpu}):
         if any(low <= address < high for low, high in read_only):
             continue
         start = max(done, address + -address % mmap.PAGESIZE)

@@ -3,6 +3,7 @@
 import sys
 from typing import Protocol
 
+from deployments.backends.loading import AnyModel
 from deployments.engine.interfaces import LoadedModel
 from deployments.protocol.specs import Share
 from deployments.sizing.backend_descriptor import descriptor_of
@@ -35,7 +36,7 @@ class Suspension:
             self.lost = self._engine.wake()
 
 
-def suspension_of(model: object, share: Share) -> Suspension | None:
+def suspension_of(model: AnyModel, share: Share) -> Suspension | None:
     """None if the model has to be closed, and loaded again within the process."""
     owner = descriptor_of(share.backend).gpu_owner
     if owner == "process" and share.device == "cuda" and isinstance(model, LoadedModel):
@@ -44,4 +45,4 @@ def suspension_of(model: object, share: Share) -> Suspension | None:
         return None
     from deployments.sleep.offload import FileOffload, HostOffload  # late: it imports torch
 
-    return Suspension(model, HostOffload(model) if share.device == "cuda" else FileOffload(model))
+    return Suspension(model, (HostOffload if share.device == "cuda" else FileOffload)(model.held))

@@ -31,6 +31,8 @@ def render_plan(plan: Plan) -> RenderableType:
         parts += _picture(pool, models, colours)
     for name, model in plan.models.items():
         parts += [Text(f"{name}: {note}", "yellow") for note in model.notes]
+        if model.kernels_reason:
+            parts.append(Text(f"{name}: {model.kernels_reason}", "yellow"))
         if model.batches is False:
             parts.append(
                 Text(f"{name}: runs one request at a time: {model.batches_reason}", "yellow")

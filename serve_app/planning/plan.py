@@ -1,5 +1,6 @@
 """The plan: what each deployment gets. Plain data, light enough for the ingress to import."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -66,6 +67,7 @@ class ModelPlan(_DeploymentPlan):
     batches_reason: str | None = None
     kernels: str | None = None
     kernels_reason: str | None = None
+    execution: Mapping[str, str] | None = None
     sleep_after_s: float | None = None
     claim: Claim | None = None  # on its node's ledger, where sleepers take turns
     pin: Pin | None = None  # the files that its replicas must load

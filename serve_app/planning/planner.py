@@ -219,6 +219,7 @@ def _model_plan(
         batches_reason=expected.batches_reason,
         kernels=expected.kernels,
         kernels_reason=expected.kernels_reason,
+        execution=expected.execution,
         **_scaling(spec, most, notes),
     )
 

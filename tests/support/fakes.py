@@ -5,12 +5,13 @@ import zlib
 
 import torch
 
+from deployments.engine.interfaces import Runner
 from tests.support.byte_tokenizer import ByteTokenizer
 
 __all__ = ["ByteTokenizer", "LedgerRunner", "certain", "hashed"]
 
 
-class LedgerRunner:
+class LedgerRunner(Runner):
     """Holds the engine to the Runner contract. `predict(tokens)` gives each row of logits."""
 
     vocab_size = 257

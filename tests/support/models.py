@@ -62,7 +62,7 @@ def save_tiny_chat_model(folder, model_type="llama", **overrides):
 
 def cpu_share(backend="transformers", **overrides):
     sizes = {"max_context": 512, "max_concurrency": 16, "kv_tokens": 2048}
-    return Share(backend, "cpu", "float32", **(sizes | overrides))
+    return Share(backend, "cpu", **{"dtype": "float32"} | sizes | overrides)
 
 
 @torch.inference_mode()

@@ -3,8 +3,8 @@
 import copy
 
 import torch
-
 from deployments.backends.native.gpt import Gpt, GptConfig
+
 from deployments.engine.interfaces import Chunk
 from deployments.executors.runner import PagedRunner
 from deployments.protocol.specs import Share

@@ -4,10 +4,10 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from deployments.backends.hf.batching import config_obstacle
-from deployments.protocol.budgets import MIB
 from deployments.protocol.specs import Device, ModelSpec, Share
 from deployments.sizing.backend_descriptor import CHECKPOINT_TYPES, INTEGER_TYPES
 from deployments.sizing.compatibility import architecture_refusal
+from deployments.sizing.execution import Execution, choose_execution, keeps_quantized
 from deployments.sizing.model_shape import ModelShape
 from deployments.sizing.torch_memory import TorchBackend
 
@@ -20,8 +20,6 @@ CHECKPOINT_LIBRARIES = {
     "compressed-tensors": ("compressed_tensors",),
 }
 """What transformers imports to read the other quantised checkpoints."""
-
-_MOST_SNAPSHOTS, _SNAPSHOT_BYTES = 256, 128 * MIB
 
 
 class Transformers(TorchBackend):
@@ -39,39 +37,45 @@ class Transformers(TorchBackend):
     def spans_gpus(self, spec: ModelSpec, shape: ModelShape, gpus: int) -> bool:
         return gpus == 1 or spec.task == "generate"
 
-    def batching_obstacle(self, spec: ModelSpec, shape: ModelShape, max_context: int) -> str | None:
-        return config_obstacle(shape.config, max_context) if spec.task == "generate" else None
+    def execution(
+        self, spec: ModelSpec, shape: ModelShape, share: Share, kernel_obstacle: str | None = None
+    ) -> Execution:
+        obstacle = self.batching_obstacle(spec, shape, share, kernel_obstacle)
+        return choose_execution(spec, shape, share, obstacle, kernel_obstacle)
 
-    def expands(self, shape: ModelShape) -> bool:
+    def batching_obstacle(
+        self, spec: ModelSpec, shape: ModelShape, share: Share, kernel_obstacle: str | None = None
+    ) -> str | None:
+        execution = choose_execution(spec, shape, share, None, kernel_obstacle)
+        on_modules = spec.task == "generate" and not execution.is_described
+        return config_obstacle(shape.config, share.max_context) if on_modules else None
+
+    def expands(self, spec: ModelSpec, shape: ModelShape, share: Share) -> bool:
+        if shape.quant_method and choose_execution(spec, shape, share).is_described:
+            return not keeps_quantized(shape)
         return shape.quant_method in (*EXPANDED_TYPES, "compressed-tensors")
 
-    def missing_packages(self, shape: ModelShape) -> list[str]:
-        return missing_libraries(shape.quant_method)
-
-    def recurrent_states(self, shape: ModelShape, share: Share) -> int:
-
-        return share.max_concurrency + snapshot_slots(shape, share)
+    def missing_packages(self, spec: ModelSpec, shape: ModelShape, share: Share) -> list[str]:
+        is_described = choose_execution(spec, shape, share).is_described
+        return [] if is_described else missing_libraries(shape.quant_method)
 
     def weights_bytes(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
-        return super().weights_bytes(spec, self._as_loaded(shape), share)
+        return super().weights_bytes(spec, self._as_loaded(spec, shape, share), share)
 
-    def loading_peak_bytes(self, shape: ModelShape, share: Share, weights_bytes: int) -> int:
-        return super().loading_peak_bytes(self._as_loaded(shape), share, weights_bytes)
+    def loading_peak_bytes(
+        self, spec: ModelSpec, shape: ModelShape, share: Share, weights_bytes: int
+    ) -> int:
+        loaded = self._as_loaded(spec, shape, share)
+        return super().loading_peak_bytes(spec, loaded, share, weights_bytes)
 
-    def _as_loaded(self, shape: ModelShape) -> ModelShape:
-        if self.expands(shape) or shape.is_adapter:  # the results do not fit in bfloat16 exactly
+    def _as_loaded(self, spec: ModelSpec, shape: ModelShape, share: Share) -> ModelShape:
+        if self.expands(spec, shape, share) or shape.is_adapter:  # not exactly bfloat16 any more
             return replace(shape, quant_method=None, dtype="float32")
         return shape
 
 
 def missing_libraries(stored: str | None) -> list[str]:
     return [name for name in CHECKPOINT_LIBRARIES.get(stored or "", ()) if not find_spec(name)]
-
-
-def snapshot_slots(shape: ModelShape, share: Share) -> int:
-    """Recurrent states that are kept for later turns, besides those of the running sequences."""
-    cheap = min(_MOST_SNAPSHOTS, _SNAPSHOT_BYTES // (4 * max(1, shape.state_elements)))
-    return max(4, share.max_concurrency // 2, cheap)
 
 
 DESCRIPTOR = Transformers()

@@ -37,6 +37,9 @@ class Kalm:
         self._chunk_size = chunk_size
         self._cache: LRUCache[bytes, Tensor] = LRUCache(cache_bytes, lambda states: states.nbytes)
 
+    def cached_states(self) -> list[Tensor]:
+        return list(self._cache.values())
+
     @torch.inference_mode()
     def __call__(self, pairs: Sequence[EncodedPair]) -> list[float]:
         documents, document_mask = _pad(self._pooled([pair.encoder_ids for pair in pairs]), 0)

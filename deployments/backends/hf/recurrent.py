@@ -8,13 +8,12 @@ does the arithmetic, on states that it reaches through transformers' cache inter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from deployments.backends.hf.unbatched_runner import cache_argument
-from deployments.engine.interfaces import Chunk
 from deployments.executors.attention import BatchSequence
 from deployments.executors.batch import Batch
 from deployments.executors.runner import Forward
@@ -189,35 +188,3 @@ class RecurrentLayers:
         return [
             x for mixer in self._mixers if mixer.states is not None for x in mixer.states.tensors()
         ]
-
-
-class HybridRunner:
-    """A state cannot be rewound. It can be copied whole, and a later turn resumes from the copy."""
-
-    rewinds = False
-    snapshots = True
-    shares_cells = True
-
-    def __init__(self, paged: Any, layers: RecurrentLayers, cache_slots: int) -> None:
-        """`paged` is a runner over `layers`, which has room for `cache_slots` more states."""
-        self.vocab_size: int = paged.vocab_size
-        self.search_nucleus = paged.search_nucleus
-        self.cache_slots = cache_slots
-        self._paged, self._layers = paged, layers
-
-    def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        return self._paged.forward(chunks)
-
-    def fork(self, source: int, target: int, length: int) -> None:
-        self._paged.fork(source, target, length)
-        self._layers.copy(source, target)
-
-    def free(self, slot: int) -> None:
-        self._paged.free(slot)
-
-    def release(self) -> None:
-        self._paged.release()
-        self._layers.release()
-
-    def restore(self) -> None:
-        self._paged.restore()

@@ -1,7 +1,8 @@
-"""Rerankers of every family on transformers, behind the shared batcher."""
+"""Rerankers of every family, behind the shared batcher."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,21 +13,28 @@ from transformers import (
     AutoModelForSequenceClassification,
 )
 
-from deployments.backends.hf.fused_encoder import FusedEncoder, accelerate_encoder
+from deployments.backends.hf.described import load_pooled
 from deployments.backends.hf.grouped_attention import avoid_scores
 from deployments.backends.hf.kalm import Kalm
 from deployments.backends.hf.split_batcher import SplitBatcher
 from deployments.backends.hf.weights import load_pretrained
 from deployments.engine.step_health import StepHealth
+from deployments.executors.checkpoint import Checkpoint as Described
+from deployments.executors.packed_linear import Packer, held_by, pack_if_chosen
+from deployments.executors.pooled import LabelHead, PooledModel
+from deployments.models.description import Head, require
 from deployments.protocol.budgets import KALM_CACHE_BYTES
 from deployments.protocol.specs import RerankerSpec, Share
 from deployments.scoring.batcher import Batcher
 from deployments.scoring.checkpoint import Checkpoint
-from deployments.scoring.formats import KalmFormat, Qwen3Format
-from deployments.scoring.inputs import Encoded, EncodedPair, join, pad
+from deployments.scoring.formats import KalmFormat, PairFormat, Qwen3Format
+from deployments.scoring.inputs import Encoded, EncodedPair, pad
 from deployments.scoring.interfaces import Scorer
 from deployments.scoring.schedule import BATCH_LIMITS
 from deployments.scoring.scorer import BatchingScorer
+
+Margins = Callable[[Sequence[EncodedPair]], list[float]]
+Weights = Callable[[], Iterable[object]]
 
 # Their heads read the first token only, and their layers end in `attention.output` and an MLP.
 _BERT_LAYOUTS = frozenset({"bert", "roberta", "xlm-roberta", "camembert", "electra"})
@@ -34,28 +42,49 @@ _BERT_LAYOUTS = frozenset({"bert", "roberta", "xlm-roberta", "camembert", "elect
 
 def load(spec: RerankerSpec, share: Share) -> Scorer:
     checkpoint = Checkpoint.fetch(spec, share)
-    layout = checkpoint.format
-    model = load_pretrained(_auto_class(checkpoint), checkpoint.folder, spec, share)
-    if layout.family != "kalm":  # whose texts are short
-        avoid_scores(model, share)
-    fused, report = accelerate_encoder(model, share)
-    limits = BATCH_LIMITS[share.device]
-    forward: Callable[[Sequence[EncodedPair]], list[float]]
-    if isinstance(layout, KalmFormat):
-        cache_bytes = share.kv_bytes or KALM_CACHE_BYTES
-        forward = Kalm(model, layout, spec.encoder_chunk_size, cache_bytes)
-    elif isinstance(layout, Qwen3Format):
-        forward = YesNoDecoder(model, layout)
-    elif fused:
-        forward = FusedCrossEncoder(fused)
+    layout, auto_class = checkpoint.format, _auto_class(checkpoint)
+    head: Head = "lm" if auto_class is AutoModelForCausalLM else "classifier"
+    files = auto_class, checkpoint.folder, spec, share
+    described, execution = load_pooled(partial(_described, layout), head, *files)
+    if described:
+        forward, held = described
     else:
-        forward = CrossEncoder(model, layout.pad_id)
-    info = replace(
-        checkpoint.info(limits.rows), kernels=report.kernels, kernels_reason=report.reason
-    )
-    batcher = SplitBatcher if isinstance(forward, FusedCrossEncoder) else Batcher
-    health = StepHealth(share.device)
-    return BatchingScorer(layout, batcher(forward, limits, health), info, checkpoint.sign)
+        model = load_pretrained(*files)
+        if layout.family != "kalm":  # whose texts are short
+            avoid_scores(model, share)
+        execution = pack_if_chosen(model.base_model, execution)
+        forward, held = _on_modules(model, layout, spec, share)
+    limits, health = BATCH_LIMITS[share.device], StepHealth(share.device)
+    batcher = (SplitBatcher if described else Batcher)(forward, limits, health)
+    info = replace(checkpoint.info(limits.rows), **execution.info())
+    scorer = BatchingScorer(layout, batcher, info, checkpoint.sign)
+    scorer.held = held
+    return scorer
+
+
+def _described(layout: PairFormat, weights: Described, packer: Packer) -> tuple[Margins, Weights]:
+    """Of a language head, only the rows for `no` and `yes` are kept."""
+    description, pad_id = weights.description, None
+    if (head := description.lm_head) and isinstance(layout, Qwen3Format):
+        labels = LabelHead.of_tokens(head, [layout.no_id, layout.yes_id], weights)
+    else:
+        require(description.classifier, "it has no classifier")
+        assert description.classifier
+        labels = LabelHead.of(description.classifier, weights)
+        pad_id = None if isinstance(layout, Qwen3Format) else layout.pad_id
+    model = PooledModel(replace(weights, description=description.with_head("none")), packer)
+    return lambda pairs: read_margins(labels.logits(model, pairs, pad_id)), model.held
+
+
+def _on_modules(
+    model: Any, layout: PairFormat, spec: RerankerSpec, share: Share
+) -> tuple[Margins, Weights]:
+    if isinstance(layout, KalmFormat):
+        kalm = Kalm(model, layout, spec.encoder_chunk_size, share.kv_bytes or KALM_CACHE_BYTES)
+        return kalm, lambda: [*held_by(model), *kalm.cached_states()]
+    if isinstance(layout, Qwen3Format):
+        return YesNoDecoder(model, layout), partial(held_by, model)
+    return CrossEncoder(model, layout.pad_id), partial(held_by, model)
 
 
 def _auto_class(checkpoint: Checkpoint) -> Any:
@@ -74,14 +103,6 @@ def read_margins(logits: Tensor) -> list[float]:
     """[pairs, 1] is the margin already; [pairs, 2] is no and yes."""
     logits = logits.float()
     return (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).tolist()
-
-
-class FusedCrossEncoder:
-    def __init__(self, encoder: FusedEncoder) -> None:
-        self._encoder = encoder
-
-    def __call__(self, pairs: Sequence[EncodedPair]) -> list[float]:
-        return read_margins(self._encoder.logits(*join(pairs)))
 
 
 class CrossEncoder:

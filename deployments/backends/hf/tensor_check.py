@@ -52,6 +52,7 @@ def check_headers(auto_class: Any, config: Any, stored: StoredTensors) -> None:
         state_dict=tensors,
         dtype=torch.float32,
         device_map="meta",
+        use_kernels=False,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
     )

@@ -2,14 +2,9 @@
 
 from typing import Any
 
-import torch
-from torch import nn
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForCausalLM
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from deployments.files.model_config import TOWER
-
-# Around these decoders a multimodal model adds nothing to text, and the fused layers know them.
-_PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def text_only_class(config: Any) -> Any:
@@ -34,16 +29,3 @@ def text_only_class(config: Any) -> Any:
     # transformers finds a checkpoint's key names and attention support by class and module name.
     members = {"__init__": __init__, "__module__": model_class.__module__}
     return type(model_class.__name__, (model_class,), members)
-
-
-def as_causal_lm(model: Any) -> nn.Module:
-    """The same weights as a plain language model, where that computes the same."""
-    config, decoder = model.config.get_text_config(), model.get_decoder()
-    if config.model_type not in _PLAIN_DECODERS:
-        return model
-    with torch.device("meta"):
-        plain = AutoModelForCausalLM.from_config(config)
-    if type(plain.model) is not type(decoder):
-        return model
-    plain.model, plain.lm_head = decoder, model.get_output_embeddings()
-    return plain

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deployments.engine.interfaces import Chunk
+from deployments.engine.interfaces import Chunk, Runner
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -29,7 +29,7 @@ class _State:
     cache: Any = None
 
 
-class UnbatchedRunner:
+class UnbatchedRunner(Runner):
     rewinds = False
 
     def __init__(self, model: Any, vocab_size: int) -> None:

@@ -21,8 +21,9 @@ from deployments.backends.hf.quantized import (
     quantization_of,
 )
 from deployments.backends.hf.tensor_check import check_headers, check_report
-from deployments.backends.hf.text_only import as_causal_lm, text_only_class
+from deployments.backends.hf.text_only import text_only_class
 from deployments.errors import LoadError
+from deployments.executors.packed_linear import why_no_products
 from deployments.executors.quantization import quantize
 from deployments.files.adapters import ADAPTER_FOLDER, with_adapter_apart
 from deployments.files.sources import Source
@@ -35,27 +36,29 @@ logger = logging.getLogger(__name__)
 _ERROR_CHARACTERS = 300
 
 
-def load_pretrained(auto_class: Any, folder: Path, spec: BaseSpec, share: Share) -> Any:
+def load_pretrained(
+    auto_class: Any, folder: Path, spec: BaseSpec, share: Share, quantizes: bool = True
+) -> Any:
     """The model in eval mode. A checkpoint is refused unless its tensors are just the model's.
 
     A PEFT adapter is merged, and a multimodal text generator comes without its towers. The model
-    has `is_quantized`, and in `parameter_count` its size before `quantize`.
+    has `is_quantized`. Without `quantizes` it stays as floats, on the CPU.
     """
     with _explaining_errors(spec):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
     stored = _stored_quantization(config, spec)
-    scheme = None if stored else spec.quantization
+    scheme = spec.quantization if quantizes and not stored else None
     spread = share.device == "cuda" and share.num_gpus > 1
     # The share is sized for the quantised weights, so the floats must stay off the GPU.
-    device_map = "cpu" if scheme else "auto" if spread else share.device
+    device_map = "cpu" if scheme or not quantizes else "auto" if spread else share.device
     with _explaining_errors(spec):
         model = _read_model(auto_class, folder, config, spec, share, device_map)
     model.eval().requires_grad_(False)
-    model.parameter_count = model.num_parameters()
     if scheme and spread:
         quantize_across(model, scheme, int(share.num_gpus))
     elif scheme:
-        quantize(model, scheme, share.device)
+        is_for_c = (share.device, share.kernels) == ("cpu", "auto") and not why_no_products()
+        quantize(model, scheme, share.device, is_for_c)
         model.to(share.device)
     model.is_quantized = bool(scheme or (stored and stored not in EXPANDED_TYPES))
     return model
@@ -65,7 +68,7 @@ def check_pretrained(auto_class: Any, folder: Path, spec: BaseSpec) -> None:
     """Raises what `load_pretrained` would of a float checkpoint's tensors, without reading them."""
     with _explaining_errors(spec):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
-        stored = _read_headers(folder, spec)
+        stored = read_headers(folder, spec)
         quantization = quantization_of(config)
         check_method(quantization, stored)
         check_quantization(quantization, stored)
@@ -73,7 +76,7 @@ def check_pretrained(auto_class: Any, folder: Path, spec: BaseSpec) -> None:
             check_headers(auto_class, config, stored)
 
 
-def _read_headers(folder: Path, spec: BaseSpec) -> StoredTensors:
+def read_headers(folder: Path, spec: BaseSpec) -> StoredTensors:
     """Of the weight file that `source` names, or else of the folder's own."""
     named = Path(spec.source).name
     try:
@@ -89,7 +92,7 @@ def _read_model(
 ) -> PreTrainedModel:
     dtype = getattr(torch, share.dtype)
     folder, quantization = with_adapter_apart(folder), quantization_of(config)
-    stored = _read_headers(folder, spec)
+    stored = read_headers(folder, spec)
     check_method(quantization, stored)
     check_quantization(quantization, stored)
     options = _choose_files(stored, config)
@@ -114,6 +117,7 @@ def _read_model(
         config=config,
         dtype=dtype,
         device_map=device_map,
+        use_kernels=False,  # or it fetches code from the hub, and runs it
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # the report has them, and transformers' error does not
         **options,
@@ -124,7 +128,7 @@ def _read_model(
             parameter.data = parameter.data.to(dtype)
     if adapter.is_dir():
         model = merge_adapter(model, adapter)
-    return as_causal_lm(model) if text_only else model
+    return model
 
 
 def _choose_files(stored: StoredTensors, config: Any) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from deployments.backends.llama.convert import cached_conversion
-from deployments.backends.llama.longrope import LongRopeRunner, read_longrope
+from deployments.backends.llama.longrope import read_longrope
 from deployments.backends.llama.model import (
     LlamaModel,
     free_with,
@@ -26,6 +26,7 @@ from deployments.backends.llama.model import (
 )
 from deployments.backends.llama.tokenizer import LlamaTokenizer
 from deployments.engine.interfaces import STEP_TOKENS, Chunk, LoadedModel, Runner
+from deployments.engine.longrope import LongRopeRunner
 from deployments.engine.loop import BatchingEngine
 from deployments.errors import LoadError
 from deployments.files.gguf_types import gguf_type
@@ -99,7 +100,7 @@ def _cpu_draft_limits(model: LlamaModel) -> dict[str, int]:
     return {"cheap_rows": _CPU_CHEAP_ROWS, "cheap_context": max(context, _LEAST_CHEAP_CONTEXT)}
 
 
-class LlamaRunner:
+class LlamaRunner(Runner):
     def __init__(self, model: LlamaModel, share: Share) -> None:
         self.vocab_size = model.vocab_size
         self.rewinds = not (

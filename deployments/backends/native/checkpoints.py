@@ -15,13 +15,14 @@ from typing import Any, Literal
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 
-from deployments.backends.native.gpt import Gpt, GptConfig
 from deployments.errors import LoadError
 from deployments.files.stored_tensors import is_harmless
+from deployments.models.description import Description, Inexact, stored_shapes
+from deployments.models.registry import describe
 
-Family = Literal["gpt2", "nanogpt", "openllm"]
+Layout = Literal["gpt2", "nanogpt", "openllm"]
 Settings = dict[str, Any]
 
 _WRAPPERS = re.compile(r"^(_orig_mod\.|module\.|transformer\.)+")  # torch.compile, DDP, the trunk
@@ -33,23 +34,18 @@ _GPT2_ALIASES = {
     "num_hidden_layers": "n_layer",
 }
 _PROJECTIONS = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")
-_GELUS: dict[str, Literal["none", "tanh"]] = {
-    "gelu": "none",
-    "gelu_new": "tanh",
-    "gelu_fast": "tanh",
-    "gelu_pytorch_tanh": "tanh",
-}
+_GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class GptFiles:
     path: Path
-    family: Family
-    config: GptConfig
-    tensors: dict[str, Tensor]  # by `Gpt`'s names; without `lm_head.weight` if the head is tied
+    layout: Layout
+    config: Settings  # as a config.json of GPT-2 has it
+    tensors: dict[str, Tensor]  # likewise; without `lm_head.weight` if the head is tied
 
 
-def read_checkpoint(paths: list[Path]) -> Checkpoint:
+def read_checkpoint(paths: list[Path]) -> GptFiles:
     """`paths` is one weight file, or the shards of one model."""
     path = paths[0]
     saved = {key: value for shard in paths for key, value in _read_file(shard).items()}
@@ -59,9 +55,9 @@ def read_checkpoint(paths: list[Path]) -> Checkpoint:
         tensors["wte.weight"] = tensors["lm_head.weight"]  # safetensors keeps one of a tied pair
     sizes = _measure(tensors, path)
     is_transposed = tensors["h.0.attn.c_attn.weight"].shape[0] == sizes["n_embd"]
-    family: Family = "gpt2" if is_transposed else "nanogpt" if "model_args" in saved else "openllm"
+    layout: Layout = "gpt2" if is_transposed else "nanogpt" if "model_args" in saved else "openllm"
 
-    stated = _stated_settings(saved, path, family)
+    stated = _stated_settings(saved, path, layout)
     for file, settings in stated.items():
         for key, size in sizes.items():
             if settings.get(key) not in (None, size):
@@ -70,49 +66,44 @@ def read_checkpoint(paths: list[Path]) -> Checkpoint:
                 )
     n_head = _count_heads(stated, sizes["n_embd"], path)
 
-    gelu: Literal["none", "tanh"] = "none"
-    norm_eps = 1e-5
-    if family == "gpt2":
-        gelu, norm_eps = _gpt2_options(stated, has_embedding and "lm_head.weight" in tensors, path)
+    config = {
+        "model_type": "gpt2",
+        "n_head": n_head,
+        "n_positions": sizes.pop("block_size"),
+        **sizes,
+    }
+    if layout == "gpt2":
+        config |= _gpt2_options(stated, has_embedding and "lm_head.weight" in tensors, path)
+    else:
+        config["activation_function"] = "gelu"
         tensors |= {name: t.t() for name, t in tensors.items() if name.endswith(_PROJECTIONS)}
     if "lm_head.weight" in tensors and tensors["lm_head.weight"].equal(tensors["wte.weight"]):
         del tensors["lm_head.weight"]
-    config = GptConfig(**sizes, n_head=n_head, gelu_approximation=gelu, norm_eps=norm_eps)
-    return Checkpoint(path, family, config, tensors)
+    return GptFiles(path, layout, config, tensors)
 
 
-def build_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Gpt:
-    """The model on the CPU, with copies of the tensors. None of its weights is ever random."""
-    tensors = checkpoint.tensors
-    with torch.device("meta"):
-        model = Gpt(checkpoint.config)
-    is_tied = "lm_head.weight" not in tensors
+def describe_gpt(files: GptFiles) -> Description:
+    """Raises LoadError unless the tensors are just the description's."""
+    tensors, kinds = files.tensors, {_kind(name) for name in files.tensors}
     # A checkpoint may have no bias of some kind, but then it has none in any layer.
-    kinds = {_kind(name) for name in tensors}
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Linear | nn.LayerNorm) and _kind(f"{name}.bias") not in kinds:
-            module.register_parameter("bias", None)
-
-    shapes = {name: weight.shape for name, weight in model.named_parameters()}
-    if is_tied:
-        del shapes["lm_head.weight"]
+    layers = range(files.config["n_layer"])
+    biases = {f"h.{i}.{kind}" for i in layers for kind in kinds if kind.endswith(".bias")}
+    try:
+        description = describe(files.config, {*tensors, *biases}, "native").with_head("lm")
+    except Inexact as reason:
+        raise LoadError(f"{files.path} cannot be run: {reason}") from None
+    shapes = stored_shapes(description)
     for name in sorted(shapes.keys() | tensors.keys()):
         if name not in tensors:
-            raise LoadError(f"{checkpoint.path} has no {name}")
+            raise LoadError(f"{files.path} has no {name}")
         if name not in shapes:
-            raise LoadError(f"{checkpoint.path} has {name}, which is no part of a GPT-2 layout")
-        if tensors[name].shape != shapes[name]:
-            found, wanted = tuple(tensors[name].shape), tuple(shapes[name])
-            raise LoadError(f"{name} in {checkpoint.path} has the shape {found}, not {wanted}")
-
-    copies = {
-        name: torch.empty(tensor.shape, dtype=dtype).copy_(tensor.detach())
-        for name, tensor in tensors.items()
-    }
-    model.load_state_dict(copies, strict=False, assign=True)
-    if is_tied:
-        model.lm_head.weight = model.wte.weight
-    return model.requires_grad_(False).eval()
+            raise LoadError(f"{files.path} has {name}, which is no part of a GPT-2 layout")
+        if (found := tuple(tensors[name].shape)) != (wanted := shapes[name]):
+            step = -1 if files.layout != "gpt2" and name.endswith(_PROJECTIONS) else 1
+            raise LoadError(
+                f"{name} in {files.path} has the shape {found[::step]}, not {wanted[::step]}"
+            )
+    return description
 
 
 def _kind(name: str) -> str:
@@ -167,9 +158,9 @@ def _measure(tensors: dict[str, Tensor], path: Path) -> dict[str, int]:
     }
 
 
-def _stated_settings(saved: dict[str, Any], path: Path, family: Family) -> dict[Path, Settings]:
+def _stated_settings(saved: dict[str, Any], path: Path, layout: Layout) -> dict[Path, Settings]:
     """The model's settings, by the file that states them."""
-    if family == "nanogpt":
+    if layout == "nanogpt":
         stated = {path: saved["model_args"]}  # its `config` is the training script's
     else:
         stated = {path: saved.get("config") or {}}
@@ -182,7 +173,7 @@ def _stated_settings(saved: dict[str, Any], path: Path, family: Family) -> dict[
         if not isinstance(settings, dict) or not isinstance(settings.get("model_config", {}), dict):
             raise LoadError(f"the settings in {file} are not a mapping")
         stated[file] = settings | settings.get("model_config", {})
-        if family == "gpt2":
+        if layout == "gpt2":
             stated[file] |= {own: settings[k] for k, own in _GPT2_ALIASES.items() if k in settings}
             stated[file]["block_size"] = stated[file].get("n_positions")
     return stated
@@ -200,9 +191,7 @@ def _count_heads(stated: dict[Path, Settings], n_embd: int, path: Path) -> int:
     return n_head
 
 
-def _gpt2_options(
-    stated: dict[Path, Settings], has_both_ends: bool, path: Path
-) -> tuple[Literal["none", "tanh"], float]:
+def _gpt2_options(stated: dict[Path, Settings], has_both_ends: bool, path: Path) -> Settings:
     """The GELU and the norms' epsilon. Variants that the native model lacks are refused."""
     file, settings = list(stated.items())[-1]
     activation = settings.get("activation_function", "gelu_new")
@@ -222,4 +211,5 @@ def _gpt2_options(
             f"{path} has no lm_head.weight or no wte.weight, and {file.name} says that they are "
             "not tied. Set tie_word_embeddings if they are"
         )
-    return _GELUS[activation], settings.get("layer_norm_epsilon", 1e-5)
+    epsilon = settings.get("layer_norm_epsilon", 1e-5)
+    return {"activation_function": activation, "layer_norm_epsilon": epsilon}

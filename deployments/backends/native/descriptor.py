@@ -1,26 +1,31 @@
-"""What the plan knows of the native backend: GPT-2 layouts, and Q8_0 GGUF files on request."""
+"""What the plan knows of the native backend: GPT-2 layouts, and GGUF files on a CPU."""
 
-from deployments.protocol.specs import Device, ModelSpec, Share
-from deployments.sizing.backend_descriptor import INTEGER_TYPES
+from dataclasses import replace
+from functools import cache
+from typing import get_args
+
+from deployments.files.gguf_types import GGUF_ALIASES
+from deployments.models.description import Description
+from deployments.models.registry import describe
+from deployments.protocol.specs import Device, Dtype, ModelSpec, Quantization, Share
+from deployments.sizing.backend_descriptor import CHECKPOINT_TYPES, INTEGER_TYPES
 from deployments.sizing.compatibility import candidates
+from deployments.sizing.execution import PLAIN, Execution, choose_execution
 from deployments.sizing.model_shape import ModelShape
 from deployments.sizing.torch_memory import TorchBackend
-
-_GGUF_MODEL_TYPES = ("llama", "qwen2", "qwen3")
 
 
 class Native(TorchBackend):
     loaders = {"generate": "generate"}
-    quantizations = INTEGER_TYPES | {"q8_0"}
+    quantizations = frozenset(get_args(Quantization)) - CHECKPOINT_TYPES
     first_choice_for = frozenset({"gpt"})
+    takes_over_formats = ("gguf",)
 
     def serves(self, spec: ModelSpec) -> bool:
         return spec.kind in self.first_choice_for
 
     def reads(self, spec: ModelSpec, shape: ModelShape) -> bool:
-        """`backend: auto` leaves GGUF files to llama.cpp."""
-        is_named = self.name in (spec.backend, *spec.fallback)
-        return super().reads(spec, shape) or (shape.format == "gguf" and is_named)
+        return super().reads(spec, shape) or shape.format == "gguf"
 
     def refusal(self, spec: ModelSpec, shape: ModelShape, device: Device) -> str | None:
         if shape.format == "gguf":
@@ -34,27 +39,40 @@ class Native(TorchBackend):
             return f"native on {device} has no {spec.quantization}, only int4, int8"
         return None
 
-    def weights_bytes(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
+    def auto_dtype(self, shape: ModelShape) -> Dtype | None:
+        """A GGUF file's weights stay as they are, so this is its KV cache's, as on llama.cpp."""
         if shape.format != "gguf":
-            return super().weights_bytes(spec, shape, share)
-        # A code and a 32nd of a float32 scale for each weight. A tied head is a second copy.
-        return (shape.parameters + shape.tied_head_parameters) * 9 // 8
+            return None
+        return "float32" if shape.quant_method == "f32" else "float16"
+
+    def execution(
+        self, spec: ModelSpec, shape: ModelShape, share: Share, kernel_obstacle: str | None = None
+    ) -> Execution:
+        if shape.format != "gguf":  # every checkpoint that it accepts is read as GPT-2
+            shape = replace(shape, description=_any_gpt2(), config={})
+        return choose_execution(spec, shape, share, None, kernel_obstacle)
+
+    def attention_bytes(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
+        """A GGUF file runs only on the C kernel, which reads the pool in place."""
+        return 0 if shape.format == "gguf" else super().attention_bytes(spec, shape, share)
+
+
+@cache
+def _any_gpt2() -> Description:
+    return describe({"model_type": "gpt2"})
 
 
 def _gguf_refusal(spec: ModelSpec, shape: ModelShape, device: Device) -> str | None:
-    if shape.model_type not in _GGUF_MODEL_TYPES:
-        only = f"of {', '.join(_GGUF_MODEL_TYPES)} models only, not {shape.model_type}"
-    elif shape.quant_method != "q8_0":
-        only = f"in q8_0 only, not {shape.quant_method}"
-    elif device != "cpu" or spec.dtype not in ("auto", "float32"):
-        only = "only with `device: cpu`, in float32"
+    wanted = GGUF_ALIASES.get(spec.quantization or "", spec.quantization)
+    if device != "cpu":
+        reason = "it runs GGUF only on a CPU"
     elif spec.kernels == "plain":
-        only = "only on its own kernels, which `kernels: plain` turns off"
-    elif spec.quantization not in (None, "q8_0", "int8"):
-        only = f"as it is, and cannot make it {spec.quantization}"
-    else:
+        reason = PLAIN
+    elif wanted not in (None, shape.quant_method):
+        reason = f"it cannot make it {spec.quantization}"
+    elif not (reason := shape.undescribed or ""):
         return None
-    return f"native runs GGUF {only}. Use llama_cpp"
+    return f"native cannot run this file: {reason}. Use llama_cpp"
 
 
 DESCRIPTOR = Native()

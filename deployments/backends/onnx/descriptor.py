@@ -4,7 +4,7 @@ from deployments.backends.hf.batching import config_obstacle
 from deployments.files.model_config import Config, context_limit, layer_kinds, number
 from deployments.files.transformers_catalog import module_traits
 from deployments.protocol.budgets import DTYPE_BYTES
-from deployments.protocol.specs import Device, ModelSpec, Share
+from deployments.protocol.specs import Device, Dtype, ModelSpec, Share
 from deployments.sizing.attention_memory import one_pass_bytes, score_copies, step_bytes
 from deployments.sizing.backend_descriptor import INTEGER_TYPES, BackendDescriptor, step_tokens
 from deployments.sizing.compatibility import architecture_refusal
@@ -24,7 +24,6 @@ class Onnx(BackendDescriptor):
     gpu_library = ("onnxruntime", "capi/*providers_cuda*")
     environment = {"ORT_DISABLE_TELEMETRY": "1"}
     gpu_owner = "library"
-    auto_dtype = "float32"
 
     def refusal(self, spec: ModelSpec, shape: ModelShape, device: Device) -> str | None:
         if spec.dtype == "bfloat16":
@@ -46,7 +45,12 @@ class Onnx(BackendDescriptor):
             return quantized_bytes(spec.quantization, shape, share, _QUANTIZED_BYTES)
         return converted_bytes(shape, share, DTYPE_BYTES[share.dtype], DTYPE_BYTES[share.dtype])
 
-    def loading_peak_bytes(self, shape: ModelShape, share: Share, weights_bytes: int) -> int:
+    def auto_dtype(self, shape: ModelShape) -> Dtype:
+        return "float32"
+
+    def loading_peak_bytes(
+        self, spec: ModelSpec, shape: ModelShape, share: Share, weights_bytes: int
+    ) -> int:
         return weights_bytes if shape.format == "onnx" else _EXPORT_COPIES * 4 * shape.parameters
 
     def attention_bytes(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from deployments.backends.onnx.session import NUMPY_TYPES
-from deployments.engine.interfaces import Chunk
+from deployments.engine.interfaces import Chunk, Runner
 from deployments.errors import LoadError
 from deployments.executors.attention.plain import group_by_length
 from deployments.executors.kv_pool import Cells, KvPool
@@ -27,7 +27,7 @@ _REQUIRED = ("input_ids", "attention_mask")
 _OPTIONAL = ("position_ids", "num_logits_to_keep")
 
 
-class PrebuiltRunner:
+class PrebuiltRunner(Runner):
     rewinds = True
     shares_cells = True
     cache_slots = 256

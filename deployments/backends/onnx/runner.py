@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from deployments.backends.onnx.session import NUMPY_TYPES, ort
-from deployments.engine.interfaces import Chunk
+from deployments.engine.interfaces import Chunk, Runner
 from deployments.executors.attention.plain import group_by_length
 from deployments.executors.kv_pool import Cells, KvPool
 from deployments.protocol.specs import Device
 
 
-class OnnxRunner:
+class OnnxRunner(Runner):
     rewinds = True
     shares_cells = True
     cache_slots = 256

@@ -165,8 +165,8 @@ class VllmEngine:
             output_kind=RequestOutputKind.DELTA,
         )
         prompt: dict[str, Any] = {"prompt_token_ids": [*job.prompt_ids, *job.resume_ids]}
-        if job.client:
-            prompt["cache_salt"] = job.client
+        if namespace := job.sequence_input.namespace:
+            prompt["cache_salt"] = namespace
         if not job.grammar:
             # Marked as ready, it is checked on this loop. Otherwise that happens on vLLM's thread,
             # which suits a grammar, and where this job would queue behind one.

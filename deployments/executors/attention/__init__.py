@@ -34,6 +34,8 @@ class AttentionOptions:
     chunk: int | None = None  # a token sees only its own block of this many positions
     softcap: float | None = None  # scores become softcap * tanh(score / softcap)
     sinks: Tensor | None = None  # [heads]: a logit that joins each softmax and has no value
+    causal: bool = True  # if not, the sequences are whole, and a window has two sides
+    bias: Tensor | None = None  # [heads, 2 × reach]: added to scores, by the key's distance
 
 
 class Attention(Protocol):

@@ -9,6 +9,7 @@ from deployments.executors.attention import AttentionOptions, BatchSequence
 from deployments.executors.attention.plain import PlainAttention
 from deployments.kernels.cpu.attention import FORMATS, Layout
 from deployments.kernels.cpu.build import load_kernels
+from deployments.models.description import MOST_HEAD_SIZE
 
 
 class CpuAttention:
@@ -18,13 +19,14 @@ class CpuAttention:
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(((each.num_tokens, each.cells) for each in self._sequences), causal=True)
+        return Layout((each.num_tokens, each.cells) for each in self._sequences)
 
     def attend(
         self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions
     ) -> Tensor:
         if _suits_kernel(query, keys, values, options) and (kernels := load_kernels()):
-            return self.layout.attend(kernels, query, keys, values, options.scale, options.window)
+            own = options.scale, options.window, options.softcap, options.sinks, options.causal
+            return self.layout.attend(kernels, query, keys, values, *own)
         return self._plain.attend(query, keys, values, options)
 
 
@@ -32,6 +34,7 @@ def _suits_kernel(query: Tensor, keys: Tensor, values: Tensor, options: Attentio
     return (
         all(x.is_cpu and x.dtype in FORMATS for x in (query, keys, values))
         and (keys.shape, keys.dtype) == (values.shape, values.dtype)
-        and not (options.chunk or options.softcap)
-        and options.sinks is None
+        and keys.shape[2] <= MOST_HEAD_SIZE
+        and not options.chunk
+        and options.bias is None
     )

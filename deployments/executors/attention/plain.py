@@ -64,15 +64,18 @@ class _Group:
     ) -> Tensor:
         _, positions, cells = self.indexes(keys.device)
         count, queries = positions.shape
+        others = self._seen_positions(positions, len(cells) // count, options)
+        if others.shape[1] < len(cells) // count:
+            cells = cells.view(count, -1).gather(1, others).flatten()
         kv_heads, scale = keys.shape[1], options.scale
         repeats = query.shape[1] // kv_heads
         keys, values = (
             x.index_select(0, cells).to(query.dtype).unflatten(0, (count, -1)).transpose(1, 2)
             for x in (keys, values)
         )  # [sequences, kv heads, length, size]
-        mask = self._mask(positions, keys, options)
+        mask = self._mask(positions, others, keys, options)
         query = query.unflatten(1, (kv_heads, repeats))
-        if options.softcap or options.sinks is not None:
+        if options.softcap or options.sinks is not None or options.bias is not None:
             return _attend_with_scores(query.unflatten(0, (count, -1)), keys, values, mask, options)
         if queries == 1:  # grouped-query attention: a KV head's query heads act as its query rows
             out = scaled_dot_product_attention(query, keys, values, mask, scale=scale)
@@ -83,20 +86,32 @@ class _Group:
         out = scaled_dot_product_attention(query, keys, values, mask, scale=scale)
         return out.permute(2, 0, 1, 3).flatten(1, 2)
 
-    def _mask(self, positions: Tensor, keys: Tensor, options: AttentionOptions) -> Tensor:
-        """[sequences, 1, queries, length], to add to the scores."""
+    def _seen_positions(self, positions: Tensor, length: int, options: AttentionOptions) -> Tensor:
+        """[sequences or 1, keys]. Under a causal window, only the last ones are gathered."""
+        window = options.window if options.causal else None
+        if not window or (count := window + positions.shape[1] - 1) >= length:
+            return torch.arange(length, device=positions.device)[None]
+        firsts = (positions[:, :1] + 1 - window).clamp(min=0)
+        return firsts + torch.arange(count, device=positions.device)
+
+    def _mask(
+        self, positions: Tensor, others: Tensor, keys: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        """[sequences, 1 or heads, queries, keys], to add to the scores."""
+        own, others = positions[:, None, :, None], others[:, None, None]
         if (key := (options.window, options.chunk, keys.device, keys.dtype)) not in self._masks:
-            own, others = (
-                positions[:, None, :, None],
-                torch.arange(keys.shape[2], device=keys.device),
-            )
-            hidden = others > own
+            last = own if options.causal else own[:, :, -1:].expand_as(own)
+            hidden = others > last
             if options.window:
-                hidden |= others <= own - options.window
+                hidden |= (others <= own - options.window) | (others >= own + options.window)
             if options.chunk:
                 hidden |= others < own - own % options.chunk
             self._masks[key] = keys.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        return self._masks[key]
+        if (bias := options.bias) is None:
+            return self._masks[key]
+        reach = bias.shape[1] // 2
+        distances = (others - own)[:, 0].clamp(-reach, reach - 1) + reach
+        return self._masks[key] + bias[:, distances].transpose(0, 1)
 
 
 def _attend_with_scores(
@@ -106,7 +121,7 @@ def _attend_with_scores(
     mask: Tensor,
     options: AttentionOptions,
 ) -> Tensor:
-    """SDPA has neither soft caps nor sinks."""
+    """SDPA has neither soft caps nor sinks. With a bias, the mask has a row for each head."""
     count, _, kv_heads, repeats, size = query.shape
     step = max(1, _MAX_SCORES // (count * kv_heads * repeats * keys.shape[2]))
     query, parts = query * (options.scale or size**-0.5), []
@@ -114,7 +129,7 @@ def _attend_with_scores(
         scores = torch.einsum("sqhrd,shld->shrql", rows, keys).float()
         if options.softcap:
             scores.div_(options.softcap).tanh_().mul_(options.softcap)
-        scores += row_mask[:, :, None]
+        scores += row_mask.unflatten(1, (kv_heads, repeats) if row_mask.shape[1] > 1 else (1, 1))
         weights = scores.softmax(-1)
         if options.sinks is not None:  # the keys' share of a softmax that includes the sink
             sinks = options.sinks.view(kv_heads, repeats, 1, 1)

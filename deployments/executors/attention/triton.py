@@ -19,6 +19,7 @@ from deployments.kernels.cuda.paged_attention import (
 Span = tuple[int, int, int, int]
 """The first row, the count of tokens, the row of the cell tables, and the first position."""
 
+_KERNEL_OPTIONS = ("scale", "window", "chunk", "softcap", "sinks")
 _PROGRAMS_PER_MULTIPROCESSOR = 4
 _INTERPRETER_PROGRAMS = 2
 _SHORT_CHUNK_TOKENS = 16  # a decode with its draft
@@ -67,7 +68,8 @@ class TritonAttention:
     ) -> Tensor:
         def launch(query: Tensor, spans: Tensor, span_tokens: int) -> Tensor:
             plan = spans, self.tables, span_tokens, _wanted_programs(query.device)
-            return paged_attention(query, keys, values, *plan, **vars(options))
+            own = {name: getattr(options, name) for name in _KERNEL_OPTIONS}
+            return paged_attention(query, keys, values, *plan, **own)
 
         span_tokens, count, rows = self.launches
         if not count:

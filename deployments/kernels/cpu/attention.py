@@ -1,6 +1,5 @@
 """Calls attention.c, which reads keys and values in place."""
 
-import ctypes
 from collections.abc import Iterable
 from itertools import accumulate
 
@@ -9,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from deployments.kernels.cpu import abi
+from deployments.kernels.cpu.build import Kernels, ffi, pointer
 
-FORMATS = {torch.float32: abi.Format.FLOAT32, torch.bfloat16: abi.Format.BFLOAT16}
+FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 """The dtypes of keys and values that the kernel reads."""
 
 _PROMPT_SPAN_TOKENS = 96  # fills a task of attention.c, whatever the number of heads
@@ -20,9 +19,9 @@ _SHARED_PREFIX_TOKENS = 128  # decodes that share this many cells read them toge
 
 
 class Layout:
-    """Which cells each row of a step reads: the `Spans` of kernels.h."""
+    """Which cells each row of a step reads: the `Spans` of abi.h."""
 
-    def __init__(self, sequences: Iterable[tuple[int, NDArray[np.int64]]], causal: bool) -> None:
+    def __init__(self, sequences: Iterable[tuple[int, NDArray[np.int64]]]) -> None:
         """For each sequence, in the order of the rows: its count of rows, and all its cells."""
         counts, tables = zip(*sequences, strict=True)
         spans: list[range | list[int]] = []
@@ -39,50 +38,42 @@ class Layout:
         lengths = np.array([len(cells) for cells in tables])
         row = np.array([row for span in spans for row in span], np.int64)
         sequence = np.repeat(np.arange(len(counts)), counts)[row]
-        unseen = np.cumsum(counts)[sequence] - 1 - row if causal else 0
+        position = row + (lengths - np.cumsum(counts))[sequence]
         table = (lengths.cumsum() - lengths)[sequence]
         self._arrays = (  # `spans` holds only their addresses
-            np.stack([row, table, lengths[sequence] - unseen], axis=1),
+            np.stack([row, position, table, lengths[sequence]], axis=1),
             np.cumsum([0, *map(len, spans)]),
             np.concatenate(tables, dtype=np.int64),
         )
-        tokens, bounds, cells = (each.ctypes.data for each in self._arrays)
-        self.spans = abi.Spans(tokens, bounds, cells, span_count=len(spans))
+        self.spans = (*(ffi.cast("void *", each.ctypes.data) for each in self._arrays), len(spans))
 
     def attend(
         self,
-        kernels: ctypes.CDLL,
+        kernels: Kernels,
         query: Tensor,  # [rows, heads, size]
         keys: Tensor,  # [cells, kv heads, size]
         values: Tensor,
-        scale: float | None,
-        window: int | None,
+        scale: float | None = None,
+        window: int | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+        causal: bool = True,
     ) -> Tensor:
         (_, heads, size), kv_heads = query.shape, keys.shape[1]
         alike = (values.shape, values.stride()) == (keys.shape, keys.stride())
         if keys.shape[2] != size or keys.stride(2) != 1 or not alike or heads % kv_heads:
             raise ValueError("the layers differ in the layout of their heads")
         if keys.dtype not in FORMATS or values.dtype != keys.dtype:
-            raise ValueError("expected keys and values in float32 or bfloat16")
-        wide = query.float().contiguous()
+            raise ValueError("expected keys and values of one float type")
+        wide, sinks = query.float().contiguous(), None if sinks is None else sinks.float()
         out = torch.empty_like(wide)
-        attention = abi.Attention(
-            spans=self.spans,
-            heads=heads,
-            kv_heads=kv_heads,
-            size=size,
-            query=wide.data_ptr(),
-            keys=keys.data_ptr(),
-            values=values.data_ptr(),
-            row_stride=heads * size,
-            cell_stride=keys.stride(0),
-            head_stride=keys.stride(1),
-            out=out.data_ptr(),
-            window=window or 0,
-            scale=scale or size**-0.5,
-            format=FORMATS[keys.dtype],
-        )
-        kernels.attention(attention, torch.get_num_threads())
+        layer = ffi.new("Attention *", {"heads": heads, "kv_heads": kv_heads, "size": size})
+        layer.scale, layer.sinks = scale or size**-0.5, pointer(sinks)
+        layer.window, layer.softcap = window or 0, softcap or 0
+        strides = heads * size, size, *keys.stride()[:2]
+        tensors = map(pointer, (wide, keys, values, out))
+        operands = self.spans, *tensors, *strides, getattr(kernels, FORMATS[keys.dtype]), causal
+        kernels.attention(layer, ffi.new("Operands *", operands), torch.get_num_threads())
         return out.to(query.dtype)
 
 

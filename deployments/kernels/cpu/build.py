@@ -3,18 +3,18 @@
 The library is cached by its sources, flags, compiler and processor.
 """
 
-import ctypes
 import logging
 import subprocess
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
-import torch  # noqa: F401  # first, so that the kernels share its OpenMP threads
+import torch  # first, so that the kernels share its OpenMP threads
+from cffi import FFI
 
 from deployments.files.artifacts import cached_on_machine, file_identity
-from deployments.kernels.cpu.abi import bind
 from deployments.sizing.hardware import c_compiler
 
 logger = logging.getLogger(__name__)
@@ -33,12 +33,18 @@ _FLAGS = (
 )
 _PROCESSOR_KEYS = ("model name", "flags", "Features", "CPU part", "isa", "cpu\t")
 
+ffi = FFI()
+ffi.cdef((_FOLDER / "abi.h").read_text())
+
+Kernels = Any
+"""The library. It has the functions and the constants of abi.h."""
+
 
 class KernelError(Exception):
     """The kernels cannot be used on this machine. The message says why."""
 
 
-def load_kernels() -> ctypes.CDLL | None:
+def load_kernels() -> Kernels | None:
     """None where they cannot be built; `why_no_kernels` then has the reason."""
     return _loaded()[0]
 
@@ -48,7 +54,7 @@ def why_no_kernels() -> str | None:
 
 
 @cache
-def _loaded() -> tuple[ctypes.CDLL | None, str | None]:
+def _loaded() -> tuple[Kernels | None, str | None]:
     try:
         return build_kernels(), None
     except KernelError as error:
@@ -56,27 +62,24 @@ def _loaded() -> tuple[ctypes.CDLL | None, str | None]:
         return None, str(error)
 
 
-def build_kernels(extra_flags: Sequence[str] = ()) -> ctypes.CDLL:
+def build_kernels(extra_flags: Sequence[str] = ()) -> Kernels:
     """Raises KernelError."""
     if (compiler := c_compiler()) is None:
         raise KernelError("the CPU kernels need Linux and gcc")
-    library = _open(compiler, [*_FLAGS, *extra_flags])
-    if difference := bind(library):
-        raise KernelError(f"the CPU kernels do not match their bindings: {difference}")
-    return library
+    return _open(compiler, [*_FLAGS, *extra_flags])
 
 
-def _open(compiler: str, flags: Sequence[str]) -> ctypes.CDLL:
+def _open(compiler: str, flags: Sequence[str]) -> Kernels:
     build = partial(compile_kernels, compiler, flags)
     try:
-        sources = [path.read_text() for path in sorted(_FOLDER.glob("*.[ch]"))]
+        sources = [path.read_text() for path in sorted(_FOLDER.rglob("*.[ch]"))]
         identity = [sources, flags, file_identity(Path(compiler)), _processor()]
-        return ctypes.CDLL(str(cached_on_machine("kernels", identity, build) / _LIBRARY))
+        return ffi.dlopen(str(cached_on_machine("kernels", identity, build) / _LIBRARY))
     except OSError as error:  # a cache that is read-only, damaged or mounted noexec
         logger.warning("Compiling the CPU kernels without their cache: %s", error)
     try:
         with tempfile.TemporaryDirectory() as folder:
-            return ctypes.CDLL(str(build(Path(folder))))
+            return ffi.dlopen(str(build(Path(folder))))
     except OSError as error:
         raise KernelError(f"the CPU kernels cannot be loaded: {error}") from error
 
@@ -101,6 +104,6 @@ def _processor() -> list[str]:
     return sorted({line for line in lines if line.startswith(_PROCESSOR_KEYS)})
 
 
-def is_builtin(model: object, families: Collection[str]) -> bool:
-    """Whether the model's code is transformers' own for one of these, not a namesake's."""
-    return type(model).__module__ in {f"transformers.models.{x}.modeling_{x}" for x in families}
+def pointer(tensor: torch.Tensor | None) -> Any:
+    """Its address, for a field or an argument of any pointer type. It must outlive the call."""
+    return ffi.NULL if tensor is None else ffi.cast("void *", tensor.data_ptr())

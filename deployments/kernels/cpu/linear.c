@@ -1,19 +1,21 @@
-// y = x W^T + bias in float32, for weights that packed_linear.py has packed once.
+// y = x W^T + bias in float32, for weights in any format.
 //
 // A decode step is bound by reading the weights, which general matrix libraries do poorly for a
-// few rows. Here they lie in the order of use, as panels of COLUMNS outputs, and the next panel is
-// fetched while this one is multiplied. Integer codes take a byte each, with a scale for each
-// output (INT8) or for each GROUP of its inputs (Q8).
+// few rows. Here a task is one panel of COLUMNS outputs, and the next panel is fetched while this
+// one is multiplied. Float weights are packed as panels once, or transposed a slab at a time from
+// the rows of a mapped file. Quantised ones go to integer.c.
 #include "kernels.h"
-#include "q8.h"
 
-#define BLOCK_BYTES (384 << 10) // of x, which then stays in the L2 cache across panels
-#define LEAST_BLOCK_TILES 4     // with fewer, reading the weights again would take longer
+#define BLOCK_BYTES (256 << 10) // of x, which then stays in the L2 cache across panels
+#define MOST_BLOCK_ROWS 192
+#define LEAST_BLOCK_ROWS 24 // with fewer, reading the weights again would take longer
+#define INTEGER_TILE_ROWS 64
+#define SLAB (4096 / COLUMNS) // inputs: as float32, their weights take half of an L1 cache
+#define WIDENING_TILES 4      // from here on, widening a slab once beats each tile's doing it
 // How far ahead to fetch when a panel is read only once. A few rows leave memory idle if it is less.
 #define NEAR_BYTES(rows) (2048 * MIN(rows, 4))
 
-const int panel_columns = COLUMNS;
-EXPORT_SIZE(Weights);
+int panel_columns = COLUMNS;
 
 // The exact form, with erf from Abramowitz and Stegun's 7.1.26, which is within 1.5e-7.
 INLINE floats gelu(floats x) {
@@ -24,23 +26,20 @@ INLINE floats gelu(floats x) {
     return maximum(splat(0), x) - size * tail;
 }
 
-// x times the sigmoid of `gate`.
-INLINE floats gated(floats x, floats gate) {
-    return x / (1 + power_of_two(maximum(splat(-80), -maximum(splat(-72), gate * LOG2_E))));
-}
-
 INLINE floats finished(Finish finish, floats x, floats y) {
     switch (finish) {
     case ADD: return y + x;
     case SCALE: return y * x;
+    case CLAMPED_SCALE: return y * (maximum(splat(-7), minimum(splat(7), x)) + 1);
     case SILU: return gated(x, x);
     case GELU: return gelu(x);
     case GELU_TANH: return gated(x, 1.59576912f * (x + 0.044715f * x * x * x));
+    case CLAMPED_SILU: return x = minimum(splat(7), x), gated(x, 1.702f * x);
     default: return x;
     }
 }
 
-static void finish_tile(const Weights *w, int64_t column, float (*sums)[CHUNK], int rows,
+static void finish_rows(const Weights *w, int64_t column, float (*sums)[CHUNK], int rows,
                         Finish finish, float *y, int64_t stride) {
     int64_t bytes = MIN(COLUMNS, w->outputs - column) * sizeof(float);
     floats partial[2] = {0}; // stands in for y in the last panel
@@ -48,90 +47,120 @@ static void finish_tile(const Weights *w, int64_t column, float (*sums)[CHUNK], 
         floats *out = bytes < sizeof partial ? memcpy(partial, y + column, bytes) : y + column;
         for (int half = 0; half < 2; half++) {
             floats x = ((floats *)sums[r])[half];
-            if (w->format == INT8) x *= ((const floats *)(w->scales + column))[half];
-            out[half] = finished(finish, x + ((const floats *)(w->bias + column))[half], out[half]);
+            if (w->scales) x *= ((const floats *)(w->scales + column))[half];
+            if (w->bias) x += ((const floats *)(w->bias + column))[half];
+            out[half] = finished(finish, x, out[half]);
         }
         if (out == partial) memcpy(y + column, partial, bytes);
     }
 }
 
 // Rows are cut into tiles of this many, so that the last one is not much smaller.
-static int64_t tile_height(Format format, int64_t rows) {
-    return CEIL_DIV(rows, CEIL_DIV(rows, format == Q8 ? Q8_TILE_ROWS : TILE_ROWS));
+static int64_t tile_height(const Weights *w, int64_t rows) {
+    int64_t most = TILE_ROWS, row_bytes = w->inputs / CHUNK * sizeof(Rounded);
+    if (IS_INTEGER(w->format))
+        most = MIN(INTEGER_TILE_ROWS, MAX(LEAST_BLOCK_ROWS, BLOCK_BYTES / row_bytes));
+    return CEIL_DIV(rows, CEIL_DIV(rows, most));
 }
 
-static int reads_floats(const Weights *w) { return w->format != Q8 && w->format != BFLOAT16_DOT; }
-
-// Writes x to its room, a tile after another, unless it is there in the right form already.
-static void stage(Worker *worker, const Weights *w, Input *input) {
+int is_staged(const Weights *w, const Input *input) {
     const Weights *last = input->staged_for;
-    if (last && (last->format == w->format || (reads_floats(last) && reads_floats(w)))) return;
+    return last && STAGED_WORDS(last->format) == STAGED_WORDS(w->format) && last->order == w->order;
+}
+
+// Writes x to its room, a tile after another.
+void stage(Worker *worker, const Weights *w, Input *input) {
     input->staged_for = w;
-    int64_t chunks = CEIL_DIV(w->inputs, CHUNK), height = tile_height(w->format, input->rows);
-    int64_t words = STAGED_WORDS(w->format);
-    await(worker);
-    FOR_SHARED(worker, tile, CEIL_DIV(input->rows, height)) {
-        int64_t rows = MIN(height, input->rows - tile * height);
-        const float *from = input->x + tile * height * w->inputs;
-        float *to = input->room + tile * height * chunks * words;
-        if (w->format == Q8) {
-            round_groups(from, rows * chunks, (Group *)to);
-            continue;
+    int64_t chunks = CEIL_DIV(w->inputs, CHUNK), height = tile_height(w, input->rows);
+    int64_t words = STAGED_WORDS(w->format), together = IS_INTEGER(w->format) ? 4 : height;
+    FOR_TASKS(worker, task, CEIL_DIV(input->rows, together))
+        for (int64_t r = task * together; r < MIN((task + 1) * together, input->rows); r++) {
+            int64_t top = r / height * height, rows = MIN(height, input->rows - top);
+            const float *row = input->x + (input->picked ? input->picked[r] : r) * w->inputs;
+            float *to = input->room + (top * chunks + r - top) * words, ordered[CHUNK];
+            for (int64_t k = 0; k < w->inputs; k += CHUNK, to += rows * words) {
+                for (int i = 0; w->order && i < CHUNK; i++) ordered[i] = row[w->order[k + i]];
+                if (IS_INTEGER(w->format)) round_chunk(w->order ? ordered : row + k, (Rounded *)to);
+                else stage_chunk(w->format, row + k, w->inputs - k, 1, to);
+            }
         }
-        for (int64_t k = 0; k < w->inputs; k += CHUNK)
-            for (int64_t r = 0; r < rows; r++, to += words)
-                stage_chunk(w->format, from + r * w->inputs + k, w->inputs - k, 1, to);
+}
+
+// A slab of a panel, from weights that lie in rows.
+static void transpose_slab(const Weights *w, int64_t column, int64_t first, int64_t count, ints *to) {
+    int64_t start = first * ELEMENT_BYTES(w->format), bytes = count * ELEMENT_BYTES(w->format);
+    for (int half = 0; half < 2; half++) {
+        const uint8_t *outputs[LANES];
+        find_outputs(w, column + half * LANES, outputs);
+        for (int64_t at = 0; at < bytes; at += 16) {
+            ints words[4];
+            load_words(outputs, start + at, words);
+            UNROLLED for (int i = 0; i < 4; i++) to[at / 2 + 2 * i + half] = words[i];
+        }
     }
-    await(worker);
+}
+
+// `rows` of staged x, in tiles of `height`, times the panel that starts at `column`.
+static void multiply_floats(const Weights *w, int64_t column, const float *x, int64_t rows,
+                            int64_t height, float (*sums)[CHUNK]) {
+    static const float ones[12] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+    _Alignas(64) floats transposed[2 * SLAB], widened[2 * SLAB];
+    int64_t inputs = CEIL_DIV(w->inputs, CHUNK) * CHUNK, words = STAGED_WORDS(w->format);
+    int64_t input_bytes = COLUMNS * ELEMENT_BYTES(w->format), tiles = CEIL_DIV(rows, height);
+    const char *panel = (const char *)w->data + column / COLUMNS * inputs * input_bytes;
+    int widens = tiles >= WIDENING_TILES && w->format != F32 && w->format != BF16_DOT;
+    int64_t slab = widens || w->row_bytes ? SLAB : inputs;
+    Tile tile = {.ahead_step = CEIL_DIV(2 * input_bytes, tiles)}; // each tile fetches its part
+    tile.ahead = panel + (tiles > 1 || w->row_bytes ? inputs * input_bytes : NEAR_BYTES(rows));
+    for (int64_t k = 0; k < inputs; k += slab, tile.kept = ones) {
+        int64_t count = MIN(slab, inputs - k);
+        tile.panel = panel + k * input_bytes, tile.chunks = count / CHUNK;
+        if (w->row_bytes) transpose_slab(w, column, k, count, (ints *)transposed), tile.panel = transposed;
+        if (widens) widen_panel(w->format, tile.panel, count, widened), tile.panel = widened;
+        for (int64_t top = 0; top < rows; top += height, tile.ahead += tile.ahead_step * count / 2) {
+            int own = MIN(height, rows - top);
+            tile.x = x + (top * inputs + k * own) / CHUNK * words, tile.chunk_stride = own * words;
+            tile.sums = sums + top;
+            multiply_tile(widens ? F32 : w->format, own, &tile);
+        }
+    }
 }
 
 // The rows from `start` to `end`, times one panel.
-static void block(const Weights *w, int64_t index, const Input *input, int64_t start, int64_t end,
-                  int64_t height, Finish finish, float *y, int64_t stride) {
-    int64_t chunks = CEIL_DIV(w->inputs, CHUNK), inputs = chunks * CHUNK, column = index * COLUMNS;
-    int64_t input_bytes = COLUMNS * (w->format == FLOAT32 ? 4 : w->scales ? 1 : 2);
-    const char *panel = (const char *)w->panels + index * inputs * input_bytes;
-    int tiles = CEIL_DIV(end - start, height), words = STAGED_WORDS(w->format);
-    _Alignas(64) float sums[TILE_ROWS][CHUNK];
-    Tile tile = {.chunks = chunks, .panel = panel, .sums = sums};
-    tile.ahead = panel + (tiles > 1 ? inputs * input_bytes : NEAR_BYTES(height));
-    tile.ahead_step = CEIL_DIV(input_bytes, tiles); // each tile fetches its part
-    for (int64_t row = start; row < end; row += height, tile.ahead += tile.ahead_step * inputs) {
-        int rows = MIN(height, end - row);
-        tile.x = input->room + row * chunks * words, tile.chunk_stride = rows * words;
-        for (int i = 0; i < 2 * rows; i++) // rows lie too far apart for the processor to foresee
-            __builtin_prefetch(y + (row + i / 2) * stride + column + i % 2 * LANES, 0, 2);
-        if (w->format == Q8)
-            multiply_q8_tile(rows, &tile, (const floats *)(w->scales + column * chunks));
-        else
-            multiply_tile(w->format, rows, &tile);
-        finish_tile(w, column, sums, rows, finish, y + row * stride, stride);
-    }
+static void multiply_panel(const Weights *w, int64_t column, const Input *input, int64_t start,
+                           int64_t end, Finish finish, float *y, int64_t stride) {
+    _Alignas(64) float sums[MOST_BLOCK_ROWS][CHUNK];
+    int64_t rows = end - start;
+    const float *x = input->room + start * CEIL_DIV(w->inputs, CHUNK) * STAGED_WORDS(w->format);
+    for (int64_t r = start; r < end; r++) // rows lie too far apart for the processor to foresee
+        for (int64_t at = 0; at < COLUMNS; at += LINE_BYTES / sizeof(float))
+            __builtin_prefetch(y + r * stride + column + at, 0, 2);
+    if (IS_INTEGER(w->format))
+        for (int at = 0; at < COLUMNS; at += LANES)
+            multiply_integers(w, column + at, (const Rounded *)x, rows, sums[0] + at);
+    else
+        multiply_floats(w, column, x, rows, tile_height(w, input->rows), sums);
+    finish_rows(w, column, sums, rows, finish, y + start * stride, stride);
 }
 
 void multiply(Worker *worker, const Weights *w, Input *input, Finish finish, float *y,
               int64_t stride) {
     if (!input->rows) return;
-    stage(worker, w, input);
-    int64_t height = tile_height(w->format, input->rows), tiles = CEIL_DIV(input->rows, height);
-    int64_t tile_bytes = height * CEIL_DIV(w->inputs, CHUNK) * STAGED_WORDS(w->format) * 4;
-    int64_t block_tiles = MAX(BLOCK_BYTES / tile_bytes, LEAST_BLOCK_TILES);
-    int64_t blocks = CEIL_DIV(tiles, block_tiles), panels = CEIL_DIV(w->outputs, COLUMNS);
-    if (tiles >= LEAST_BLOCK_TILES * worker->shares) // then each thread has rows of its own
-        blocks = CEIL_DIV(blocks, worker->shares) * worker->shares;
-    FOR_SHARED(worker, task, blocks * panels) {
+    if (!is_staged(w, input)) await(worker), stage(worker, w, input), await(worker);
+    int64_t height = tile_height(w, input->rows), tiles = CEIL_DIV(input->rows, height);
+    int64_t row_bytes = CEIL_DIV(w->inputs, CHUNK) * STAGED_WORDS(w->format) * 4;
+    int64_t most_rows = MIN(MOST_BLOCK_ROWS, MAX(BLOCK_BYTES / row_bytes, LEAST_BLOCK_ROWS));
+    int64_t blocks = IS_INTEGER(w->format) ? tiles : CEIL_DIV(tiles, most_rows / height);
+    if (input->rows >= 2 * LEAST_BLOCK_ROWS * worker->queues) // then each thread has its own rows
+        blocks = MIN(tiles, CEIL_DIV(blocks, worker->queues) * worker->queues);
+    int64_t panels = CEIL_DIV(w->outputs, COLUMNS);
+    FOR_TASKS(worker, task, blocks * panels) {
         int64_t first = task / panels * tiles / blocks, last = (task / panels + 1) * tiles / blocks;
         int64_t end = MIN(last * height, input->rows);
-        block(w, task % panels, input, first * height, end, height, finish, y, stride);
+        multiply_panel(w, task % panels * COLUMNS, input, first * height, end, finish, y, stride);
     }
 }
 
 void linear(const Weights *w, const float *x, float *room, float *y, int64_t rows, int threads) {
-    Counter counters[1 + threads];
-    memset(counters, 0, sizeof counters);
-#pragma omp parallel num_threads(threads)
-    {
-        Worker worker = join(counters, threads);
-        multiply(&worker, w, &(Input){x, rows, room}, STORE, y, w->outputs);
-    }
+    IN_TEAM(threads, multiply(worker, w, &(Input){x, rows, room}, STORE, y, w->outputs))
 }

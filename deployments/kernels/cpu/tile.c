@@ -2,32 +2,40 @@
 #include "kernels.h"
 
 #ifdef dot_pairs
-const int has_bfloat16_dot = 1;
+#define HAS_DOT_PAIRS
+int has_bfloat16_dot = 1;
 #else
-const int has_bfloat16_dot = 0;
+int has_bfloat16_dot = 0;
 #define dot_pairs(sums, a, b) ((void)(a), sums) // never reached
 #endif
 
-typedef int8_t codes __attribute__((vector_size(LANES), aligned(1), may_alias));
+#define PAIR_BYTES(format) (2 * COLUMNS * ELEMENT_BYTES(format))
 
 // The weights of input 0 or 1 of a pair, for one half of the panel's columns.
 INLINE floats widen(Format format, const void *pair, int input, int half) {
     const ints *words = pair;
-    if (format == FLOAT32) return (floats)words[2 * input + half];
-    if (format == BFLOAT16) return input ? high_bfloat16s(words[half]) : low_bfloat16s(words[half]);
-    const void *from = (const codes *)pair + 2 * input + half;
-#if defined(__AVX512F__) // gcc converts them one by one if left to itself
-    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from)));
-#elif defined(__AVX2__)
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)));
-#else
-    return __builtin_convertvector(*(const codes *)from, floats);
-#endif
+    if (format == F32) return (floats)words[2 * input + half];
+    if (format == F16) return float16s(words[half], input);
+    if (format == BF16) return bfloat16s(words[half], input);
+    return widen_int8s((const int8_t *)pair + (2 * input + half) * LANES);
+}
+
+INLINE void widen_pairs(Format format, const char *pair, int64_t inputs, floats *to) {
+    for (int64_t k = 0; k < inputs; k += 2, pair += PAIR_BYTES(format)) {
+        floats wide[4];
+        UNROLLED for (int i = 0; i < 4; i++) wide[i] = widen(format, pair, i / 2, i % 2);
+        UNROLLED for (int i = 0; i < 4; i++) *to++ = wide[i];
+    }
+}
+
+void widen_panel(Format format, const void *panel, int64_t inputs, floats *to) {
+    if (format == F16) widen_pairs(F16, panel, inputs, to);
+    if (format == BF16) widen_pairs(BF16, panel, inputs, to);
+    if (format == INT8) widen_pairs(INT8, panel, inputs, to);
 }
 
 // `format` and `rows` are constants after inlining, so the sums live in registers.
-INLINE void tile(Format format, int rows, const Tile *t) {
-    const int64_t pair_bytes = 2 * COLUMNS * (format == FLOAT32 ? 4 : format == INT8 ? 1 : 2);
+INLINE void tile(Format format, int rows, int lines, const Tile *t) {
     const char *pair = t->panel, *ahead = t->ahead;
     floats low[TILE_ROWS], high[TILE_ROWS];
     UNROLLED for (int r = 0; r < rows; r++) low[r] = high[r] = (floats){0};
@@ -40,19 +48,17 @@ INLINE void tile(Format format, int rows, const Tile *t) {
     for (int64_t chunk = 0; chunk < t->chunks; chunk++) {
         const float *x = t->x + chunk * t->chunk_stride;
 #pragma GCC unroll 1
-        for (int k = 0; k < CHUNK / 2; k++, pair += pair_bytes) {
+        for (int k = 0; k < CHUNK / 2; k++, pair += PAIR_BYTES(format), ahead += t->ahead_step) {
+            UNROLLED for (int i = 0; i < lines; i++) __builtin_prefetch(ahead + i * LINE_BYTES, 0, 2);
             UNROLLED for (int input = 0; input < 2; input++) {
-                __builtin_prefetch(ahead, 0, 2);
-                if (format == FLOAT32) __builtin_prefetch(ahead + t->ahead_step / 2, 0, 2);
-                ahead += t->ahead_step;
-                if (format == BFLOAT16_DOT) continue;
+                if (format == BF16_DOT) continue;
                 floats first = widen(format, pair, input, 0), second = widen(format, pair, input, 1);
                 UNROLLED for (int r = 0; r < rows; r++) {
                     low[r] += x[r * CHUNK + 2 * k + input] * first;
                     high[r] += x[r * CHUNK + 2 * k + input] * second;
                 }
             }
-            if (format != BFLOAT16_DOT) continue;
+            if (format != BF16_DOT) continue;
             UNROLLED for (int r = 0; r < rows; r++) {
                 ints both = (ints){0} + ((const word *)x)[r * STAGED_WORDS(format) + k];
                 low[r] = dot_pairs(low[r], both, ((const ints *)pair)[0]);
@@ -65,18 +71,26 @@ INLINE void tile(Format format, int rows, const Tile *t) {
         sums[r * CHUNK / LANES] = low[r], sums[r * CHUNK / LANES + 1] = high[r];
 }
 
-#define ROWS(n) case n: if (n <= TILE_ROWS) tile(format, MIN(n, TILE_ROWS), t); break;
+#define ROWS(n) case n: if (n <= TILE_ROWS) tile(format, MIN(n, TILE_ROWS), lines, t); break;
 
-INLINE void tile_of_any_rows(Format format, int rows, const Tile *t) {
+// `lines` of memory are prefetched for each pair of inputs.
+INLINE void tile_of_any_rows(Format format, int rows, int lines, const Tile *t) {
     switch (rows) {
         ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6)
         ROWS(7) ROWS(8) ROWS(9) ROWS(10) ROWS(11) ROWS(12)
     }
 }
 
+#define FORMAT(name) \
+    case name: return tile_of_any_rows(name, rows, CEIL_DIV(PAIR_BYTES(name), LINE_BYTES), t);
+
 void multiply_tile(Format format, int rows, const Tile *t) {
-    if (format == FLOAT32) tile_of_any_rows(FLOAT32, rows, t);
-    if (format == BFLOAT16) tile_of_any_rows(BFLOAT16, rows, t);
-    if (format == INT8) tile_of_any_rows(INT8, rows, t);
-    if (format == BFLOAT16_DOT && has_bfloat16_dot) tile_of_any_rows(BFLOAT16_DOT, rows, t);
+    if (format == F32 && t->ahead_step <= LINE_BYTES) return tile_of_any_rows(F32, rows, 1, t);
+    switch (format) {
+        FORMAT(F32) FORMAT(F16) FORMAT(BF16) FORMAT(INT8)
+#ifdef HAS_DOT_PAIRS
+        FORMAT(BF16_DOT)
+#endif
+    default: break;
+    }
 }

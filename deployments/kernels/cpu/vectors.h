@@ -1,18 +1,29 @@
 // The widest vectors of the processor, and the operations that gcc's vector extension lacks.
+//
+// The file for its instruction set, in isa/, defines these:
+//   maximum(a, b)           b, where either is NaN
+//   fused(a, b, c)          a × b + c, where gcc must not choose which product to round
+//   broadcast(from)         four bytes, in every lane
+//   load_quads(rows, at)    16 bytes each from rows[0], rows[4] and so on
+//   widen_int8s(from)       a float for each of LANES bytes
+//   float16s(pairs, half)   each lane's low or high float16
+//   look_up(table, nibbles) for each byte
+// For each lane's four unsigned bytes times four signed ones, it has `add_quads`, or else
+// `byte_pairs`, `sum_pairs`, `magnitudes` and `with_signs`. It may have `dot_pairs`, which is
+// sums + a.high × b.high + a.low × b.low for a pair of bfloat16s in each lane.
 #include <stdint.h>
 #include <string.h>
-#ifdef __SSE2__
-#include <immintrin.h>
-#endif
 
-#if defined(__AVX512F__)
-#pragma GCC target("prefer-vector-width=512")
+#if defined(__AVX512BW__)
+#define ISA "isa/avx512.h"
 #define LANES 16
 #define LANE_INDEXES 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
-#elif defined(__AVX__)
+#elif defined(__AVX2__) && defined(__F16C__) && defined(__FMA__)
+#define ISA "isa/avx2.h"
 #define LANES 8
 #define LANE_INDEXES 0, 1, 2, 3, 4, 5, 6, 7
 #else
+#define ISA "isa/portable.h"
 #define LANES 4
 #define LANE_INDEXES 0, 1, 2, 3
 #endif
@@ -25,32 +36,23 @@
 #define LOG2_E 1.44269504f
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
+typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef uint32_t uints __attribute__((vector_size(4 * LANES)));
+typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 typedef int32_t word __attribute__((may_alias)); // a float, or a pair of 16-bit numbers
 
-// sums + a.high × b.high + a.low × b.low, for a pair of bfloat16s in each lane. Processors with AMX
-// have the instruction too, but run it at half the rate of float32 multiply-adds.
-#if defined(__AVX512BF16__) && !defined(__AMX_BF16__) && !defined(dot_pairs)
-#define dot_pairs(sums, a, b) _mm512_dpbf16_ps(sums, (__m512bh)(a), (__m512bh)(b))
-#endif
-
 INLINE floats splat(float x) { return x - (floats){0}; }
-INLINE floats low_bfloat16s(ints pairs) { return (floats)(pairs << 16); }
-INLINE floats high_bfloat16s(ints pairs) { return (floats)(pairs & ~0xffff); }
+INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }
+INLINE floats bfloat16s(ints pairs, int half) { return half ? (floats)(pairs & ~0xffff) : (floats)(pairs << 16); }
+INLINE ints byte_of(ints x, int index) { return (ints)((uints)x >> 8 * index) & 0xff; }
+INLINE ints signed_byte_of(ints x, int index) { return x << (24 - 8 * index) >> 24; }
 INLINE floats choose(ints mask, floats yes, floats no) {
     return (floats)((mask & (ints)yes) | (~mask & (ints)no));
 }
 
-// b, where either is NaN.
-INLINE floats maximum(floats a, floats b) {
-#if LANES == 16
-    return _mm512_max_ps(a, b);
-#elif LANES == 8
-    return _mm256_max_ps(a, b);
-#else
-    return choose(a > b, a, b);
-#endif
-}
+#include ISA
+
+INLINE floats minimum(floats a, floats b) { return -maximum(-a, -b); }
 
 // The largest lane, in every lane.
 INLINE floats largest(floats x) {
@@ -65,12 +67,16 @@ INLINE ints interleave(ints a, ints b, int half) {
     return __builtin_shuffle(a, b, (lane >> 1) + (lane & 1) * LANES + half * LANES / 2);
 }
 
-INLINE void transpose(ints rows[LANES]) {
-    UNROLLED for (int round = 1; round < LANES; round *= 2) {
-        ints next[LANES];
-        UNROLLED for (int i = 0; i < LANES; i++)
-            next[i] = interleave(rows[i / 2], rows[i / 2 + LANES / 2], i % 2);
-        UNROLLED for (int i = 0; i < LANES; i++) rows[i] = next[i];
+// Transposes 16 bytes of each of LANES rows: words[i] has word i of row r in lane r.
+INLINE void load_words(const uint8_t *const *rows, int64_t at, ints words[4]) {
+    ints lane = {LANE_INDEXES}, quad = lane & ~3, pairs[4];
+    UNROLLED for (int i = 0; i < 4; i++) {
+        ints a = load_quads(rows + (i & 2), at), b = load_quads(rows + (i & 2) + 1, at);
+        pairs[i] = __builtin_shuffle(a, b, quad + (lane >> 1 & 1) + (lane & 1) * LANES + i % 2 * 2);
+    }
+    UNROLLED for (int i = 0; i < 4; i++) {
+        ints mask = quad + (lane & 1) + (lane >> 1 & 1) * LANES + i % 2 * 2;
+        words[i] = __builtin_shuffle(pairs[i / 2], pairs[2 + i / 2], mask);
     }
 }
 
@@ -88,12 +94,42 @@ INLINE floats power_of_two(floats x) {
 #endif
 }
 
-// Rounds to nearest even, as torch does.
+// x times the sigmoid of `gate`.
+INLINE floats gated(floats x, floats gate) {
+    return x / (1 + power_of_two(maximum(splat(-80), -maximum(splat(-72), gate * LOG2_E))));
+}
+
+// Up to LANES floats of the `count` that are left.
+INLINE floats load_some(const float *from, int64_t count) {
+    floats x = {0};
+    if (count >= LANES) return *(const floats *)from;
+    memcpy(&x, from, count * sizeof(float));
+    return x;
+}
+
+INLINE void store_some(float *to, int64_t count, floats x) {
+    if (count >= LANES) *(floats *)to = x;
+    else memcpy(to, &x, count * sizeof(float));
+}
+
+typedef uint16_t half_word __attribute__((may_alias));
+
+// These two round to nearest even, as torch does.
 INLINE void to_bfloat16(const float *restrict from, int64_t count, void *restrict to) {
-    typedef uint16_t bfloat16 __attribute__((may_alias));
 #pragma omp simd
     for (int64_t i = 0; i < count; i++) {
         uint32_t bits = ((const word *)from)[i], rounded = bits + 0x7fff + (bits >> 16 & 1);
-        ((bfloat16 *)to)[i] = ((bits & INT32_MAX) > 0x7f800000 ? 0x7fc00000 : rounded) >> 16;
+        ((half_word *)to)[i] = ((bits & INT32_MAX) > 0x7f800000 ? 0x7fc00000 : rounded) >> 16;
+    }
+}
+
+INLINE void to_float16(const float *restrict from, int64_t count, void *restrict to) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++) {
+        int32_t bits = ((const word *)from)[i], size = bits & INT32_MAX;
+        int32_t normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+        int32_t subnormal = __builtin_rintf(MIN(__builtin_fabsf(from[i]), 1) * 0x1p24f);
+        int32_t finite = size < 113 << 23 ? subnormal : MIN(normal, 0x7c00);
+        ((half_word *)to)[i] = (bits >> 16 & 0x8000) | (size > 0x7f800000 ? 0x7e00 : finite);
     }
 }

@@ -22,16 +22,17 @@ _MAX_SPLITS = 16
 _UNBOUNDED = 1 << 30  # as a window or a chunk
 
 
-@triton.jit(do_not_specialize=["table_width", "window", "chunk", "splits"])
+@triton.jit(do_not_specialize=["cell_count", "table_width", "window", "chunk", "splits"])
 def attention_kernel(
     query: tl.tensor,  # [tokens, HEADS, SIZE]
-    keys: tl.tensor,  # [cells, KV_HEADS, SIZE]
-    values: tl.tensor,  # [cells, KV_HEADS, VALUE_SIZE]
+    keys: tl.tensor,  # [KV_HEADS, cell_count, SIZE]
+    values: tl.tensor,  # [KV_HEADS, cell_count, VALUE_SIZE]
     out: tl.tensor,  # [tokens, HEADS, VALUE_SIZE]
     partials: tl.tensor,  # [tokens, HEADS, splits, VALUE_SIZE + 1]: a result, and its log-sum-exp
     spans: tl.tensor,  # [spans, 4]: first row, count of tokens, row of `tables`, first position
     tables: tl.tensor,  # [sequences, table_width]: the cell of each position
     sinks: tl.tensor,  # [HEADS]
+    cell_count: tl.int32,
     table_width: tl.int32,
     window: tl.int32,
     chunk: tl.int32,
@@ -88,7 +89,7 @@ def attention_kernel(
     for block in range(begin, end, BLOCK_KEYS):
         at = block + tl.arange(0, BLOCK_KEYS)
         is_key = at < end
-        cell = tl.load(table + at, is_key, 0).to(tl.int64) * KV_HEADS + kv_head
+        cell = tl.load(table + at, is_key, 0).to(tl.int64) + kv_head.to(tl.int64) * cell_count
         k_mask = (dim < SIZE)[:, None] & is_key[None, :]
         k = tl.load(keys + cell[None, :] * SIZE + dim[:, None], k_mask, 0.0)
         scores = tl.dot(q, k, input_precision="tf32x3") * scale
@@ -189,13 +190,14 @@ def paged_attention(
     partials = query.new_empty(partial_count, dtype=torch.float32)
     attention_kernel[tiles, kv_heads, splits](
         query.to(keys.dtype).contiguous(),
-        keys,
-        values,
+        keys.transpose(0, 1).contiguous(),  # as the pool has them already
+        values.transpose(0, 1).contiguous(),
         out,
         partials,
         spans,
         tables,
         out if sinks is None else sinks.contiguous(),
+        len(keys),
         tables.shape[1],
         min(window or _UNBOUNDED, _UNBOUNDED),
         min(chunk or _UNBOUNDED, _UNBOUNDED),

@@ -28,6 +28,8 @@ def model_state(
         source = info if key in info else plan
         if (value := getattr(source, key, None)) is not None:
             entry[key], reasons[f"{key}_reason"] = value, getattr(source, f"{key}_reason")
+    if execution := info.execution if "kernels" in info else plan and plan.execution:
+        entry["execution"] = execution
     if info.wake_s is not None:
         entry["wake_s"] = info.wake_s
     if state.is_updating:

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from deployments.executors.trial import mismatch
 
 from deployments.backends.hf import generate
-from deployments.executors.trial import mismatch
 from deployments.protocol.specs import ChatSpec
 from tests.deployments.kernels.cpu.test_kernels import needs_kernels
 from tests.support.models import SMOL, cpu_share

@@ -194,3 +194,9 @@ loader.build_runner(model, share)
 print(sorted({{"sklearn", "scipy", "peft"}} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_no_layer_is_replaced_by_a_kernel_from_the_hub(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    model = load_pretrained(AutoModelForCausalLM, tmp_path, spec(tmp_path), cpu_share())
+    assert not model.use_kernels

@@ -3,10 +3,10 @@
 import gguf
 import pytest
 import torch
+from deployments.backends.native.gguf_decoder import GgufDecoder
 
 from deployments import LLM
 from deployments.backends.llama.convert import cached_conversion
-from deployments.backends.native.gguf_decoder import GgufDecoder
 from deployments.engine.interfaces import Chunk
 from deployments.errors import LoadError
 from deployments.executors.runner import PagedRunner

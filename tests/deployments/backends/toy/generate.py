@@ -2,13 +2,13 @@
 
 import torch
 
-from deployments.engine.interfaces import LoadedModel
+from deployments.engine.interfaces import LoadedModel, Runner
 from deployments.engine.loop import BatchingEngine
 from deployments.files.sources import Source
 from deployments.tokenization.hf import HfTokenizer
 
 
-class Parrot:
+class Parrot(Runner):
     vocab_size = 50257
     rewinds = True
 

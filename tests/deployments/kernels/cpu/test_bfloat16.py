@@ -10,20 +10,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from deployments.backends.hf.fused_decoder import FusedDecoder
+from deployments.backends.hf.fused_encoder import accelerate_encoder
+from deployments.backends.native.fused_gpt import FusedGpt, accelerate_gpt
+from deployments.kernels.cpu.abi import Format
 from torch.nn.functional import cross_entropy
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from deployments.backends.hf.fused_decoder import FusedDecoder
-from deployments.backends.hf.fused_encoder import accelerate_encoder
 from deployments.backends.native.checkpoints import build_model, read_checkpoint
-from deployments.backends.native.fused_gpt import FusedGpt, accelerate_gpt
 from deployments.engine.interfaces import Chunk
 from deployments.executors import packed_linear
 from deployments.executors.packed_linear import Packer, has_dot_products, pack_linears
 from deployments.executors.quantization import quantize
 from deployments.executors.runner import PagedRunner
 from deployments.kernels.cpu import build
-from deployments.kernels.cpu.abi import Format
 from tests.deployments.backends.native.test_generate import save_gpt2
 from tests.deployments.kernels.cpu.test_kernels import disturbed, needs_kernels
 from tests.support.models import (

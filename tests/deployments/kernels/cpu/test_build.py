@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
-from transformers import AutoConfig, AutoModel
-
 from deployments.backends.hf.fused_encoder import accelerate_encoder
 from deployments.backends.native.fused_gpt import accelerate_gpt
 from deployments.backends.native.gpt import Gpt, GptConfig
+from torch import nn
+from transformers import AutoConfig, AutoModel
+
 from deployments.executors import packed_linear
 from deployments.executors.packed_linear import pack_model
 from deployments.kernels.cpu import abi, build

@@ -3,11 +3,11 @@ import platform
 import numpy as np
 import pytest
 import torch
+from deployments.backends.hf.fused_decoder import FusedDecoder
+from deployments.backends.hf.fused_encoder import accelerate_encoder
 from torch import nn
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from deployments.backends.hf.fused_decoder import FusedDecoder
-from deployments.backends.hf.fused_encoder import accelerate_encoder
 from deployments.engine.interfaces import Chunk
 from deployments.executors.packed_linear import PackedLinear, Packer, pack_linears
 from deployments.executors.quantization import Int8Linear

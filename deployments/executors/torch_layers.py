@@ -1,0 +1,160 @@
+"""The parts of a description as torch modules, for any device. Activations are [rows, width]."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from deployments.executors.batch import Batch
+from deployments.executors.checkpoint import Checkpoint
+from deployments.executors.states import StatePool
+from deployments.models import description as d
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "clamped_silu": lambda x: (x := x.clamp(max=7)) * torch.sigmoid(1.702 * x),
+    "tanh": torch.tanh,
+    "relu": F.relu,
+}
+
+Linear = Callable[..., nn.Module]
+"""From some matrices that read the same input to one layer, whose outputs lie side by side."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a step gives its layers besides their input."""
+
+    batch: Batch
+    states: StatePool
+    rotations: dict[int, tuple[Tensor, Tensor]]  # by the id of a Rotary: [rows, 1, pairs] twice
+    per_layer_inputs: Tensor | None
+
+
+class TorchNorm(nn.Module):
+    gain: Tensor
+    bias: Tensor | None
+
+    def __init__(
+        self, norm: d.Norm, checkpoint: Checkpoint, dtype: torch.dtype | None = None
+    ) -> None:
+        """With a `dtype` it computes in that, unless 16 bits would lose most of an offset weight."""
+        super().__init__()
+        self._norm, dtype = norm, dtype if dtype and not norm.offset else torch.float32
+        self.register_buffer("gain", checkpoint.gain(norm).to(dtype))
+        self.register_buffer("bias", norm.bias and checkpoint.vector(norm.bias).to(dtype))
+
+    def forward(self, x: Tensor) -> Tensor:
+        own, shape, epsilon = x.to(self.gain.dtype), self.gain.shape, self._norm.epsilon
+        if self._norm.centred:
+            return F.layer_norm(own, shape, self.gain, self.bias, epsilon).to(x.dtype)
+        return F.rms_norm(own, shape, self.gain, epsilon).to(x.dtype)
+
+
+def norm_module(norm: d.Norm | None, checkpoint: Checkpoint) -> nn.Module:
+    return TorchNorm(norm, checkpoint, checkpoint.dtype) if norm else nn.Identity()
+
+
+def bias_by_distance(bias: d.PositionBias, checkpoint: Checkpoint) -> Tensor:
+    """[heads, 2 × reach]"""
+    return checkpoint.vector(bias.table)[list(bias.buckets)].T
+
+
+class TorchAttention(nn.Module):
+    sinks: Tensor | None
+    bias: Tensor | None
+
+    def __init__(self, a: d.Attention, checkpoint: Checkpoint, linear: Linear) -> None:
+        super().__init__()
+        self._a, self._causal = a, checkpoint.description.causal
+        projections = [each for each in (a.query, a.key, a.value) if each]
+        self._sizes = [each.outputs for each in projections]
+        self.qkv, self.output = linear(*projections), linear(a.output)
+        norms = (norm_module(each, checkpoint) for each in (a.query_norm, a.key_norm, a.value_norm))
+        self.query_norm, self.key_norm, self.value_norm = norms
+        self.register_buffer("sinks", a.sinks and checkpoint.vector(a.sinks))
+        self.register_buffer(
+            "bias", a.position_bias and bias_by_distance(a.position_bias, checkpoint)
+        )
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        a = self._a
+        query, *key_value = self.qkv(x).split(self._sizes, dim=1)
+        query = query.unflatten(1, (a.heads, -1))  # [rows, heads, size], and the gates
+        gate, query = (
+            query[..., a.size :],
+            self._rotate(self.query_norm(query[..., : a.size]), context),
+        )
+        key = value = None
+        if heads := [each.unflatten(1, (a.kv_heads, -1)) for each in key_value]:
+            key, value = self._rotate(self.key_norm(heads[0]), context), self.value_norm(heads[-1])
+        options = {
+            "softcap": a.softcap,
+            "sinks": self.sinks,
+            "causal": self._causal,
+            "bias": self.bias,
+        }
+        out = context.batch.attend(a.cache, query, key, value, a.scale, a.window, **options)
+        return self.output((out * gate.sigmoid() if a.gated else out).flatten(1))
+
+    def _rotate(self, x: Tensor, context: Context) -> Tensor:
+        """Interleaved pairs come out as halves. That holds for queries and keys alike."""
+        if not (rotary := self._a.rotary):
+            return x
+        (cos, sin), pairs = context.rotations[id(rotary)], len(rotary.frequencies)
+        turned, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
+        a, b = (turned[..., ::2], turned[..., 1::2]) if rotary.interleaved else turned.chunk(2, -1)
+        return torch.cat(
+            [(a * cos).addcmul_(b, sin, value=-1), (b * cos).addcmul_(a, sin), rest], -1
+        )
+
+
+class TorchMlp(nn.Module):
+    def __init__(self, mlp: d.Mlp, checkpoint: Checkpoint, linear: Linear) -> None:
+        super().__init__()
+        self._mlp = mlp
+        self.gate_up, self.down = linear(*filter(None, (mlp.gate, mlp.up))), linear(mlp.down)
+        self.output_gate = mlp.output_gate and linear(mlp.output_gate)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        mlp = self._mlp
+        gate, *up = self.gate_up(x).split(mlp.gate.outputs, dim=1)
+        inner = ACTIVATIONS[mlp.activation](gate)
+        if up:
+            inner *= up[0].clamp(-7, 7) + 1 if mlp.activation == "clamped_silu" else up[0]
+        if mlp.per_layer_input is not None and context.per_layer_inputs is not None:
+            inner *= context.per_layer_inputs[mlp.per_layer_input]
+        out: Tensor = self.down(inner)
+        return out * self.output_gate(x).sigmoid() if self.output_gate else out
+
+
+class TorchExperts(nn.Module):
+    gains: Tensor | None
+
+    def __init__(self, experts: d.Experts, checkpoint: Checkpoint, linear: Linear) -> None:
+        super().__init__()
+        self._experts = experts
+        self.router = linear(experts.router)
+        self.router_norm = experts.router_norm and norm_module(experts.router_norm, checkpoint)
+        self.mlps = nn.ModuleList(TorchMlp(each, checkpoint, linear) for each in experts.mlps)
+        self.register_buffer("gains", experts.gains and checkpoint.vector(experts.gains))
+
+    def forward(self, x: Tensor, context: Context, residual: Tensor) -> Tensor:
+        logits = self.router(self.router_norm(residual) if self.router_norm else x)
+        weights, chosen = logits.float().softmax(-1).topk(self._experts.top_k)  # [rows, top_k]
+        if self._experts.renormalizes:
+            weights /= weights.sum(-1, keepdim=True)
+        if self.gains is not None:
+            weights *= self.gains[chosen]
+        order = chosen.flatten().argsort()
+        groups = x[order // self._experts.top_k].split(chosen.flatten().bincount().tolist())
+        results = [
+            mlp(own, context) for mlp, own in zip(self.mlps, groups, strict=False) if len(own)
+        ]
+        by_choice = torch.cat(results)[order.argsort()].unflatten(0, chosen.shape)
+        return (by_choice * weights[..., None]).sum(1).to(x.dtype)

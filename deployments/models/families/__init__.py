@@ -1,0 +1,1 @@
+"""One file for each family. `registry.py` finds every `Family` here."""

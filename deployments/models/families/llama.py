@@ -1,0 +1,28 @@
+"""Llama and Mistral, and with them SmolLM2 and most fine-tunes."""
+
+from collections.abc import Iterator
+
+from deployments.models.config import ConfigReader
+from deployments.models.decoder import attention, decoder, head_size, layer, mlp, rms_norm
+from deployments.models.description import Block, Description
+from deployments.models.family import Family, GgufForm
+from deployments.models.rotary import rope_parameters, rotary
+
+
+def describe(c: ConfigReader) -> Description:
+    return decoder(c, _blocks(c), rms_norm(c, "norm"))
+
+
+def _blocks(c: ConfigReader) -> Iterator[Block]:
+    is_llama = c.model_type == "llama"
+    rope = rotary(c, rope_parameters(c), head_size(c))
+    window = None if is_llama else c["sliding_window"]
+    for i in c.indexes("num_hidden_layers"):
+        mixer = attention(c, i, rope, is_llama and c["attention_bias"], window=window)
+        bias = is_llama and c["mlp_bias"]
+        yield from layer(
+            c, i, mixer, mlp(c, f"layers.{i}.mlp", c.activation("hidden_act"), bias=bias)
+        )
+
+
+LLAMA = Family(("llama", "mistral"), describe, wrappers=None, gguf=GgufForm("llama"))
