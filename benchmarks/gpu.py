@@ -16,7 +16,6 @@ import tempfile
 import time
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,18 +25,19 @@ from rich.table import Table
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from deployments.backends.hf.shared_attention import forward_batch, use_shared_attention
+from deployments.backends.hf.described import from_modules
 from deployments.backends.loading import load_model
 from deployments.engine.interfaces import Engine, Job
 from deployments.engine.loop import BatchingEngine
 from deployments.executors.cuda_setup import disable_cudnn_attention
-from deployments.executors.fast_path import serving_runner
-from deployments.executors.quantization import quantize
+from deployments.executors.described import described_runner
 from deployments.protocol.budgets import MIB
 from deployments.protocol.messages import Sampling
 from deployments.protocol.specs import Backend, ChatSpec, Share
 from deployments.sizing.backend_descriptor import installed_runtimes
+from deployments.sizing.execution import choose_execution
 from deployments.sizing.hardware import installed_version
+from deployments.sizing.model_shape import from_config
 from deployments.sizing.shares import standalone_share
 from deployments.sleep.suspension import suspension_of
 from deployments.tokenization.hf import HfTokenizer
@@ -118,10 +118,12 @@ def generate_rate(model: Any, prompts: Prompts, steps: int) -> float:
     return len(prompts) * (len(timed) - 1) / (timed[-1] - timed[0])
 
 
-def step_bytes(model: Any, tokens: int) -> int:
+def step_bytes(model: Any, tokens: int, quantization: str | None = None) -> int:
     """What a step has to read: the layers, the head, and the KV of `tokens`."""
     config, modules = model.config, (model.model.layers, model.lm_head)
     weights = sum(x.nbytes for each in modules for x in (*each.parameters(), *each.buffers()))
+    if quantization:
+        weights = int(weights / model.dtype.itemsize * {"int8": 1, "int4": 0.625}[quantization])
     kv_elements = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     return weights + tokens * kv_elements * model.dtype.itemsize
 
@@ -133,19 +135,20 @@ def random_prompts(shape: str, streams: int, length: int) -> Prompts:
 async def measure(shape: str, share: Share, folder: Path, options: Any) -> dict[int, Rates]:
     """By the count of streams."""
     model, tokenizer = random_model(shape, share), HfTokenizer.load(folder)
-    quantize(model, options.quantization)
     disable_cudnn_attention()  # it plans anew for each length, which would slow `generate`
     loads = [random_prompts(shape, n, options.prompt) for n in options.streams]
     generated = [generate_rate(model, prompts, options.steps) for prompts in loads]
-    use_shared_attention(model)
+    spec = ChatSpec(source=shape, quantization=options.quantization)
 
     async def rates(own: Share, sampling: list[Sampling]) -> list[list[float]]:
         free_memory()
-        forward, name = partial(forward_batch, model), f"benchmark {shape}"
-        runner, report = serving_runner(forward, model.config.vocab_size, own, name, model=model)
-        if report.reason and own.kernels == "auto":
-            print(f"{shape} runs on {report.kernels} kernels: {report.reason}")
-        with closing(BatchingEngine(runner, tokenizer, own)) as engine:
+        execution = choose_execution(spec, from_config(model.config.to_dict()), own)
+        served = described_runner(
+            from_modules(model, "lm", own, spec), own, execution, f"benchmark {shape}"
+        )
+        if served.execution.reasons and own.kernels == "auto":
+            print(f"{shape} runs with {served.execution.info()}")
+        with closing(BatchingEngine(served.runner, tokenizer, own)) as engine:
             return [
                 [await engine_rate(engine, p, options.steps, s) for p in loads] for s in sampling
             ]
@@ -153,7 +156,9 @@ async def measure(shape: str, share: Share, folder: Path, options: Any) -> dict[
     plain = await rates(replace(share, kernels="plain"), [_GREEDY])
     fast = await rates(share, [_GREEDY, Sampling(top_p=0.9)])
     context, bandwidth = options.prompt + options.steps // 2, 1e9 * options.bandwidth_gb_s
-    limits = [n * bandwidth / step_bytes(model, n * context) for n in options.streams]
+    limits = [
+        n * bandwidth / step_bytes(model, n * context, spec.quantization) for n in options.streams
+    ]
     return dict(zip(options.streams, map(Rates, *fast, *plain, generated, limits), strict=True))
 
 

@@ -187,6 +187,7 @@ class Replica(ABC, Generic[Spec, Model, Info]):
             raise Unavailable(f"the files of model '{self.name}' have changed") from None
 
     async def _sleep(self) -> None:
+        assert self._model
         try:
             self._suspension = self._suspension or suspension_of(self._model, self.share)
             if self._suspension:

@@ -62,6 +62,9 @@ class Checkpoint:
             raise LoadError(f"{where} has the shape {found}, not {vector.shape}. {REMEDY}")
         return self._finite(vector.name, tensor).reshape(vector.shape).to(torch.float32, copy=True)
 
+    def optional(self, vector: Vector | None) -> Tensor | None:
+        return self.vector(vector) if vector else None
+
     def gain(self, norm: Norm) -> Tensor:
         weight = self.vector(norm.weight) if norm.weight else torch.ones(norm.size)
         return (weight + norm.offset) * norm.scale
@@ -114,7 +117,7 @@ class Checkpoint:
 
 
 class TensorReader:
-    """For tensors as transformers names and shapes them: floats, MXFP4 experts, or in a `scheme`."""
+    """For tensors as transformers shapes them: floats, MXFP4 experts, or in a `scheme`."""
 
     def __init__(
         self,
@@ -156,8 +159,9 @@ class TensorReader:
         stored = self._tensors.get(self._names.get(f"{name}.weight", ""))
         if self._scheme and (stored is None or stored.element_size() == 1) and not stack:
             found = read_weight(self._scheme, self._modules.get(name, name), shape, self._take)
-            is_float = isinstance(found, Tensor)
-            return (Weights.of_floats if is_float else from_grouped)(found, bias)[rows]  # type: ignore[operator]
+            if isinstance(found, Tensor):
+                return Weights.of_floats(found, bias)[rows]
+            return from_grouped(found, bias)[rows]
         weight = read("weight", *shape[::-1]).T if matrix.transposed else read("weight", *shape)
         if not weight.is_floating_point() or weight.element_size() == 1:
             raise LoadError(f"{self.where(f'{name}.weight')} is {weight.dtype}. {REMEDY}")

@@ -1,7 +1,7 @@
 """The C executor: all of a description's blocks as one call to kernels/cpu/model.c.
 
-Run in torch, a layer makes about fifty small calls, which in a small model's decode step take longer
-than its matrix products. Activations are float32 whatever the dtype of the weights and the KV cache.
+Run in torch, a layer makes about fifty small calls, which in a small model's decode step take
+longer than its products. Activations are float32, whatever the dtype of weights and KV.
 """
 
 from collections.abc import Iterable, Iterator

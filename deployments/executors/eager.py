@@ -70,7 +70,7 @@ class TorchExecutor(Executor):
             bias = torch.cat([each.to(self.device, self.dtype) for each in biases])
         if scheme := checkpoint.scheme_of(matrices[0]):
             return quantized_linear(weight, bias, scheme)
-        module = nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+        module = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
         module.weight = nn.Parameter(weight, requires_grad=False)
         if bias is not None:
             module.bias = nn.Parameter(bias, requires_grad=False)
@@ -124,7 +124,7 @@ class _Block(nn.Module):
         super().__init__()
         self.branch = _Branch(block, checkpoint, linear)
         self.norm_sum = norm_module(block.norm_sum, checkpoint)
-        self.register_buffer("scale", block.scale and checkpoint.vector(block.scale))
+        self.register_buffer("scale", checkpoint.optional(block.scale))
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         x = self.norm_sum(x + self.branch(x, context))

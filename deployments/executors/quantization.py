@@ -176,9 +176,10 @@ def _in_pairs(codes: Tensor) -> Tensor:
 
 
 def _round_to_4_bits(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """uint8 [out, in] codes, and for torch's kernels [out, groups, 2] scales and values of code 8."""
+    """uint8 [out, in] codes, and [out, groups, 2]: each group's scale, and its value of code 8."""
     found = [
-        search_4_bits(weight[rows], _KERNEL_DTYPE) for rows in slabs(*weight.shape, weight.device)
+        search_4_bits(weight[rows], _KERNEL_DTYPE)
+        for rows in slabs(len(weight), weight.shape[1], weight.device)
     ]
     codes, scale, minimum = (torch.cat(each) for each in zip(*found, strict=True))
     return codes.flatten(1), torch.cat([scale, minimum.add(scale, alpha=8)], dim=-1)

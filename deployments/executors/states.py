@@ -16,7 +16,7 @@ class States(Protocol):
 
 
 class StatePool:
-    """float32 tensors of [slots, ...], allocated on first use. A sequence's start empties its own."""
+    """float32 tensors of [slots, ...], allocated on first use. A new sequence empties its own."""
 
     def __init__(self, slots: int, device: str = "cpu") -> None:
         self._slots, self._device = slots, device

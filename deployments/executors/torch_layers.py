@@ -43,11 +43,11 @@ class TorchNorm(nn.Module):
     def __init__(
         self, norm: d.Norm, checkpoint: Checkpoint, dtype: torch.dtype | None = None
     ) -> None:
-        """With a `dtype` it computes in that, unless 16 bits would lose most of an offset weight."""
+        """It computes in `dtype`, unless 16 bits would lose most of an offset weight."""
         super().__init__()
         self._norm, dtype = norm, dtype if dtype and not norm.offset else torch.float32
         self.register_buffer("gain", checkpoint.gain(norm).to(dtype))
-        self.register_buffer("bias", norm.bias and checkpoint.vector(norm.bias).to(dtype))
+        self.register_buffer("bias", checkpoint.vector(norm.bias).to(dtype) if norm.bias else None)
 
     def forward(self, x: Tensor) -> Tensor:
         own, shape, epsilon = x.to(self.gain.dtype), self.gain.shape, self._norm.epsilon
@@ -77,9 +77,9 @@ class TorchAttention(nn.Module):
         self.qkv, self.output = linear(*projections), linear(a.output)
         norms = (norm_module(each, checkpoint) for each in (a.query_norm, a.key_norm, a.value_norm))
         self.query_norm, self.key_norm, self.value_norm = norms
-        self.register_buffer("sinks", a.sinks and checkpoint.vector(a.sinks))
+        self.register_buffer("sinks", checkpoint.optional(a.sinks))
         self.register_buffer(
-            "bias", a.position_bias and bias_by_distance(a.position_bias, checkpoint)
+            "bias", bias_by_distance(a.position_bias, checkpoint) if a.position_bias else None
         )
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
@@ -142,7 +142,7 @@ class TorchExperts(nn.Module):
         self.router = linear(experts.router)
         self.router_norm = experts.router_norm and norm_module(experts.router_norm, checkpoint)
         self.mlps = nn.ModuleList(TorchMlp(each, checkpoint, linear) for each in experts.mlps)
-        self.register_buffer("gains", experts.gains and checkpoint.vector(experts.gains))
+        self.register_buffer("gains", checkpoint.optional(experts.gains))
 
     def forward(self, x: Tensor, context: Context, residual: Tensor) -> Tensor:
         logits = self.router(self.router_norm(residual) if self.router_norm else x)

@@ -1,4 +1,4 @@
-"""The recurrent mixers as torch modules. All decodes run as one batch, and each prompt chunk alone."""
+"""The recurrent mixers as torch modules. Decodes run as one batch, and each prompt alone."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,8 @@ Scan = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 def _scan(x: Tensor, context: Context, index: int, shape: tuple[int, ...], scan: Scan) -> Tensor:
     """Runs `scan` in float32 over a step's rows, on state `index` of the pool."""
-    batch, parts = context.batch, {}
+    batch = context.batch
+    parts: dict[int, Tensor] = {}  # by slot
     pool = context.states.tensor(index, *shape) if batch.pool else None
     decodes = [each for each in batch.sequences if each.num_tokens == 1 and each.start]
     prompts = [[each] for each in batch.sequences if each.num_tokens > 1 or not each.start]
@@ -41,7 +42,7 @@ class _Convolution(nn.Module):
         super().__init__()
         self._index, self._shape = 2 * state, (convolution.taps - 1, convolution.channels)
         self.register_buffer("weight", checkpoint.vector(convolution.weight))
-        self.register_buffer("bias", convolution.bias and checkpoint.vector(convolution.bias))
+        self.register_buffer("bias", checkpoint.optional(convolution.bias))
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         return _scan(x, context, self._index, self._shape, self._convolve)

@@ -79,7 +79,9 @@ def to_int8(
 ) -> Weights:
     codes = weight.new_empty(weight.shape, dtype=torch.int8)
     scales = weight.new_empty(len(weight), dtype=scale_dtype)
-    for rows in slabs(*weight.shape, weight.device):  # a head in float32 would take gigabytes
+    for rows in slabs(
+        len(weight), weight.shape[1], weight.device
+    ):  # a head in float32 would take gigabytes
         slab = weight[rows].float()
         # Rounded before the codes are chosen, so that they make up for it.
         scales[rows] = (slab.abs().amax(dim=1) / 127).clamp(min=1e-12).bfloat16()
@@ -113,7 +115,7 @@ def search_4_bits(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, T
 
 def to_int4(weight: Tensor, bias: Tensor | None) -> Weights:
     blocks = weight.new_empty(len(weight), INT4.row_bytes(weight.shape[1]), dtype=torch.uint8)
-    for rows in slabs(*weight.shape, weight.device):
+    for rows in slabs(len(weight), weight.shape[1], weight.device):
         codes, scale, minimum = search_4_bits(weight[rows], torch.float16)
         fields = scale.view(torch.uint8), minimum.view(torch.uint8), _nibbles(codes)
         blocks[rows] = torch.cat(fields, dim=2).flatten(1)
@@ -123,7 +125,7 @@ def to_int4(weight: Tensor, bias: Tensor | None) -> Weights:
 def to_q8_0(weight: Tensor, bias: Tensor | None) -> Weights:
     q8_0 = GGUF_FORMATS["Q8_0"]
     blocks = torch.empty(len(weight), q8_0.row_bytes(weight.shape[1]), dtype=torch.uint8)
-    for rows in slabs(*weight.shape, weight.device):
+    for rows in slabs(len(weight), weight.shape[1], weight.device):
         groups = weight[rows].float().unflatten(1, (-1, GROUP))
         scale = (groups.abs().amax(-1, True) / 127).clamp(min=1e-7).half()
         codes = (groups / scale).round_().clamp_(-127, 127).to(torch.int8)

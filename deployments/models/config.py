@@ -63,7 +63,7 @@ class ConfigReader:
         """The last key is the config class's own. One before it is an alias, and counts first."""
         values = [self[key] for key in keys]
         stated = (value for key, value in zip(keys, values, strict=True) if key in self)
-        value = next(stated, values[-1])
+        value: Any = next(stated, values[-1])
         value = default if value is None else value
         require(type(value) is int and value > 0, f"its {keys[-1]} is {value!r}")
         return int(value)

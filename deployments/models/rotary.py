@@ -11,7 +11,7 @@ from deployments.models.config import ConfigReader
 from deployments.models.description import Inexact, Rotary, require
 
 Parameters = Mapping[str, Any]
-Floats = NDArray[np.float32]
+Floats = NDArray[Any]
 
 ORIGINAL_LENGTH = "original_max_position_embeddings"
 DIVISORS = "rope_freqs.weight"

@@ -1,4 +1,4 @@
-"""Chooses how a model runs on our engine, part by part. The plan, the loader and `/health` ask here."""
+"""Chooses how a model runs, part by part. The plan, the loader and `/health` all read it."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self

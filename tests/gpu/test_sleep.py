@@ -14,7 +14,7 @@ from deployments.sleep.offload import HostOffload
 from deployments.sleep.suspension import suspension_of
 from tests.gpu.test_engine import GREEDY, loaded, run_all
 from tests.support.runner_suite import random_tokens
-from tests.support.tiny_gpt import VOCAB_SIZE, gpt_share, tiny_gpt
+from tests.support.tiny_gpt import ON_TRITON, VOCAB_SIZE, gpt_share, tiny_gpt
 
 SMOLLM2_360M = {  # loaded, its block of weights has a gap that cuBLAS's workspace fits in
     "hidden_size": 960,
@@ -39,11 +39,11 @@ def prefill_and_decode(runner):
 def test_sleep_frees_the_weights_and_the_kv_and_a_wake_restores_them(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr("deployments.sleep.offload._LEAST_BYTES", 1)  # the model is tiny
-    model = tiny_gpt(layers=2).to("cuda")
+    model = tiny_gpt(device="cuda")
     weights_bytes = sum(each.nbytes for each in model.parameters())
-    runner, report = try_fast_path(model, VOCAB_SIZE, gpt_share("cuda"), "tiny")
-    assert report.kernels == "triton"
-    before, weights = prefill_and_decode(runner), HostOffload(runner)
+    runner, report = try_fast_path(model, VOCAB_SIZE, gpt_share("cuda"), "tiny", ON_TRITON)
+    assert report.attention == "triton"
+    before, weights = prefill_and_decode(runner), HostOffload(model.held)
     for _ in range(2):
         awake_bytes = torch.cuda.memory_allocated()
         runner.release()

@@ -6,21 +6,23 @@ from functools import partial
 import pytest
 import torch
 
-from deployments.backends.hf.generate import choose_runner
 from deployments.engine.interfaces import Chunk
 from deployments.executors import quantization
 from deployments.protocol.specs import Share
 from tests.deployments.backends.hf.architectures import tiny
+from tests.support import families
+from tests.support.families import described, on_modules
 from tests.support.models import plain_logits, tiny_model
 from tests.support.runner_suite import KV_TOKENS, SLOTS, RunnerSuite, random_tokens
+from tests.support.tiny_gpt import paths
 
-WITH_GRAPHS = ["llama", "qwen3", "gpt2", "soft-capped", "shared-kv"]
-NAMES = [
-    *WITH_GRAPHS,
-    "sinks",
-    "chunked",
-    "lfm2",
-]  # experts or recurrent layers may rule graphs out
+WITH_GRAPHS = ["llama", "qwen3", "phi3", "gpt2", "gemma2", "gemma4", "sliding-window"]
+DESCRIBED = [*WITH_GRAPHS[:-1], "lfm2", "qwen3.5"]
+NAMES = [*DESCRIBED, "sliding-window", "sinks", "chunked"]
+
+
+def model_of(name):
+    return families.tiny(name) if name in DESCRIBED else tiny(name)
 
 
 def gpu_share(dtype="float32"):
@@ -34,7 +36,8 @@ def name(request):
 
 @pytest.fixture(scope="module")
 def runner(name):
-    runner, (kernels, reason), _ = choose_runner(tiny(name).cuda(), gpu_share(), name)
+    loaded = (described if name in DESCRIBED else on_modules)(model_of(name).cuda(), gpu_share())
+    runner, (kernels, reason) = loaded.runner, paths(loaded.execution)
     assert kernels == "triton", reason
     assert reason is None or name not in WITH_GRAPHS
     return runner
@@ -42,7 +45,7 @@ def runner(name):
 
 @pytest.fixture(scope="module")
 def reference(name):
-    return partial(plain_logits, tiny(name))
+    return partial(plain_logits, model_of(name))
 
 
 class TestFastPath(RunnerSuite):
@@ -54,8 +57,9 @@ def test_a_half_precision_or_quantised_model_has_graphs(scheme, error):
     model, text = tiny_model("llama").half(), random_tokens(0, 20)
     quantization.quantize(model, scheme, "cuda")
     model.is_quantized = bool(scheme)
-    runner, report, _ = choose_runner(model.cuda(), gpu_share("float16"), f"llama {scheme}")
-    assert report == ("triton", None)
+    loaded = on_modules(model.cuda(), gpu_share("float16"), f"llama {scheme}")
+    runner = loaded.runner
+    assert paths(loaded.execution) == ("triton", None)
     logits, expected = (
         runner.forward([Chunk(0, 0, text, 20)]),
         plain_logits(tiny_model("llama"), text),
@@ -72,16 +76,15 @@ def test_a_model_that_waits_for_the_gpu_serves_without_graphs():
         inputs[0].sum().item()
 
     model.model.norm.register_forward_pre_hook(wait)
-    runner, (kernels, reason), _ = choose_runner(model, gpu_share(), "waiting")
+    loaded = on_modules(model, gpu_share(), "waiting")
+    runner, (kernels, reason) = loaded.runner, paths(loaded.execution)
     assert (kernels, reason.partition(":")[0]) == ("triton", "no CUDA graphs")
     logits = runner.forward([Chunk(0, 0, text, 20)]).cpu()
     torch.testing.assert_close(logits, plain_logits(tiny_model("llama"), text), atol=1e-3, rtol=0)
 
 
 def test_a_runner_s_graphs_outlive_those_of_another():
-    (first, _, _), (second, _, _) = (
-        choose_runner(tiny("llama").cuda(), gpu_share(), "llama") for _ in range(2)
-    )
+    first, second = (described(tiny("llama"), gpu_share()).runner for _ in range(2))
     assert first._recorder._stream != second._recorder._stream
     step = [Chunk(0, 0, random_tokens(0, 20), 20)]
     before = second.forward(step)

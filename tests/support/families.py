@@ -1,9 +1,17 @@
-"""A tiny model of each described family, set so that every one of its features shows in the result."""
+"""A tiny model of each described family, set so that all its features show in the result."""
+
+from dataclasses import replace
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from deployments.backends.hf.described import from_modules
+from deployments.backends.hf.descriptor import DESCRIPTOR
 from deployments.backends.hf.generate import load_runner
+from deployments.backends.hf.module_runner import module_runner
+from deployments.executors.described import described_runner
+from deployments.sizing.execution import choose_execution
+from deployments.sizing.model_shape import from_config
 from tests.support.models import TINY, cpu_share
 from tests.support.planning import spec
 
@@ -105,3 +113,18 @@ def tiny(name, auto_class=AutoModelForCausalLM, **overrides):
 def served(folder, share=None, **settings):
     """What a replica would run for these files."""
     return load_runner(spec(folder, **settings), share or cpu_share())[0]
+
+
+def described(model, share=None):
+    """One of our executors, on the weights of a model in memory."""
+    share, shape = share or cpu_share(), from_config(model.config.to_dict())
+    execution = choose_execution(spec("tiny"), shape, share)
+    return described_runner(from_modules(model, "lm", share), share, execution, "tiny")
+
+
+def on_modules(model, share=None, name="tiny"):
+    """The model's own modules, as a family without a description runs."""
+    share, shape = share or cpu_share(), from_config(model.config.to_dict())
+    shape = replace(shape, description=None)
+    execution = replace(DESCRIPTOR.execution(spec(name), shape, share), reasons=())
+    return module_runner(model, share, execution, name)

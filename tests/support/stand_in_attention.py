@@ -4,7 +4,7 @@ import torch
 
 
 def stand_in_attention(query, keys, values, spans, tables, span_tokens, _programs, **options):
-    assert not any(options.values())
+    assert options.pop("scale") in (None, query.shape[2] ** -0.5) and not any(options.values())
     out = torch.full_like(query, torch.nan)
     for row, count, table, start in spans.tolist():
         assert count <= span_tokens

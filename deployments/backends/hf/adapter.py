@@ -1,6 +1,6 @@
 """Merges a PEFT adapter into its base model's weights, so that serving it costs nothing extra.
 
-peft applies the adapter's config. What it would pass over is refused here, and a trial holds the
+peft applies the adapter's config. What it would pass over is refused here, and a check holds the
 merged weights to peft's own forward pass.
 """
 
@@ -18,7 +18,7 @@ from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig, PeftModel, load_peft_w
 from torch import Tensor, nn
 
 from deployments.errors import LoadError
-from deployments.executors.trial import TRIAL_TOKENS, mismatch
+from deployments.executors.verify import SHORT_TOKENS, mismatch
 from deployments.files.model_config import TOWER
 from deployments.files.names import ADAPTER_CONFIG
 from deployments.files.sources import Source
@@ -162,7 +162,7 @@ def _untie_adapted_head(model: Any) -> None:
 def _probe(model: Any) -> Tensor:
     """Its outputs for tokens from all over the vocabulary, the last one included."""
     last = len(model.get_input_embeddings().weight) - 1
-    ids = torch.linspace(last // 4, last, TRIAL_TOKENS, device=model.device).long()[None]
+    ids = torch.linspace(last // 4, last, SHORT_TOKENS, device=model.device).long()[None]
     has_decoder = "decoder_input_ids" in inspect.signature(model.forward).parameters
     outputs = model(input_ids=ids, **({"decoder_input_ids": ids} if has_decoder else {}))[0]
     return outputs.flatten(0, -2)

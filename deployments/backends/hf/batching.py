@@ -1,6 +1,6 @@
 """Whether a transformers model can batch, as far as its config and classes tell.
 
-The plan and the loader both ask here. At load, a trial has the last word.
+The plan and the loader both ask here. At load, a check has the last word.
 """
 
 from deployments.files.model_config import (
@@ -15,12 +15,12 @@ _SUPPORTED_LAYERS = frozenset(
     {"full_attention", "sliding_attention", "chunked_attention", "attention", "hybrid"}
     | {"mlp", "moe", "*", "-", "E"}  # Nemotron-H's
 )
-# Their classes declare that they batch. The trial refuses them, but in 16 bits it might not.
+# Their classes declare that they batch. The check refuses them, but in 16 bits it might not.
 _OWN_ATTENTION = frozenset({"diffllama", "doge", "hrm_text", "moshi", "nemotron"})
 
 
 def config_obstacle(config: Config, max_context: int) -> str | None:
-    """What rules batching out, of the things that a short trial would not show."""
+    """What rules batching out, of the things that a short check would not show."""
     model_type = config.get("model_type") or ""
     traits = module_traits(model_type)  # None for remote code, which is asked once it is loaded
     if model_type in _OWN_ATTENTION or (traits and not traits.has_replaceable_mixers):

@@ -117,7 +117,9 @@ def from_modules(model: Any, head: Head, share: Share, spec: ModelSpec | None = 
         require(has_shape(tensor.shape, wanted.get(name, tensor.shape)), f"its {name} is reshaped")
     require(wanted.keys() <= tensors.keys(), "transformers has other names for its tensors")
     reader = TensorReader(tensors, spec.source if spec else type(model).__name__)
-    return Checkpoint(description, reader, getattr(torch, share.dtype), spec and spec.quantization)
+    return Checkpoint(
+        description, reader, getattr(torch, share.dtype), spec.quantization if spec else None
+    )
 
 
 def _matches(

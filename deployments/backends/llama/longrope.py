@@ -1,8 +1,8 @@
 """Has llama.cpp choose LongRoPE's factors as engine/longrope.py needs.
 
-llama.cpp takes the long ones throughout if its context, which is our whole pool, is over the original
-length. So that length is overridden with the pool's size: a pool then has the short factors, and a
-slightly larger pool has the long ones.
+llama.cpp takes the long ones throughout if its context, which is our whole pool, is over the
+original length. So that length is overridden with the pool's size: a pool then has the short
+factors, and a slightly larger pool has the long ones.
 """
 
 from collections.abc import Sequence

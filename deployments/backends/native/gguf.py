@@ -1,4 +1,4 @@
-"""A GGUF file on the C executor. llama.cpp reads its vocabulary, so the tokens are the same on both."""
+"""A GGUF file on the C executor. llama.cpp reads its vocabulary, so both have the same tokens."""
 
 from collections.abc import Sequence
 from pathlib import Path

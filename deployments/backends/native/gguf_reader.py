@@ -1,4 +1,4 @@
-"""A GGUF model's tensors, as views of its mapped files. Every process on a node shares the pages."""
+"""A GGUF model's tensors, as views of its mapped files. A node's replicas share the pages."""
 
 import mmap
 import warnings

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from deployments.backends.hf.weights import check_pretrained, load_pretrained
 from deployments.errors import LoadError
-from deployments.executors.quantization import BLOCK, linear_weight
+from deployments.executors.quantization import linear_weight
 from deployments.files.artifacts import cached_artifact
 from deployments.files.sources import Source
+from deployments.models.formats import GROUP
 from deployments.protocol.specs import BaseSpec, Share
 from deployments.sizing.hardware import return_freed_memory
 
@@ -156,7 +157,7 @@ def _quantize(model: Any, bits: int) -> None:
     model.opset_imports["com.microsoft"] = 1
     for node in list(model.graph):
         weight = node.inputs[1] if node.op_type == "MatMul" else None
-        if weight is None or not weight.name.endswith(".columns") or min(weight.shape) < BLOCK:
+        if weight is None or not weight.name.endswith(".columns") or min(weight.shape) < GROUP:
             continue
         width = 8 if weight.name.endswith("head.columns") else bits
         arrays = _block_quantizer(width).qbits_block_quant(weight.const_value.numpy())
@@ -166,7 +167,7 @@ def _quantize(model: Any, bits: int) -> None:
         ]
         for part in parts:
             model.graph.register_initializer(part)
-        sizes = {"K": weight.shape[0], "N": weight.shape[1], "bits": width, "block_size": BLOCK}
+        sizes = {"K": weight.shape[0], "N": weight.shape[1], "bits": width, "block_size": GROUP}
         product = ir.node(
             "MatMulNBits",
             [node.inputs[0], *parts],
@@ -185,5 +186,5 @@ def _block_quantizer(bits: int) -> Any:
         from onnxruntime.quantization import matmul_nbits_quantizer as nbits
     finally:
         logging.root.removeHandler(placeholder)
-    config = nbits.DefaultWeightOnlyQuantConfig(block_size=BLOCK, is_symmetric=False, bits=bits)
+    config = nbits.DefaultWeightOnlyQuantConfig(block_size=GROUP, is_symmetric=False, bits=bits)
     return nbits.DefaultWeightOnlyQuantizer(config)

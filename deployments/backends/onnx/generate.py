@@ -14,14 +14,12 @@ from deployments.backends.onnx.session import choose_providers, open_session
 from deployments.engine.interfaces import LoadedModel, Runner
 from deployments.engine.loop import BatchingEngine
 from deployments.errors import LoadError
-from deployments.executors.trial import Trial
+from deployments.executors.verify import Reference, fault_of
 from deployments.files.sources import Source
 from deployments.protocol.model_info import TextInfo
 from deployments.protocol.specs import Share, TextSpec
 from deployments.sizing.model_shape import read_shape
 from deployments.tokenization.hf import HfTokenizer
-
-_TRIAL_KV_TOKENS = 64
 
 
 def load(spec: TextSpec, share: Share) -> LoadedModel:
@@ -50,10 +48,12 @@ def load_runner(spec: TextSpec, share: Share) -> Runner:
     def export(model: Any, path: Path) -> None:
         obstacle = export_obstacle(model.config.get_text_config().to_dict())
         if obstacle is None:
-            trial = Trial(model)
+            reference = Reference.of_transformers(model, share.max_context)
             export_decoder(model, path)
             session = open_session(path, providers, share)
-            obstacle = trial.run(OnnxRunner(session, _TRIAL_KV_TOKENS, share.device))
+            obstacle = fault_of(
+                reference.fault, OnnxRunner(session, reference.tokens, share.device)
+            )
         if obstacle:
             raise LoadError(f"onnx cannot run {spec.source}: {obstacle}")
 

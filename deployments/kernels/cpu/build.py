@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 COMPILE_TIMEOUT_S = 180
 _FOLDER = Path(__file__).parent
 _LIBRARY = "kernels.so"
-_FLAGS = (
+FLAGS = (
     "-O3",
     "-march=native",
     "-ffp-contract=fast",
@@ -66,20 +66,25 @@ def build_kernels(extra_flags: Sequence[str] = ()) -> Kernels:
     """Raises KernelError."""
     if (compiler := c_compiler()) is None:
         raise KernelError("the CPU kernels need Linux and gcc")
-    return _open(compiler, [*_FLAGS, *extra_flags])
+    return _open(compiler, [*FLAGS, *extra_flags])
+
+
+def cached_library(compiler: str, flags: Sequence[str]) -> Path:
+    """Raises OSError if the cache cannot be used."""
+    sources = [path.read_text() for path in sorted(_FOLDER.rglob("*.[ch]"))]
+    identity = [sources, flags, file_identity(Path(compiler)), _processor()]
+    build = partial(compile_kernels, compiler, flags)
+    return cached_on_machine("kernels", identity, build) / _LIBRARY
 
 
 def _open(compiler: str, flags: Sequence[str]) -> Kernels:
-    build = partial(compile_kernels, compiler, flags)
     try:
-        sources = [path.read_text() for path in sorted(_FOLDER.rglob("*.[ch]"))]
-        identity = [sources, flags, file_identity(Path(compiler)), _processor()]
-        return ffi.dlopen(str(cached_on_machine("kernels", identity, build) / _LIBRARY))
+        return ffi.dlopen(str(cached_library(compiler, flags)))
     except OSError as error:  # a cache that is read-only, damaged or mounted noexec
         logger.warning("Compiling the CPU kernels without their cache: %s", error)
     try:
         with tempfile.TemporaryDirectory() as folder:
-            return ffi.dlopen(str(build(Path(folder))))
+            return ffi.dlopen(str(compile_kernels(compiler, flags, Path(folder))))
     except OSError as error:
         raise KernelError(f"the CPU kernels cannot be loaded: {error}") from error
 

@@ -28,7 +28,7 @@ from deployments.models.description import (
 from deployments.models.family import Family
 from deployments.models.rotary import rotary
 
-_ROPE = {
+_ROPE: dict[str, dict[str, Any]] = {
     SLIDING: {"rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
@@ -68,7 +68,7 @@ def _blocks(c: ConfigReader, kinds: Sequence[str]) -> Iterator[Block]:
             require(
                 (source.kv_heads, source.size) == (mixer.kv_heads, mixer.size), "its KV differs"
             )
-            unused = dict.fromkeys(("key", "value", "key_norm", "value_norm"))
+            unused: dict[str, Any] = dict.fromkeys(("key", "value", "key_norm", "value_norm"))
             mixer = replace(mixer, cache=source.cache, **unused)
             inner *= 2 if c["use_double_wide_mlp"] else 1
         first, second = (rms_norm(c, f"{at}.{x}_layernorm") for x in ("input", "post_attention"))

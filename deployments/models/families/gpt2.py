@@ -33,7 +33,7 @@ def describe(c: ConfigReader) -> Description:
     def linear(name: str, outputs: int, inputs: int) -> Matrix:
         return replace(c.matrix(name, outputs, inputs, bias=True), transposed=True)
 
-    blocks = []
+    blocks: list[Block] = []
     for i in c.indexes("num_hidden_layers", "n_layer"):
         query, key, value = linear(f"h.{i}.attn.c_attn", 3 * width, width).split(*[width] * 3)
         output = linear(f"h.{i}.attn.c_proj", width, width)

@@ -14,14 +14,13 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from deployments.backends.hf.generate import build_runner
-from deployments.backends.hf.weights import check_pretrained, load_pretrained
+from deployments.backends.hf.weights import check_pretrained
 from deployments.backends.native.generate import load_parts
 from deployments.backends.vllm.checks import check_files
 from deployments.engine.interfaces import Chunk
 from deployments.errors import LoadError
-from deployments.files.sources import Source
 from tests.support.edited_models import edit_json, edit_tensors
+from tests.support.families import served
 from tests.support.gguf_files import converted, open_runner
 from tests.support.models import cpu_share, plain_logits, tiny_model
 from tests.support.planning import spec
@@ -129,16 +128,10 @@ def save_lora(base, folder):
     get_peft_model(AutoModelForCausalLM.from_pretrained(base), lora).save_pretrained(folder)
 
 
-def on_transformers(folder):
-    chat, share = spec(folder), cpu_share()
-    model = load_pretrained(AutoModelForCausalLM, Source.of(chat).fetch(), chat, share)
-    return build_runner(model, share)
-
-
 LOADERS = {
-    "transformers": on_transformers,
+    "transformers": lambda folder: served(folder).runner,
     "llama_cpp": lambda folder: open_runner(converted(folder)),
-    "native": lambda folder: load_parts(spec(folder, "gpt"), cpu_share("native"))[0],
+    "native": lambda folder: load_parts(spec(folder, "gpt"), cpu_share("native"))[0].runner,
     # These two load the files themselves, so only the checks before them can run here.
     "vllm": lambda folder: check_files(spec(folder)),
     "onnx": lambda folder: check_pretrained(AutoModelForCausalLM, folder, spec(folder)),
@@ -184,7 +177,10 @@ def check(original, folder, change, backends, reference):
 
 @pytest.mark.parametrize(
     ("model_type", "backends"),
-    [("llama", ["transformers", "llama_cpp", "vllm", "onnx"]), ("gpt2", ["native"])],
+    [
+        ("llama", ["transformers", "llama_cpp", "vllm", "onnx"]),
+        ("gpt2", ["native", "transformers"]),
+    ],
 )
 def test_one_change_to_a_model(originals, tmp_path, model_type, backends):
     original = originals / model_type

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from deployments.engine.scheduler import Scheduler, Sequence
+from deployments.engine.sequence_input import Embedded, SequenceInput
 from tests.support.fakes import LedgerRunner, hashed
 from tests.support.runner_suite import run_on
 
@@ -212,10 +213,22 @@ def test_cached_prefixes_need_no_running_slot():
     assert [sequence.reused for sequence in sequences] == [30] * 6
 
 
-def test_clients_share_no_prefix_whether_cached_or_being_computed():
+def test_equal_tokens_share_a_prefix_only_as_far_as_their_embedded_vectors_agree():
+    def with_picture(digest, client):
+        picture = Embedded(40, torch.zeros(8, 4), digest)
+        return new_sequence(text(0, 100), client=client, input=SequenceInput(embedded=[picture]))
+
     scheduler, runner = setup("shares", 4, 1000, 64)
-    first = [new_sequence(text(0, 100), client=name) for name in "ab"]
-    later = [new_sequence(text(0, 100), client=name) for name in "ac"]
+    later = [with_picture(b"cat", "another"), with_picture(b"dog", "a"), new_sequence(text(0, 100))]
+    for sequence in (with_picture(b"cat", "a"), *later):
+        prefill(scheduler, runner, sequence)
+    assert [sequence.reused for sequence in later] == [99, 40, 40]
+
+
+def test_namespaces_share_no_prefix_whether_cached_or_being_computed():
+    scheduler, runner = setup("shares", 4, 1000, 64)
+    first = [new_sequence(text(0, 100), input=SequenceInput(name)) for name in "ab"]
+    later = [new_sequence(text(0, 100), input=SequenceInput(name)) for name in "ac"]
     prefill(scheduler, runner, *first)
     prefill(scheduler, runner, *later)
     assert [sequence.reused for sequence in first + later] == [0, 0, 99, 0]

@@ -6,14 +6,19 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from deployments.backends.hf.described import from_modules
 from deployments.backends.hf.shared_attention import forward_batch, use_shared_attention
+from deployments.executors.eager import TorchExecutor
 from tests.deployments.backends.hf.architectures import tiny
-from tests.support.tiny_gpt import tiny_gpt
+from tests.support import families
+from tests.support.models import cpu_share
 
 pytest.importorskip("triton")
 from deployments.executors.attention import triton as triton_attention
 from deployments.executors.triton_runner import TritonRunner
 
+DESCRIBED = ["llama", "qwen3", "phi3", "gemma2", "gemma4", "gpt2"]
+ON_MODULES = ["sliding-window", "soft-capped", "shared-kv"]
 HOST_TRANSFERS = {"_local_scalar_dense", "is_nonzero", "item", "nonzero", "equal", "lift_fresh"}
 
 
@@ -27,11 +32,11 @@ class Operations(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("name", ["native", "llama", "qwen3", "gpt2", "soft-capped", "shared-kv"])
+@pytest.mark.parametrize("name", [*DESCRIBED, *ON_MODULES])
 def test_a_bucket_step_stays_on_the_device(monkeypatch, name):
     monkeypatch.setattr(triton_attention, "paged_attention", lambda query, *_, **__: query)
-    if name == "native":
-        forward = tiny_gpt()
+    if name in DESCRIBED:
+        forward = TorchExecutor(from_modules(families.tiny(name), "lm", cpu_share()))
     else:
         use_shared_attention(model := tiny(name))
         forward = partial(forward_batch, model)

@@ -1,4 +1,4 @@
-"""Buckets, padding, cell tables and the trial at load, on a CPU with a stand-in for the kernel."""
+"""Buckets, padding, cell tables and the check at load, on a CPU with a stand-in for the kernel."""
 
 import multiprocessing
 import os
@@ -16,17 +16,21 @@ from deployments.executors.cuda_graphs import GraphRecorder
 from deployments.executors.fast_path import serving_runner, try_fast_path
 from deployments.protocol.specs import Share
 from deployments.sizing import hardware
+from deployments.sizing.execution import choose_execution
+from deployments.sizing.model_shape import from_config
 from deployments.sleep.suspension import Suspension
 from tests.support.byte_tokenizer import ByteTokenizer
+from tests.support.planning import spec
 from tests.support.runner_suite import KV_TOKENS, SLOTS, RunnerSuite, random_tokens
 from tests.support.stand_in_attention import stand_in_attention
-from tests.support.tiny_gpt import VOCAB_SIZE, gpt_reference, gpt_share, tiny_gpt
+from tests.support.tiny_gpt import ON_TRITON, VOCAB_SIZE, gpt_reference, gpt_share, paths, tiny_gpt
 
 pytest.importorskip("triton")
 from deployments.executors import triton_runner
 from deployments.executors.attention import triton as triton_attention
 from deployments.kernels.cuda import nucleus
 
+SIZES = {"n_embd": 32, "n_layer": 2, "n_head": 1, "vocab_size": VOCAB_SIZE}
 MODEL = tiny_gpt()
 TEXT = random_tokens(0, 12)
 
@@ -41,7 +45,7 @@ def _stand_in(monkeypatch, tmp_path):
 
 @pytest.fixture
 def reference():
-    return gpt_reference(MODEL)
+    return gpt_reference()
 
 
 @pytest.fixture
@@ -57,11 +61,13 @@ class TestBuckets(RunnerSuite):
 
 def load(forward=MODEL, share=None):
     """The report, once the runner has shown that it serves."""
-    runner, report = try_fast_path(forward, VOCAB_SIZE, share or gpt_share("cpu"), "tiny")
+    runner, report = try_fast_path(
+        forward, VOCAB_SIZE, share or gpt_share("cpu"), "tiny", ON_TRITON
+    )
     text = TEXT[: share.max_context] if share else TEXT
     logits = runner.forward([Chunk(0, 0, text, len(text))])
-    torch.testing.assert_close(logits, gpt_reference(MODEL)(text))
-    return report
+    torch.testing.assert_close(logits, gpt_reference()(text))
+    return paths(report)
 
 
 def test_a_decode_step_is_one_upload_of_its_bucket(runner, monkeypatch):
@@ -95,7 +101,7 @@ def test_long_decodes_are_launched_apart_from_a_prefill(
     monkeypatch.setattr(triton_attention, "paged_attention", record)
     logits = runner.forward([Chunk(i, at, texts[i][at:], 1) for i, at in enumerate(starts)])
     torch.testing.assert_close(logits, torch.stack([reference(text)[-1] for text in texts]))
-    assert rows == launched * len(MODEL.h)
+    assert rows == launched * 2
 
 
 def test_more_slots_than_table_rows_take_turns(runner, reference):
@@ -136,7 +142,7 @@ def test_a_wake_with_no_room_for_graphs_says_so_and_the_next_has_them_again(
 
 
 @pytest.mark.parametrize("limits", [(256, 8, 256), (3, 1, 3), (10, 64, 10)])
-def test_a_good_trial_gives_the_fast_path(limits):
+def test_a_good_check_gives_the_fast_path(limits):
     assert load(share=Share("native", "cpu", "float32", *limits)) == ("triton", None)
 
 
@@ -148,7 +154,7 @@ def test_a_good_trial_gives_the_fast_path(limits):
         (lambda *_, **__: 1 / 0, "division by zero"),
     ],
 )
-def test_a_failed_trial_serves_on_the_plain_path(monkeypatch, kernel, cause):
+def test_a_failed_check_serves_on_the_plain_path(monkeypatch, kernel, cause):
     monkeypatch.setattr(triton_attention, "paged_attention", kernel)
     kernels, reason = load()
     assert kernels == "plain"
@@ -163,17 +169,20 @@ def test_a_replay_that_does_nothing_loses_only_the_graphs(monkeypatch):
 
 
 def test_the_sampler_gets_its_kernel_only_if_that_is_right(monkeypatch):
-    runner, _ = try_fast_path(MODEL, VOCAB_SIZE, gpt_share("cpu"), "tiny")
+    runner, _ = try_fast_path(MODEL, VOCAB_SIZE, gpt_share("cpu"), "tiny", ON_TRITON)
     assert runner.search_nucleus is nucleus.search_nucleus
     monkeypatch.setattr(nucleus, "search_nucleus", lambda weights, needed: 0 * needed)
-    runner, report = try_fast_path(MODEL, VOCAB_SIZE, gpt_share("cpu"), "tiny")
-    assert report == ("triton", "no kernel for top-p: its cutoffs were wrong in a trial")
-    assert runner.search_nucleus is sort_nucleus
+    runner, report = try_fast_path(MODEL, VOCAB_SIZE, gpt_share("cpu"), "tiny", ON_TRITON)
+    assert paths(report) == (
+        "triton",
+        "no kernel for top-p: its cutoffs were wrong in the check at load",
+    )
+    assert runner.search_nucleus is None
 
 
 def test_wrong_norms_are_taken_out_again(monkeypatch):
     def spoil(model, undo):
-        undo.callback(MODEL.ln_f.register_forward_hook(lambda module, x, out: -out).remove)
+        undo.callback(MODEL.norm.register_forward_hook(lambda module, x, out: -out).remove)
 
     monkeypatch.setattr(fast_path, "fuse_norms", spoil)
     kernels, reason = load()
@@ -191,42 +200,43 @@ def test_a_model_that_reads_the_sequences_gets_no_graphs():
     assert load(forward) == ("triton", "no CUDA graphs: the model handles each sequence in Python")
 
 
-def crash_in_the_trial():
+def crash_in_the_check():
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     triton_attention.paged_attention = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
     load()
 
 
-def test_after_a_trial_that_killed_the_process_the_next_serves_on_the_plain_path(monkeypatch):
-    process = multiprocessing.get_context("fork").Process(target=crash_in_the_trial)
+def test_after_a_check_that_killed_the_process_the_next_serves_on_the_plain_path(monkeypatch):
+    process = multiprocessing.get_context("fork").Process(target=crash_in_the_check)
     process.start()
     process.join()
     assert process.exitcode == -signal.SIGKILL
     for _ in range(2):
         kernels, reason = load()
         assert kernels == "plain"
-        assert "an earlier process ended during the trial" in reason
+        assert "an earlier process ended during the check" in reason
     monkeypatch.setattr(crash_guard, "_MEMORY_S", 0)
     assert load() == ("triton", None)
 
 
-def test_a_trial_that_breaks_cuda_counts_as_a_crash(monkeypatch):
+def test_a_check_that_breaks_cuda_counts_as_a_crash(monkeypatch):
     with monkeypatch.context() as broken:
         broken.setattr(triton_attention, "paged_attention", lambda *_, **__: 1 / 0)
         broken.setattr(fast_path, "_probe_device", lambda share: 1 / 0)
         with pytest.raises(crash_guard.DeviceLost):
             load()
-    assert load().kernels == "plain"
+    assert load()[0] == "plain"
 
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [({"kernels": "plain"}, "`kernels: plain`"), ({"num_gpus": 2}, "several"), ({}, "no headers")],
 )
-def test_what_rules_out_a_trial(monkeypatch, settings, cause):
+def test_what_rules_out_a_check(monkeypatch, settings, cause):
     monkeypatch.setattr(hardware, "triton_obstacle", lambda: "no headers")
     share = Share("native", "cuda", "float16", 8, 1, 8, **settings)
-    _, (kernels, reason) = serving_runner(MODEL, VOCAB_SIZE, share, "tiny")
+    execution = choose_execution(spec("tiny"), from_config({"model_type": "gpt2", **SIZES}), share)
+    kernels, reason = paths(serving_runner(MODEL, VOCAB_SIZE, share, "tiny", execution)[1])
     assert kernels == "plain"
     assert cause in reason
     assert not torch.backends.cuda.cudnn_sdp_enabled()

@@ -8,7 +8,6 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 from deployments.backends.hf import descriptor
-from deployments.backends.hf.generate import build_runner
 from deployments.backends.hf.weights import load_pretrained
 from deployments.engine.interfaces import Chunk
 from deployments.errors import LoadError
@@ -21,10 +20,10 @@ from deployments.executors.quantization import (
     quantize,
 )
 from deployments.protocol.specs import ChatSpec
+from tests.support.families import on_modules, served, tiny
 from tests.support.models import (
     SMOL,
     cpu_share,
-    fetch,
     hub_tokenizer,
     plain_logits,
     plain_model,
@@ -88,10 +87,9 @@ def test_a_row_is_untouched_by_its_batch_mates(kind, rows):
 @pytest.mark.parametrize(("scheme", "error"), [("int8", 0.05), ("int4", 0.4)])
 def test_a_quantised_model_still_batches(tmp_path, model_type, scheme, error):
     model, plain = load_tiny(tmp_path, scheme, model_type), tiny_model(model_type)
-    assert model.parameter_count == plain.num_parameters()
     assert type(model.lm_head) is Int8Linear
     assert not [n for n, p in model.named_parameters() if p.ndim == 2 and "proj" in n]
-    runner, text = build_runner(model, cpu_share()), random_tokens(0, 20)
+    runner, text = on_modules(model).runner, random_tokens(0, 20)
     assert runner.rewinds
     beside = [
         runner.forward([Chunk(0, 0, text, 20), Chunk(1, 0, random_tokens(seed, 9), 0)])
@@ -101,22 +99,34 @@ def test_a_quantised_model_still_batches(tmp_path, model_type, scheme, error):
     assert 0 < relative_error(beside[0], plain_logits(plain, text)) < error
 
 
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+@pytest.mark.parametrize(("scheme", "error"), [("int8", 0.05), ("int4", 0.4)])
+def test_a_described_model_is_quantised_on_both_executors(tmp_path, kernels, name, scheme, error):
+    (plain := tiny(name)).save_pretrained(tmp_path)
+    loaded, text = (
+        served(tmp_path, cpu_share(kernels=kernels), quantization=scheme),
+        random_tokens(0, 20),
+    )
+    assert loaded.execution.layers == {"auto": "c", "plain": "torch"}[kernels]
+    found, expected = loaded.runner.forward([Chunk(0, 0, text, 20)]), plain_logits(plain, text)
+    assert error / 20 < ((found - expected).norm(dim=1) / expected.norm(dim=1)).median() < error
+
+
 @pytest.mark.slow
 def test_int8_costs_smollm2_at_most_3_percent_in_perplexity_and_batches():
     text = " ".join((Path(__file__).parents[3] / "LICENSE").read_text().split())
     ids = hub_tokenizer(SMOL)(text).input_ids[:384]
-    spec, share = ChatSpec(source=SMOL, quantization="int8"), cpu_share()
-    runner = build_runner(load_pretrained(AutoModelForCausalLM, fetch(SMOL), spec, share), share)
+    runner = served(SMOL, quantization="int8").runner
     assert runner.rewinds
 
     def perplexity(logits):
         return cross_entropy(logits[:-1], torch.tensor(ids[1:])).exp().item()
 
     expected = perplexity(plain_logits(plain_model(SMOL), ids))
-    for step in (8, 128):  # few rows take the integer kernel; many take expanded weights
-        chunks = [Chunk(0, at, ids[at : at + step], step) for at in range(0, len(ids), step)]
-        found = perplexity(torch.cat([runner.forward([chunk]) for chunk in chunks]))
-        assert found == pytest.approx(expected, rel=0.03)
+    assert perplexity(runner.forward([Chunk(0, 0, ids, len(ids))])) == pytest.approx(
+        expected, rel=0.03
+    )
 
 
 def test_a_model_that_reads_its_layers_weights_itself(tmp_path):

@@ -25,14 +25,14 @@ LONGROPE = {"rope_scaling": {"type": "longrope"}, "original_max_position_embeddi
 SHAPES = {
     "8b": CONFIGS["8b"],
     "70b": CONFIGS["70b"],
-    "gemma": CONFIGS["1b"] | {"model_type": "gemma3_text"},
+    "gemma": CONFIGS["1b"] | {"model_type": "gemma3_text", "head_dim": 64},
     "alibi": CONFIGS["1b"] | {"model_type": "bloom"},
     "own-state": CONFIGS["1b"] | {"model_type": "recurrent_gemma", "block_types": ["recurrent"]},
     "longrope": CONFIGS["1b"] | {"model_type": "phi3"} | LONGROPE,
     "fp8": CONFIGS["8b"] | {"quantization_config": {"quant_method": "fp8"}},
     "mxfp4": CONFIGS["8b"] | {"quantization_config": {"quant_method": "mxfp4"}},
     "experts": CONFIGS["1b"] | {"model_type": "qwen3_moe", "num_experts": 8},
-    "hybrid": CONFIGS["1b"] | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]},
+    "hybrid": CONFIGS["1b"] | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"] * 8},
     "dynamic-rope": CONFIGS["1b"] | {"rope_parameters": {"rope_type": "dynamic"}},
     "gemma3n": CONFIGS["1b"] | {"model_type": "gemma3n_text"},
 }

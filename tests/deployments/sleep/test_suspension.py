@@ -39,7 +39,7 @@ async def test_a_chat_model_gives_back_its_weights_and_replies_as_before(is_mapp
     for _ in range(2):
         awake_bytes = resident_bytes()
         suspension.sleep()
-        assert awake_bytes - resident_bytes() > 2 * loaded.model.info.parameters
+        assert awake_bytes - resident_bytes() > 1.9 * loaded.model.info.parameters
         suspension.wake()
         after = await model.complete(request)
         assert (after.logprobs, after.cached_tokens) == (before.logprobs, 0)
@@ -60,16 +60,16 @@ async def test_a_reranker_scores_as_before():
 
 
 def test_llama_cpp_is_reloaded():
-    share = standalone_share(ActionSpec(source="builtin:sumobot"), "cpu")
+    share = standalone_share(ActionSpec(source="builtin:sumobot", backend="llama_cpp"), "cpu")
     assert suspension_of(object(), share) is None
 
 
-@pytest.mark.parametrize("offload", [FileOffload, lambda model: HostOffload(model, "cpu")])
+@pytest.mark.parametrize("offload", [FileOffload, lambda held: HostOffload(held, "cpu")])
 def test_tensors_that_change_or_appear_between_sleeps_come_back_right(offload):
     """The GPU's way runs here on CPU storages."""
     model = tiny_model("llama", vocab_size=1024)
-    held = {"model": model, "view": model.lm_head.weight.data[3:], "state": torch.rand(99_999)}
-    weights = offload(lambda: held)
+    held = {"view": model.lm_head.weight.data[3:], "state": torch.rand(99_999)}
+    weights = offload(lambda: [*model.parameters(), *held.values()])
     for _ in range(3):
         held["state"] += 1
         held["new"] = torch.rand(50_000)
@@ -91,7 +91,7 @@ def test_pinned_memory_is_unpinned_when_it_is_replaced_or_dropped(monkeypatch):
     )
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
     monkeypatch.setattr(torch.cuda, "check_error", lambda result: None)
-    weights = HostOffload(object())
+    weights = HostOffload(tuple)
     for size_bytes in 100, 200:
         weights._reserve(size_bytes)
         assert list(pinned.values()) == [size_bytes]

@@ -5,7 +5,7 @@ import torch
 from peft import IA3Config, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from deployments.backends.hf.generate import build_runner
+from deployments.backends.hf.generate import load_runner
 from deployments.backends.hf.weights import load_pretrained
 from deployments.engine.interfaces import Chunk
 from deployments.errors import LoadError
@@ -35,9 +35,9 @@ def save_adapter(tmp_path, name):
 
 
 def load(chat):
-    share = standalone_share(chat, "cpu")
-    model = load_pretrained(AutoModelForCausalLM, Source.of(chat).fetch(), chat, share)
-    return build_runner(model, share)
+    loaded, _ = load_runner(chat, standalone_share(chat, "cpu"))
+    assert loaded.execution.is_described, loaded.execution.reasons
+    return loaded.runner
 
 
 @pytest.mark.parametrize("name", ADAPTERS)

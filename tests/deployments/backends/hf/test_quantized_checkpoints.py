@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-from deployments.backends.hf.generate import build_runner
 from deployments.backends.hf.weights import load_pretrained
 from deployments.engine.interfaces import Chunk
 from deployments.protocol.specs import ChatSpec
+from tests.support.families import on_modules
 from tests.support.models import cpu_share, plain_logits, tiny_model
 from tests.support.runner_suite import random_tokens
 
@@ -57,7 +57,7 @@ def save_checkpoint(folder, method):
 def test_a_checkpoint_batches_and_gives_the_logits_of_its_weights(tmp_path, method):
     plain, text = save_checkpoint(tmp_path, method), random_tokens(0, 20)
     spec, share = ChatSpec(source=str(tmp_path), quantization=method), cpu_share()
-    runner = build_runner(load_pretrained(AutoModelForCausalLM, tmp_path, spec, share), share)
+    runner = on_modules(load_pretrained(AutoModelForCausalLM, tmp_path, spec, share), share).runner
     logits, expected = runner.forward([Chunk(0, 0, text, 20)]), plain_logits(plain, text)
     assert runner.rewinds
     assert (logits - expected).norm() / expected.norm() < 0.05

@@ -60,6 +60,7 @@ async def test_minilm_gives_the_reference_margins(load):
     assert scorer.info.encoder_chunk_size is None
     assert scorer.info == {
         "kernels": "cpu",
+        "execution": {"layers": "c", "products": "c", "attention": "c", "dtype": "float32"},
         "family": "cross_encoder",
         "query_max_length": 512,
         "document_max_length": 512,
@@ -243,5 +244,5 @@ def test_what_cannot_work_is_refused_with_the_cause(load, kalm, xlm_roberta, tmp
         load(bare)
     AutoTokenizer.from_pretrained(xlm_roberta).save_pretrained(bare)
     (bare / "model.safetensors").write_bytes(b"cut short")
-    with pytest.raises(LoadError, match="transformers cannot load"):
+    with pytest.raises(LoadError, match=r"model\.safetensors in .* is damaged"):
         load(bare)

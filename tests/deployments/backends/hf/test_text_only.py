@@ -6,13 +6,13 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from deployments import LLM
-from deployments.backends.hf.generate import choose_runner
 from deployments.backends.hf.weights import load_pretrained
 from deployments.engine.interfaces import Chunk
 from deployments.files.sources import Source
 from deployments.sizing.model_shape import read_shape
 from deployments.sizing.shares import standalone_share
 from tests.deployments.backends.hf.architectures import ARCHITECTURES, GEMMA4
+from tests.support.families import on_modules, served
 from tests.support.models import TINY, fetch, hub_tokenizer, plain_greedy, plain_logits
 from tests.support.planning import spec
 from tests.support.runner_suite import random_tokens
@@ -50,16 +50,17 @@ def test_text_equals_the_whole_models_and_no_tower_is_loaded(tmp_path, model_typ
     whole, chat = save_whole(tmp_path, model_type), spec(tmp_path)
     share = standalone_share(chat, "cpu")
     model = load_pretrained(AutoModelForCausalLM, tmp_path, chat, share)
-    assert model.parameter_count < whole.num_parameters()
+    assert model.num_parameters() < whole.num_parameters()
     assert not [name for name, _ in model.named_parameters() if "patch" in name]
-    assert read_shape(chat).parameters == pytest.approx(model.parameter_count, rel=0.001)
+    assert read_shape(chat).parameters == pytest.approx(model.num_parameters(), rel=0.001)
 
-    runner, _, obstacle = choose_runner(model, share, model_type)
-    assert obstacle is None
     text = random_tokens(0, 30)
-    runner.forward([Chunk(0, 0, text[:20], 0), Chunk(1, 0, text[5:], 0)])
-    logits = runner.forward([Chunk(0, 20, text[20:], 10)])
-    torch.testing.assert_close(logits, plain_logits(whole, text)[20:], atol=2e-4, rtol=0)
+    for loaded in (on_modules(model, share), served(tmp_path, share)):
+        assert loaded.batching_obstacle is None
+        loaded.runner.forward([Chunk(0, 0, text[:20], 0), Chunk(1, 0, text[5:], 0)])
+        logits = loaded.runner.forward([Chunk(0, 20, text[20:], 10)])
+        torch.testing.assert_close(logits, plain_logits(whole, text)[20:], atol=2e-4, rtol=0)
+    assert loaded.execution.is_described == (read_shape(chat).undescribed is None)
 
 
 @pytest.mark.parametrize("trained_as", [AutoModelForCausalLM, AutoModelForImageTextToText])

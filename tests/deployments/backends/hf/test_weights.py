@@ -17,7 +17,6 @@ from transformers import (
     AutoModelForSequenceClassification,
 )
 
-from deployments.backends.hf.generate import choose_runner
 from deployments.backends.hf.multi_gpu import even_placement
 from deployments.backends.hf.weights import load_pretrained
 from deployments.engine.interfaces import Chunk
@@ -27,6 +26,7 @@ from deployments.sizing.model_shape import read_shape
 from deployments.sizing.shares import standalone_share
 from tests.deployments.backends.hf.architectures import tiny
 from tests.support.edited_models import edit_json, edit_tensors
+from tests.support.families import on_modules, served
 from tests.support.models import TINY, cpu_share, plain_logits, tiny_model
 from tests.support.planning import spec
 from tests.support.runner_suite import random_tokens
@@ -76,17 +76,22 @@ def save_compressed(tmp_path, name, compress):
 @pytest.mark.parametrize(
     ("name", "compress"), [("llama", as_fp8), ("llama", as_fp8_by_tensor), ("sinks", as_mxfp4)]
 )
-def test_fp8_and_mxfp4_are_expanded_and_planned_so(tmp_path, name, compress):
-    expected, chat = save_compressed(tmp_path, name, compress), spec(tmp_path)
+def test_fp8_and_mxfp4_are_expanded_on_modules_and_planned_so(tmp_path, name, compress):
+    expected, chat = save_compressed(tmp_path, name, compress), spec(tmp_path, kernels="plain")
     share = standalone_share(chat, "cpu")
     model = load_pretrained(AutoModelForCausalLM, tmp_path, chat, share)
     planned_bytes = estimate(chat, read_shape(chat), share).weights_bytes
     assert planned_bytes == pytest.approx(model.get_memory_footprint(), rel=0.05)
-    runner, _, obstacle = choose_runner(model, share, name)
-    text = random_tokens(0, 9)
-    logits = runner.forward([Chunk(0, 0, text, 9)])
-    assert obstacle is None
-    torch.testing.assert_close(logits, plain_logits(expected, text), atol=2e-4, rtol=0)
+    text, on_kernels = random_tokens(0, 9), served(tmp_path)
+    assert on_kernels.execution.layers == "c", on_kernels.execution.reasons
+    # There MXFP4 stays as it is, and its products round their input.
+    for loaded, most in (
+        (on_modules(model, share), 2e-4),
+        (on_kernels, 0.05 if name == "sinks" else 2e-4),
+    ):
+        logits = loaded.runner.forward([Chunk(0, 0, text, 9)])
+        assert loaded.batching_obstacle is None
+        torch.testing.assert_close(logits, plain_logits(expected, text), atol=most, rtol=0)
 
 
 def load(folder, auto_class=AutoModelForCausalLM, source=None):
@@ -188,9 +193,7 @@ spec = ChatSpec(source={str(tmp_path)!r})
 share = standalone_share(spec, "cpu")
 assert not {{"torch", "transformers"}} & set(sys.modules)
 loader = descriptor_of(share.backend).import_loader("generate")
-folder = loader.Source.of(spec).fetch()
-model = loader.load_pretrained(loader.AutoModelForCausalLM, folder, spec, share)
-loader.build_runner(model, share)
+loader.load_runner(spec, share)
 print(sorted({{"sklearn", "scipy", "peft"}} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -19,7 +19,6 @@ from deployments.protocol.messages import Sampling, merge
 from deployments.protocol.specs import ChatSpec, GptSpec
 from deployments.sizing.model_shape import read_shape
 from deployments.sizing.shares import standalone_share
-from tests.deployments.kernels.cpu.test_kernels import needs_kernels
 from tests.support.gguf_files import (
     converted,
     open_runner,
@@ -29,6 +28,7 @@ from tests.support.gguf_files import (
     write_random,
     writer_like,
 )
+from tests.support.kernels import needs_kernels
 from tests.support.models import cpu_share, plain_logits
 from tests.support.runner_suite import random_tokens
 

@@ -111,13 +111,13 @@ def check_against_naive(source, state, ids):
     spec = GptSpec(source=str(source))
     share = standalone_share(spec, "cpu")
     assert (share.backend, share.max_context) == ("native", CONTEXT)
-    runner, tokenizer, info = native.load_parts(spec, share)
+    served, tokenizer, info = native.load_parts(spec, share)
     assert tokenizer.encode(PROMPT, add_bos=True) == ids
-    prefill = runner.forward([Chunk(0, 0, ids[:-1], len(ids) - 1)])
-    decode = runner.forward([Chunk(0, len(ids) - 1, ids[-1:], 1)])
+    prefill = served.runner.forward([Chunk(0, 0, ids[:-1], len(ids) - 1)])
+    decode = served.runner.forward([Chunk(0, len(ids) - 1, ids[-1:], 1)])
     expected = naive_logits(state, ids)
     torch.testing.assert_close(torch.cat([prefill, decode]), expected, atol=1e-4, rtol=0)
-    how = {"batches": True, "kernels": "cpu"}
+    how = {"batches": True, "kernels": "cpu", "execution": served.execution.info()["execution"]}
     assert info == SIZES | how | {"parameters": read_shape(spec).parameters}
     return tokenizer
 
@@ -157,8 +157,8 @@ def test_nanogpt(tmp_path, prefix, vocab_size, bias):
 def test_the_head_alone_stands_for_a_tied_pair(tmp_path):
     state = random_state()
     save_openllm(tmp_path, {name: tensor for name, tensor in state.items() if "wte" not in name})
-    runner, _, _ = native.load_parts(GptSpec(source=str(tmp_path)), SHARE)
-    logits = runner.forward([Chunk(0, 0, [5, 6, 7], 3)])
+    served, _, _ = native.load_parts(GptSpec(source=str(tmp_path)), SHARE)
+    logits = served.runner.forward([Chunk(0, 0, [5, 6, 7], 3)])
     torch.testing.assert_close(logits, naive_logits(state, [5, 6, 7]), atol=1e-4, rtol=0)
 
 
@@ -166,11 +166,13 @@ def test_the_head_alone_stands_for_a_tied_pair(tmp_path):
 def test_quantisation_is_applied(tmp_path, quantization, most_error):
     state, ids = random_state(), list(range(5, 25))
     save_openllm(tmp_path, state)
-    runner, _, info = native.load_parts(
+    served, _, info = native.load_parts(
         GptSpec(source=str(tmp_path), quantization=quantization), SHARE
     )
     expected = naive_logits(state, ids)
-    error = (runner.forward([Chunk(0, 0, ids, len(ids))]) - expected).norm() / expected.norm()
+    error = (
+        served.runner.forward([Chunk(0, 0, ids, len(ids))]) - expected
+    ).norm() / expected.norm()
     assert most_error / 10 < error < most_error
     assert info["parameters"] == read_shape(GptSpec(source=str(tmp_path))).parameters
 

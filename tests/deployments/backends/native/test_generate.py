@@ -2,15 +2,17 @@
 
 import asyncio
 from contextlib import closing
-from functools import partial
 
 import pytest
 import torch
 
 from deployments.backends.native import generate as native
-from deployments.backends.native.checkpoints import build_model, read_checkpoint
+from deployments.backends.native.checkpoints import describe_gpt, read_checkpoint
 from deployments.engine.interfaces import Chunk, Job
 from deployments.errors import LoadError
+from deployments.executors.checkpoint import Checkpoint, TensorReader
+from deployments.executors.compiled import CompiledExecutor
+from deployments.executors.packed_linear import new_packer
 from deployments.executors.runner import PagedRunner
 from deployments.protocol.messages import Sampling, merge
 from deployments.protocol.specs import GptSpec
@@ -23,7 +25,7 @@ from tests.support.models import (
     plain_model,
     tiny_model,
 )
-from tests.support.runner_suite import KV_TOKENS, RunnerSuite, random_tokens
+from tests.support.runner_suite import KV_TOKENS, random_tokens
 
 STORY = (
     "The old lighthouse keeper climbed the stairs every night at nine, counted the ships in the "
@@ -41,18 +43,9 @@ def save_gpt2(folder, **settings):
 
 
 def open_runner(folder, dtype=torch.float32):
-    model = build_model(read_checkpoint(sorted(folder.glob("*.safetensors"))), dtype)
-    return PagedRunner(model, model.config.vocab_size, KV_TOKENS, "cpu")
-
-
-class TestRunner(RunnerSuite):
-    @pytest.fixture
-    def reference(self, tmp_path):
-        return partial(plain_logits, save_gpt2(tmp_path))
-
-    @pytest.fixture
-    def runner(self, reference, tmp_path):
-        return open_runner(tmp_path)
+    files = read_checkpoint(sorted(folder.glob("*.safetensors")))
+    checkpoint = Checkpoint(describe_gpt(files), TensorReader(files.tensors, "a test"), dtype)
+    return PagedRunner(CompiledExecutor(checkpoint, new_packer(dtype)), 128, KV_TOKENS, "cpu")
 
 
 @pytest.mark.parametrize(
@@ -97,6 +90,7 @@ async def test_real_gpt2_is_greedy_like_transformers_alone_and_in_a_batch():
         "block_size": 1024,
         "parameters": plain.num_parameters(),
         "kernels": "cpu",
+        "execution": {"layers": "c", "products": "c", "attention": "c", "dtype": "float32"},
         "batches": True,
     }
 

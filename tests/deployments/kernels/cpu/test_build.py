@@ -1,23 +1,22 @@
 """The kernels' cache, and what a model runs on when they cannot be built or are wrong."""
 
-import ctypes
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from deployments.backends.hf.fused_encoder import accelerate_encoder
-from deployments.backends.native.fused_gpt import accelerate_gpt
-from deployments.backends.native.gpt import Gpt, GptConfig
-from torch import nn
-from transformers import AutoConfig, AutoModel
+from transformers import AutoModel
 
+from deployments.backends.hf.described import load_pooled
+from deployments.engine.interfaces import Chunk
 from deployments.executors import packed_linear
-from deployments.executors.packed_linear import pack_model
-from deployments.kernels.cpu import abi, build
-from tests.deployments.kernels.cpu.test_kernels import needs_kernels
-from tests.support.models import TINY, cpu_share
+from deployments.executors.pooled import PooledModel
+from deployments.kernels.cpu import build
+from deployments.protocol.specs import EmbeddingSpec
+from tests.support.families import served, tiny
+from tests.support.kernels import needs_kernels
+from tests.support.models import cpu_share, plain_logits
+from tests.support.runner_suite import random_tokens
 
 pytestmark = needs_kernels
 
@@ -25,7 +24,7 @@ pytestmark = needs_kernels
 @pytest.fixture
 def compiler(tmp_path, monkeypatch):
     """A script that hands out the library built already, and notes each call in `calls`."""
-    built, script = build.load_kernels()._name, tmp_path / "gcc"
+    built, script = build.cached_library(build.c_compiler(), build.FLAGS), tmp_path / "gcc"
     script.write_text(
         f"#!/bin/sh\necho >> {tmp_path}/calls\n"
         f'while [ "$1" != -o ]; do shift; done\ncp {built} "$2"'
@@ -54,7 +53,7 @@ def test_it_is_compiled_again_only_for_another_source_compiler_or_processor(comp
 
 def test_a_cache_that_cannot_be_written_costs_only_time(compiler, tmp_path):
     (tmp_path / "cache").write_text("a file")
-    assert packed_linear.linear_fault(build.build_kernels()) is None
+    assert build.build_kernels().panel_columns >= 8
 
 
 @pytest.mark.parametrize(
@@ -68,42 +67,42 @@ def test_a_compiler_that_hangs_or_fails_is_named(compiler, tmp_path, monkeypatch
     assert not [path for path in (tmp_path / "cache").glob("*/*/*") if Path.is_dir(path)]
 
 
-def test_a_struct_of_another_size_than_in_c_is_refused(monkeypatch):
-    monkeypatch.setattr(abi, "Norm", type("Norm", (ctypes.Structure,), {"_fields_": []}))
-    with pytest.raises(build.KernelError, match="Norm has 16 bytes in C and 0 in Python"):
-        build.build_kernels()
-
-
 def break_kernel(monkeypatch, name, stand_in):
-    faulty = ctypes.CDLL(build.load_kernels()._name)
-    abi.bind(faulty)
+    real = build.load_kernels()
+    faulty = type("Kernels", (), {"__getattr__": lambda _, key: getattr(real, key)})()
     setattr(faulty, name, stand_in)
     monkeypatch.setattr(packed_linear, "load_kernels", lambda: faulty)
 
 
-def test_a_wrong_product_leaves_the_model_unpacked(monkeypatch):
+def check_serves(folder, cause):
+    (model := tiny("llama")).save_pretrained(folder)
+    loaded, text = served(folder), random_tokens(0, 9)
+    assert loaded.execution.info()["kernels"] == "plain"
+    assert loaded.execution.layers == "torch" and cause in loaded.execution.reasons[0]
+    logits = loaded.runner.forward([Chunk(0, 0, text, 9)])
+    torch.testing.assert_close(logits, plain_logits(model, text), atol=2e-4, rtol=0)
+
+
+def test_a_wrong_product_gives_way_to_torch(monkeypatch, tmp_path):
     def zeros(weights, x, room, y, rows, threads):
-        ctypes.memset(y, 0, 4 * rows * weights.outputs)  # fresh memory may hold a right answer
+        size = 4 * rows * weights.outputs
+        build.ffi.memmove(y, bytes(size), size)  # fresh memory may hold a right answer
 
     break_kernel(monkeypatch, "linear", zeros)
-    model = nn.Sequential(nn.Linear(32, 32))
-    kernels, reason = pack_model(model, cpu_share())
-    assert (kernels, type(model[0])) == ("plain", nn.Linear) and "products were off" in reason
+    check_serves(tmp_path, "products were off")
 
 
-def test_wrong_fused_layers_give_way_to_the_models_own(monkeypatch):
-    break_kernel(monkeypatch, "run_layers", lambda *_: None)
-    torch.manual_seed(0)
-    gpt = Gpt(GptConfig(128, 32, 2, 4, 64, 128, "tanh", 1e-5))
-    forward, report = accelerate_gpt(gpt, cpu_share(), exact=True)
-    assert forward is gpt and "not fused: its logits were off" in report.reason
-    bert = AutoModel.from_config(AutoConfig.for_model("bert", **TINY)).eval()
-    encoder, report = accelerate_encoder(bert, cpu_share())
-    assert encoder is None and "not fused: its states were off" in report.reason
+def test_a_wrong_executor_gives_way_to_torch_or_to_transformers(monkeypatch, tmp_path):
+    break_kernel(monkeypatch, "run_model", lambda *_: None)
+    check_serves(tmp_path, "its logits were off")
+    tiny("bert", AutoModel).save_pretrained(folder := tmp_path / "bert")
+    spec = EmbeddingSpec(source=str(folder))
+    built, execution = load_pooled(PooledModel, "none", AutoModel, folder, spec, cpu_share())
+    assert (built, execution.layers) == (None, "transformers")
+    assert "its states were off" in execution.reasons[0]
 
 
-def test_plain_turns_them_off():
-    gpt = Gpt(GptConfig(128, 32, 2, 4, 64, 128, "tanh", 1e-5))
-    forward, report = accelerate_gpt(gpt, replace(cpu_share(), kernels="plain"), exact=True)
-    assert (forward, type(gpt.lm_head)) == (gpt, nn.Linear)
-    assert report == ("plain", "the config says `kernels: plain`")
+def test_without_a_compiler_torch_runs_it_and_says_why(monkeypatch, tmp_path):
+    monkeypatch.setattr(build, "c_compiler", lambda: None)
+    monkeypatch.setattr(build, "_loaded", build._loaded.__wrapped__)
+    check_serves(tmp_path, "gcc")

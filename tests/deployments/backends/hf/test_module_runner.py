@@ -1,12 +1,13 @@
 import asyncio
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
 from deployments.backends.hf import recurrent
-from deployments.backends.hf.generate import build_runner, choose_runner, load
+from deployments.backends.hf.generate import load
 from deployments.engine.interfaces import Chunk, Job
 from deployments.protocol.messages import Sampling, merge
 from deployments.sizing.model_shape import from_config
@@ -18,6 +19,7 @@ from tests.deployments.backends.hf.architectures import (
     UNBATCHED,
     tiny,
 )
+from tests.support.families import on_modules
 from tests.support.models import cpu_share, plain_greedy, plain_logits, tiny_model
 from tests.support.planning import spec
 from tests.support.runner_suite import KV_TOKENS, RunnerSuite, random_tokens
@@ -37,7 +39,7 @@ class TestTransformersRunner(RunnerSuite):
     @pytest.fixture(scope="class")
     @staticmethod
     def choice(name):
-        return choose_runner(tiny(name), SHARE, name)
+        return on_modules(tiny(name), SHARE)
 
     @pytest.fixture(scope="class")
     @staticmethod
@@ -55,10 +57,14 @@ class TestTransformersRunner(RunnerSuite):
         return partial(plain_logits, model)
 
     def test_batches_where_that_is_exact_and_as_planned(self, name, choice, model):
-        assert (choice.obstacle is None) == (name not in UNBATCHED), choice.obstacle
+        assert (choice.batching_obstacle is None) == (name not in UNBATCHED), (
+            choice.batching_obstacle
+        )
         assert choice.runner.rewinds == (name in ATTENTION)
-        planned = expected_info(spec(name), from_config(model.config.to_dict()), SHARE)
-        assert (planned.batches, planned.kernels) == (not choice.obstacle, choice.kernels.kernels)
+        shape = replace(from_config(model.config.to_dict()), description=None)
+        planned = expected_info(spec(name), shape, SHARE)
+        assert planned.batches == (not choice.batching_obstacle)
+        assert planned.execution == choice.execution.info()["execution"]
 
     def test_greedy_replies_in_one_batch_equal_generate(self, runner, model):
         texts = [random_tokens(40, 15), random_tokens(41, 4)]
@@ -74,7 +80,7 @@ class TestTransformersRunner(RunnerSuite):
 
 @pytest.mark.parametrize("name", ["lfm2", "qwen3.5", "mamba"])
 def test_a_snapshot_continues_apart_from_its_source(name):
-    runner, model = build_runner(tiny(name), SHARE), tiny(name)
+    runner, model = on_modules(tiny(name), SHARE).runner, tiny(name)
     opening, endings = random_tokens(0, 9), [random_tokens(1, 5), random_tokens(2, 5)]
     last_slot = SHARE.max_concurrency + runner.cache_slots - 1
     for _ in range(2):
@@ -90,7 +96,7 @@ def test_a_snapshot_continues_apart_from_its_source(name):
 
 def test_all_decodes_pass_through_a_recurrent_layer_together():
     model = tiny("lfm2")
-    runner, shapes = build_runner(model, SHARE), []
+    runner, shapes = on_modules(model, SHARE).runner, []
     runner.forward([Chunk(slot, 0, [5, 6], 0) for slot in range(6)])
     projection = model.model.layers[0].conv.in_proj
     projection.register_forward_hook(lambda _, x, __: shapes.append(x[0].shape[:2]))
@@ -100,8 +106,8 @@ def test_all_decodes_pass_through_a_recurrent_layer_together():
 
 def test_a_hybrid_that_fails_its_trial_gets_its_own_layers_back(monkeypatch):
     monkeypatch.setattr(recurrent._States, "update_conv_state", lambda *_, **__: 1 / 0)
-    choice, text = choose_runner(tiny("lfm2"), SHARE, "lfm2"), random_tokens(0, 9)
-    assert choice.obstacle == "division by zero"
+    choice, text = on_modules(tiny("lfm2"), SHARE), random_tokens(0, 9)
+    assert choice.batching_obstacle == "division by zero"
     logits = choice.runner.forward([Chunk(0, 0, text, 9)])
     torch.testing.assert_close(logits, plain_logits(tiny("lfm2"), text), atol=2e-4, rtol=0)
 
@@ -110,7 +116,7 @@ def test_longrope_past_its_threshold_equals_a_plain_pass_of_the_same_length():
     build = partial(
         tiny_model, "phi3", original_max_position_embeddings=16, rope_parameters=dict(LONGROPE)
     )
-    runner, model = build_runner(build(), cpu_share()), build()
+    runner, model = on_modules(build(), cpu_share()).runner, build()
     text = random_tokens(0, 20)
     runner.forward([Chunk(0, 0, text[:14], 0)])
     for end in range(15, 21):
