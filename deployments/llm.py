@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 
 from deployments.backends.loading import load_model
 from deployments.errors import EngineFailure, InvalidRequest
+from deployments.files.sources import Source
 from deployments.protocol.messages import Conversation, Delta, GenerateRequest, Prompt, merge
 from deployments.protocol.specs import ChatSpec, GptSpec
 from deployments.sizing.backend_descriptor import descriptors
@@ -40,8 +41,7 @@ class LLM:
     """
 
     def __init__(self, source: str | os.PathLike[str], **settings: Any) -> None:
-        is_gpt = settings.get("kind") == "gpt" or _is_for_gpts(settings.get("backend"))
-        self._spec = spec = (GptSpec if is_gpt else ChatSpec)(source=os.fspath(source), **settings)
+        self._spec = spec = _spec_of(source=os.fspath(source), **settings)
         backends = (spec.backend, *spec.fallback)
         shares = [standalone_share(spec.model_copy(update={"backend": each})) for each in backends]
         loaded = load_model(spec, shares)
@@ -195,6 +195,17 @@ class LLM:
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C, so that the engine stops too
+
+
+def _spec_of(**settings: Any) -> ChatSpec | GptSpec:
+    """A backend for GPTs implies that kind, but a GGUF file is a chat model on any backend."""
+    if settings.get("kind") == "gpt":
+        return GptSpec(**settings)
+    if "kind" in settings or not _is_for_gpts(settings.get("backend")):
+        return ChatSpec(**settings)
+    source = Source.of(spec := GptSpec(**settings))
+    is_gguf = source.weight_files(source.list_files())[0].endswith(".gguf")
+    return ChatSpec(**settings) if is_gguf else spec
 
 
 def _is_for_gpts(backend: object) -> bool:

@@ -1,5 +1,6 @@
 """GGUF's names for the types of weights, and the lengths at which a model changes."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -22,6 +23,15 @@ def gguf_type(spec: ModelSpec, dtype: Dtype) -> str:
     if spec.quantization is None and spec.dtype == "auto":
         wanted = spec.kind_gguf_type or wanted
     return GGUF_ALIASES.get(wanted, wanted)
+
+
+def check_numbers(metadata: Mapping[str, Any]) -> None:
+    """Raises ValueError for one with which llama.cpp would load the file, and compute nonsense."""
+    for key, value in metadata.items():
+        if isinstance(value, float) and key.startswith(f"{metadata['general.architecture']}."):
+            is_size = key.endswith(("epsilon", "freq_base", "freq_base_swa", "scaling.factor"))
+            if math.isnan(value) or (is_size and not 0 <= value < math.inf):
+                raise ValueError(f"its {key} is {value}")
 
 
 def longrope_length(metadata: Mapping[str, Any], tensors: Collection[str]) -> int | None:

@@ -7,6 +7,7 @@ from typing import Any
 from deployments.models.config import ConfigReader
 from deployments.models.description import Description
 
+Config = dict[str, Any]
 Metadata = dict[str, Any]
 """A GGUF file's keys, without their architecture. A reader pops those that it applies."""
 
@@ -17,7 +18,8 @@ class GgufForm:
 
     architecture: str
     names: Mapping[str, str] = field(default_factory=dict)  # GGUF's for a tensor, and ours
-    config: Callable[[Metadata, dict[str, Any]], None] | None = None  # adds to the usual config
+    config: Callable[[Metadata, Config], None] | None = None  # adds to the usual config
+    layers: str = "layers"  # what the names of a layer's tensors start with
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from typing import Any
 
 from deployments.files.tensor_headers import TensorInfo, has_shape
 from deployments.models.description import Description, Inexact, require, stored_shapes
-from deployments.models.family import Family, GgufForm, Metadata
+from deployments.models.family import Family, GgufForm
 from deployments.models.formats import GGUF_FORMATS
+from deployments.models.gguf_keys import check_all_read, usual_config
 from deployments.models.registry import all_families, describe, reading_values
 
 _NAMES = {
@@ -25,24 +26,18 @@ _NAMES = {
     "attn_q_norm": "self_attn.q_norm",
     "attn_k_norm": "self_attn.k_norm",
     "ffn_norm": "post_attention_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
     "ffn_gate": "mlp.gate_proj",
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
     "ffn_gate_inp": "mlp.gate",
     "ffn_gate_exps": "mlp.experts.gate_proj",
     "ffn_up_exps": "mlp.experts.up_proj",
+    "ffn_gate_up_exps": "mlp.experts.gate_up_proj",
     "ffn_down_exps": "mlp.experts.down_proj",
 }
-_KEYS = {
-    "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-}
-_NOT_COMPUTED = {"vocab_size", "rope.scaling.original_context_length", "rope.scaling.finetuned"}
-_TENSOR = re.compile(r"(?:blk\.(\d+)\.)?(\w+)(\.\w+)?")
+_TENSOR = re.compile(r"(?:blk\.(\d+)\.)?(.*?)(\.weight|\.bias|\.scale|)", re.DOTALL)
+_ROTATED = "prism.hadamard."  # such weights are for inputs that were transformed first
 
 
 def describe_gguf(
@@ -51,20 +46,21 @@ def describe_gguf(
     """With each tensor's name in the file, by its name in the description. Raises Inexact."""
     architecture = metadata.get("general.architecture")
     family, form = _family(architecture)
+    require(not any(key.startswith(_ROTATED) for key in metadata), "its weights are rotated")
     prefix = f"{architecture}."
     keys = {key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}
     names = {_own_name(name, form): name for name in tensors}
     require(len(names) == len(tensors), "two of its tensors have one role")
     with reading_values():
-        config = {"model_type": family.model_types[0], **_usual_config(keys)}
+        config = {"model_type": family.model_types[0], **usual_config(keys, tensors)}
         config["vocab_size"] = len(metadata["tokenizer.ggml.tokens"])
+        drafting = range(config["num_hidden_layers"], metadata[f"{prefix}block_count"])
         if form.config:
             form.config(keys, config)
-        _check_head_sizes(keys, config)
-    if unread := sorted(keys.keys() - _NOT_COMPUTED):
-        raise Inexact(f"it sets {unread[0]}")
+    check_all_read(keys)
     description = describe(config, names, "gguf").with_head("lm")
-    used = {own: tensors[n] for own, n in names.items() if not own.startswith(description.unused)}
+    unused = (*description.unused, *(f"{form.layers}.{i}." for i in drafting))
+    used = {own: tensors[name] for own, name in names.items() if not own.startswith(unused)}
     _check_tensors(stored_shapes(description), used, names)
     return description, names
 
@@ -77,43 +73,23 @@ def _family(architecture: object) -> tuple[Family, GgufForm]:
 
 
 def _own_name(name: str, form: GgufForm) -> str:
-    if not (match := _TENSOR.fullmatch(name)):
-        return name
+    match = _TENSOR.fullmatch(name)
+    assert match
     layer, role, suffix = match.groups("")
-    own = form.names.get(role + suffix) or {**_NAMES, **form.names}.get(role, role) + suffix
-    return f"layers.{layer}.{own}" if layer else own
-
-
-def _usual_config(keys: Metadata) -> dict[str, Any]:
-    config = {own: keys.pop(key) for key, own in _KEYS.items() if key in keys}
-    heads, width = config["num_attention_heads"], config["hidden_size"]
-    config["num_key_value_heads"] = keys.pop("attention.head_count_kv", heads)
-    config["head_dim"] = keys.pop("attention.key_length", None) or width // heads
-    rope = {"rope_type": "default", "rope_theta": keys.pop("rope.freq_base", 1e4)}
-    scaling = keys.pop("rope.scaling.type", "linear")
-    factor = keys.pop("rope.scaling.factor", 1) or 1
-    require(scaling in ("none", "linear"), f"its RoPE scaling is {scaling}")
-    if scaling == "linear" and factor != 1:
-        rope |= {"rope_type": "linear", "factor": factor}
-    return config | {"rope_parameters": rope, "tie_word_embeddings": True}
-
-
-def _check_head_sizes(keys: Metadata, config: Mapping[str, Any]) -> None:
-    for key in ("attention.value_length", "rope.dimension_count"):
-        size = config["head_dim"]
-        require(keys.pop(key, size) == size, f"its {key} is not the size of a head")
+    own = form.names.get(role + suffix) or form.names.get(role, _NAMES.get(role, role)) + suffix
+    return f"{form.layers}.{layer}.{own}" if layer else own
 
 
 def _check_tensors(
     wanted: Mapping[str, tuple[int, ...]], found: Mapping[str, TensorInfo], names: Mapping[str, str]
 ) -> None:
-    for own in sorted(wanted.keys() | found.keys()):
-        require(own in found, f"it has no tensor for {own}")
+    for own in found:
         require(own in wanted, f"it has {names[own]}")
+    for own in wanted:
+        require(own in found, f"it has no tensor for {own}")
         name, info = names[own], found[own]
         require(info.dtype in GGUF_FORMATS, f"its {name} is {info.dtype}")
-        fits = (
-            has_shape(info.shape, wanted[own])
-            and not info.shape[-1] % GGUF_FORMATS[info.dtype].weights
-        )
-        require(fits, f"its {name} has the shape {info.shape}, not {wanted[own]}")
+        has = f"its {name} has the shape {info.shape}"
+        require(has_shape(info.shape, wanted[own]), f"{has}, not {wanted[own]}")
+        row, block = (info.shape or (1,))[-1], GGUF_FORMATS[info.dtype].weights
+        require(not row % block, f"{has}, which {info.dtype} cannot hold")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from deployments.errors import LoadError
-from deployments.files.gguf_types import exact_context_length, longrope_length
+from deployments.files.gguf_types import check_numbers, exact_context_length, longrope_length
 from deployments.files.model_config import (
     TOWER,
     Config,
@@ -49,6 +49,7 @@ _GGUF_KEYS = {
     "head_dim": "attention.key_length",
     "v_head_dim": "attention.value_length",
     "state_size": "ssm.state_size",
+    "mamba_d_ssm": "ssm.inner_size",
     "full_attention_interval": "full_attention_interval",
     "pooling_type": "pooling_type",
     "causal": "attention.causal",
@@ -247,6 +248,7 @@ def _with_gguf_description(
 
 
 def _gguf_config(header: Header, tensors: Collection[str]) -> Config:
+    check_numbers(header.metadata)
     model_type = header.metadata["general.architecture"]
     return {
         key: header.metadata.get(f"{model_type}.{name}") for key, name in _GGUF_KEYS.items()

@@ -1,6 +1,11 @@
 """Tiny GGUF files: converted from transformers, or written directly with random weights."""
 
+import ctypes
+import re
+from itertools import cycle
+
 import gguf
+import llama_cpp
 import numpy as np
 import torch
 
@@ -8,27 +13,14 @@ from deployments.backends.llama.convert import convert
 from deployments.backends.llama.generate import LlamaRunner
 from deployments.backends.llama.model import LlamaModel
 from deployments.files.sources import Source
+from tests.support.gguf_architectures import layouts
 from tests.support.models import cpu_share, tiny_model
 from tests.support.runner_suite import KV_TOKENS, SLOTS
 from tests.support.tiny_tokenizers import VOCAB_SIZE, save_byte_level
 
-WIDTH, HEAD = 64, 16
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
-_ATTENTION = {f"attn_{name}": (WIDTH, WIDTH) for name in ("q", "k", "v", "output")}
-_EVERY_LAYER = {f"ffn_{name}": (WIDTH, WIDTH) for name in ("gate", "up", "down")} | {
-    "attn_norm": (WIDTH,),
-    "ffn_norm": (WIDTH,),
-}
-_GEMMA_LAYER = _ATTENTION | {"post_attention_norm": (WIDTH,), "post_ffw_norm": (WIDTH,)}
-_CONVOLUTION = {
-    "shortconv.conv": (WIDTH, 3),
-    "shortconv.in_proj": (3 * WIDTH, WIDTH),
-    "shortconv.out_proj": (WIDTH, WIDTH),
-}
-_LAYERS = {
-    "gemma2": [_GEMMA_LAYER, _GEMMA_LAYER],  # the first has a sliding window
-    "lfm2": [_CONVOLUTION, _ATTENTION | {"attn_q_norm": (HEAD,), "attn_k_norm": (HEAD,)}],
-}
+TOKENS = ("<unk>", "<s>", "</s>", *BYTE_TOKENS)
+_STAYS_F32 = re.compile(r"\.bias|gate_inp|position_embd")
 
 
 def save_model(folder, model_type="llama", dtype=torch.float32, **overrides):
@@ -53,35 +45,58 @@ def open_runner(path, **share):
     return LlamaRunner(LlamaModel(path, "cpu"), cpu_share("llama_cpp", **sizes))
 
 
-def write_random(path, architecture, tokens=("<unk>", "<s>", "</s>", *BYTE_TOKENS)):
-    """A file of an architecture that the converter does not write, as others' tools would."""
-    layers, is_gemma = _LAYERS[architecture], architecture == "gemma2"
-    writer = gguf.GGUFWriter(path, architecture)
-    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
-    writer.add_context_length(512)
-    writer.add_block_count(len(layers))
-    writer.add_embedding_length(WIDTH)
-    writer.add_feed_forward_length(WIDTH)
-    writer.add_head_count(WIDTH // HEAD)
-    writer.add_head_count_kv([WIDTH // HEAD * ("attn_q" in layer) for layer in layers])
-    writer.add_layer_norm_rms_eps(1e-5)
-    if is_gemma:
-        writer.add_sliding_window(8)
-    else:
-        writer.add_shortconv_l_cache(3)
+def write_random(path, name, tokens=TOKENS, width=64, keys=None, shapes=None, types=(), **options):
+    """A file with one of the `layouts`, as others' tools would write it.
+
+    `keys` and `shapes` add to the layout's, or with None remove. Its matrices take `types` in turn.
+    """
+    layout = layouts(width, len(tokens))[name]
+    writer = gguf.GGUFWriter(path, layout.architecture, **options)
+    writer.add_file_type(gguf.LlamaFileType["MOSTLY_Q4_K_M" if types else "ALL_F32"])
+    for key, value in (layout.keys | (keys or {})).items():
+        is_general = key.startswith(("general.", "tokenizer.", "prism."))
+        kind = None if value is None else gguf.GGUFValueType.get_type(value)
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else kind
+        if kind is not None:
+            writer.add_key_value(key if is_general else f"{writer.arch}.{key}", value, kind)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(tokens)
     writer.add_token_types([2, 3, 3] + [6 if token in BYTE_TOKENS else 1 for token in tokens[3:]])
-    shapes = {"token_embd": (len(tokens), WIDTH)}
-    shapes["output_norm" if is_gemma else "token_embd_norm"] = (WIDTH,)
-    for index, layer in enumerate(layers):
-        shapes |= {f"blk.{index}.{name}": shape for name, shape in (layer | _EVERY_LAYER).items()}
-    rng = np.random.default_rng(0)
-    for name, shape in shapes.items():
-        values = rng.normal(len(shape) == 1, 0.1, shape)
-        writer.add_tensor(f"{name}.weight", values.astype(np.float32))
+    usual = dict(layout.others)
+    for index, layer in enumerate(layout.layers):
+        usual |= {f"blk.{index}.{role}": shape for role, shape in layer.items()}
+    rng, turns = np.random.default_rng(0), cycle(types)
+    for role, shape in (usual | (shapes or {})).items():
+        if shape is None:
+            continue
+        values, kind = _random_values(rng, role, shape), None
+        if types and len(shape) > 1 and shape[-1] % 256 == 0 and not _STAYS_F32.search(role):
+            kind = gguf.GGMLQuantizationType[next(turns)]
+            values = _quantized(values, kind)
+        suffix = "" if role.endswith((".bias", ".scale", ".ssm_a")) else ".weight"
+        writer.add_tensor(role + suffix, values, raw_dtype=kind)
     write_all(writer)
     return path
+
+
+def _random_values(rng, role, shape):
+    if role.startswith("rope_"):
+        return rng.uniform(1, 4, shape).astype(np.float32)
+    values = rng.standard_normal(shape, np.float32)
+    if role.endswith((".bias", "gate_inp_shexp")):
+        return 0.1 * values
+    if len(shape) > 1:
+        return values * 0.8 * shape[-1] ** -0.5
+    return (1 + 0.1 * values) * (-1 if role.endswith("ssm_a") else 1)
+
+
+def _quantized(values, kind):
+    """By llama.cpp, since the `gguf` package writes no K-quants."""
+    blocks = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
+    pointers = (ctypes.c_void_p(each.ctypes.data) for each in (values, blocks))
+    counts = map(ctypes.c_int64, (0, values.size // values.shape[-1], values.shape[-1]))
+    llama_cpp.llama_cpp._lib.ggml_quantize_chunk(int(kind), *pointers, *counts, None)
+    return blocks
 
 
 def writer_like(reader, path, **options):

@@ -14,10 +14,15 @@ from deployments.models.decoder import (
     offset_norm,
 )
 from deployments.models.description import Block, Description, require
-from deployments.models.family import Family
+from deployments.models.family import Config, Family, GgufForm, Metadata
+from deployments.models.gguf_keys import expect, read_windows, rope_base
 from deployments.models.rotary import rope_parameters, rotary, rotary_by_layer_type
 
 NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")
+GGUF_NORMS = {
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
 
 
 def describe(c: ConfigReader) -> Description:
@@ -57,5 +62,35 @@ def _blocks(c: ConfigReader, causal: bool) -> Iterator[Block]:
         yield Block(feed_forward, norms[2], norms[3])
 
 
-GEMMA2 = Family(("gemma2",), describe)
-GEMMA3 = Family(("gemma3_text",), describe, wrappers=("gemma3",))
+def _read_gemma2(keys: Metadata, config: Config) -> None:
+    read_windows(keys, config, period=2, window=4096)
+    _read_scale(config, layers_of_27b=46)
+    expect(keys, "rope.freq_base_swa", config["rope_parameters"]["rope_theta"])
+    for key, usual in (("attn_logit_softcapping", 50), ("final_logit_softcapping", 30)):
+        config[key] = keys.pop(key, usual)
+
+
+def _read_gemma3(keys: Metadata, config: Config) -> None:
+    read_windows(keys, config, period=6)
+    _read_scale(config, layers_of_27b=62)
+    read_ropes_and_softcap(keys, config)
+
+
+def read_ropes_and_softcap(keys: Metadata, config: Config) -> None:
+    """Of a GGUF file since Gemma 3. Its scaling is for the full layers."""
+    sliding = {"rope_theta": rope_base(keys, "rope.freq_base_swa")}
+    config["rope_parameters"] = {FULL: config["rope_parameters"], SLIDING: sliding}
+    config["final_logit_softcapping"] = keys.pop("final_logit_softcapping", 0) or None
+
+
+def _read_scale(config: Config, layers_of_27b: int) -> None:
+    """GGUF has no key for it, so the one size that differs is known by its depth."""
+    is_27b = config["num_hidden_layers"] == layers_of_27b
+    by_width = config["hidden_size"] // config["num_attention_heads"]
+    config["query_pre_attn_scalar"] = by_width if is_27b else config["head_dim"]
+
+
+GEMMA2 = Family(("gemma2",), describe, gguf=GgufForm("gemma2", GGUF_NORMS, _read_gemma2))
+GEMMA3 = Family(
+    ("gemma3_text",), describe, ("gemma3",), GgufForm("gemma3", GGUF_NORMS, _read_gemma3)
+)

@@ -25,7 +25,9 @@ from deployments.models.description import (
     PerLayerInputs,
     require,
 )
-from deployments.models.family import Family
+from deployments.models.families.gemma import GGUF_NORMS, read_ropes_and_softcap
+from deployments.models.family import Config, Family, GgufForm, Metadata
+from deployments.models.gguf_keys import by_layer, expect, head_length, read_windows
 from deployments.models.rotary import rotary
 
 _ROPE: dict[str, dict[str, Any]] = {
@@ -88,10 +90,14 @@ def _attention(c: ConfigReader, index: int, kind: str) -> Attention:
     kv_heads = own.get("num_key_value_heads", c.size("num_key_value_heads"))
     parameters = (c["rope_parameters"] or _ROPE)[kind]
     rope = rotary(c, parameters, size, partial=parameters.get("rope_type") == "proportional")
+    rope = rope if kind == FULL else replace(rope, divisors=None)
+    keys_are_values = c["attention_k_eq_v"] and kind == FULL
+    if c.is_gguf:
+        keys_are_values = not c.has(f"{at}.v_proj.weight")
     mixer = attention(c, index, rope, c["attention_bias"], size, kv_heads, scale=1)
     return replace(
         mixer,
-        value=None if c["attention_k_eq_v"] and kind == FULL else mixer.value,
+        value=None if keys_are_values else mixer.value,
         query_norm=rms_norm(c, f"{at}.q_norm", size),
         key_norm=rms_norm(c, f"{at}.k_norm", size),
         value_norm=Norm(size, c["rms_norm_eps"]),
@@ -132,4 +138,46 @@ def _feed_forward(c: ConfigReader, at: str, inner: int) -> Block:
     return Block(both, norm_out=norm("post"))
 
 
-GEMMA4 = Family(("gemma4_text",), describe, wrappers=("gemma4",))
+def _read_gguf(keys: Metadata, config: Config) -> None:
+    read_windows(keys, config, period=6)
+    read_ropes_and_softcap(keys, config)
+    kinds, shared = config["layer_types"], keys.pop("attention.shared_kv_layers", 0)
+    require(kinds[-1] == FULL, "its last layer has a window")
+    require(0 <= shared < len(kinds), f"its attention.shared_kv_layers is {shared}")
+    sizes = {FULL: config["head_dim"], SLIDING: head_length(keys, config["head_dim"], "_swa")}
+    expect(keys, "rope.dimension_count_swa", sizes[SLIDING])
+    kv_heads = by_layer(config["num_key_value_heads"], config)
+    inner = by_layer(config["intermediate_size"], config)
+    config |= {
+        "per_layer_config": {
+            i: {"head_dim": sizes[kind], "num_key_value_heads": kv_heads[i]}
+            for i, kind in enumerate(kinds)
+        },
+        "num_key_value_heads": kv_heads[0],
+        "num_kv_shared_layers": shared,
+        "intermediate_size": inner[0],
+        "use_double_wide_mlp": inner[-1] != inner[0],
+        "hidden_size_per_layer_input": keys.pop("embedding_length_per_layer_input"),
+        "vocab_size_per_layer_input": config["vocab_size"],
+        "enable_moe_block": bool(config.get("num_experts")),
+        "top_k_experts": config.get("num_experts_per_tok"),
+    }
+
+
+_GGUF_NAMES = GGUF_NORMS | {
+    "per_layer_token_embd": "embed_tokens_per_layer",
+    "per_layer_model_proj": "per_layer_model_projection",
+    "per_layer_proj_norm": "per_layer_projection_norm",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "layer_output_scale.weight": "layer_scalar",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    **{f"post_ffw_norm_{i}": f"post_feedforward_layernorm_{i}" for i in (1, 2)},
+    "ffn_gate_inp": "router.proj",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    **{f"ffn_{x}_exps": f"experts.{x}_proj" for x in ("gate", "up", "gate_up", "down")},
+}
+_GGUF = GgufForm("gemma4", _GGUF_NAMES, _read_gguf)
+GEMMA4 = Family(("gemma4_text",), describe, wrappers=("gemma4",), gguf=_GGUF)

@@ -16,7 +16,7 @@ from deployments.models.description import (
     Norm,
     require,
 )
-from deployments.models.family import Family
+from deployments.models.family import Config, Family, GgufForm, Metadata
 
 
 def describe(c: ConfigReader) -> Description:
@@ -31,7 +31,7 @@ def describe(c: ConfigReader) -> Description:
         return Norm(width, c["layer_norm_epsilon"], weight, bias, centred=True)
 
     def linear(name: str, outputs: int, inputs: int) -> Matrix:
-        return replace(c.matrix(name, outputs, inputs, bias=True), transposed=True)
+        return replace(c.matrix(name, outputs, inputs, bias=True), transposed=not c.is_gguf)
 
     blocks: list[Block] = []
     for i in c.indexes("num_hidden_layers", "n_layer"):
@@ -55,4 +55,20 @@ def describe(c: ConfigReader) -> Description:
     )
 
 
-GPT2 = Family(("gpt2",), describe)
+def _read_gguf(keys: Metadata, config: Config) -> None:
+    config["layer_norm_epsilon"] = keys.pop("attention.layer_norm_epsilon")
+    config["n_inner"] = config["intermediate_size"]
+
+
+_GGUF_NAMES = {
+    "token_embd": "wte",
+    "position_embd": "wpe",
+    "output_norm": "ln_f",
+    "attn_norm": "ln_1",
+    "attn_qkv": "attn.c_attn",
+    "attn_output": "attn.c_proj",
+    "ffn_norm": "ln_2",
+    "ffn_up": "mlp.c_fc",
+    "ffn_down": "mlp.c_proj",
+}
+GPT2 = Family(("gpt2",), describe, gguf=GgufForm("gpt2", _GGUF_NAMES, _read_gguf, layers="h"))

@@ -16,7 +16,8 @@ from deployments.models.decoder import (
     unstacked,
 )
 from deployments.models.description import Block, Description, Experts
-from deployments.models.family import Family
+from deployments.models.family import Config, Family, GgufForm, Metadata
+from deployments.models.gguf_keys import expect, read_windows
 from deployments.models.rotary import ORIGINAL_LENGTH, rope_parameters, rotary
 
 _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, ORIGINAL_LENGTH: 4096}
@@ -49,4 +50,13 @@ def _experts(c: ConfigReader, at: str) -> Experts:
     return Experts(router, unstacked(whole, experts), c.size("num_experts_per_tok"))
 
 
-GPT_OSS = Family(("gpt_oss",), describe)
+def _read_gguf(keys: Metadata, config: Config) -> None:
+    read_windows(keys, config, period=2)
+    rope = config["rope_parameters"]
+    rope.setdefault("truncate", False)  # as it was trained. Early files have no key for it
+    expect(keys, "rope.freq_base_swa", rope["rope_theta"])
+    config["intermediate_size"] = config["moe_intermediate_size"]
+
+
+_GGUF_NAMES = {"attn_sinks.weight": "self_attn.sinks", "ffn_gate_inp": "mlp.router"}
+GPT_OSS = Family(("gpt_oss",), describe, gguf=GgufForm("gpt-oss", _GGUF_NAMES, _read_gguf))

@@ -14,7 +14,8 @@ from deployments.models.description import (
     Rotary,
     ShortConv,
 )
-from deployments.models.family import Family
+from deployments.models.family import Config, Family, GgufForm, Metadata
+from deployments.models.gguf_keys import by_layer
 from deployments.models.rotary import rope_parameters, rotary
 
 
@@ -64,4 +65,27 @@ def _inner(c: ConfigReader) -> int:
     return inner if factor is None else int(-(-int(factor * inner) // multiple) * multiple)
 
 
-LFM2 = Family(("lfm2",), describe, wrappers=("lfm2_vl",))
+def _read_gguf(keys: Metadata, config: Config) -> None:
+    kv_heads = by_layer(config["num_key_value_heads"], config)
+    config |= {
+        "layer_types": [FULL if heads else "conv" for heads in kv_heads],
+        "num_key_value_heads": max(kv_heads),
+        "conv_L_cache": keys.pop("shortconv.l_cache"),
+        "norm_eps": config["rms_norm_eps"],
+        "block_auto_adjust_ff_dim": False,
+    }
+
+
+_GGUF_NAMES = {
+    "token_embd_norm": "embedding_norm",
+    "attn_norm": "operator_norm",
+    "attn_q_norm": "self_attn.q_layernorm",
+    "attn_k_norm": "self_attn.k_layernorm",
+    "attn_output": "self_attn.out_proj",
+    **{f"shortconv.{x}": f"conv.{x}" for x in ("in_proj", "conv", "out_proj")},
+    "ffn_norm": "ffn_norm",
+    "ffn_gate": "feed_forward.w1",
+    "ffn_down": "feed_forward.w2",
+    "ffn_up": "feed_forward.w3",
+}
+LFM2 = Family(("lfm2",), describe, ("lfm2_vl",), GgufForm("lfm2", _GGUF_NAMES, _read_gguf))

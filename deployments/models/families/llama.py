@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from deployments.models.config import ConfigReader
 from deployments.models.decoder import attention, decoder, head_size, layer, mlp, rms_norm
 from deployments.models.description import Block, Description
-from deployments.models.family import Family, GgufForm
+from deployments.models.family import Config, Family, GgufForm, Metadata
 from deployments.models.rotary import rope_parameters, rotary
 
 
@@ -25,4 +25,10 @@ def _blocks(c: ConfigReader) -> Iterator[Block]:
         )
 
 
-LLAMA = Family(("llama", "mistral"), describe, wrappers=None, gguf=GgufForm("llama"))
+def _read_gguf(keys: Metadata, config: Config) -> None:
+    if config.get("num_experts"):
+        config["model_type"] = "mixtral"
+
+
+_GGUF = GgufForm("llama", config=_read_gguf)
+LLAMA = Family(("llama", "mistral"), describe, wrappers=None, gguf=_GGUF)

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from deployments.models.config import ConfigReader
 from deployments.models.decoder import attention, decoder, head_size, layer, mlp, rms_norm
-from deployments.models.description import Block, Description
-from deployments.models.family import Family
-from deployments.models.rotary import rope_parameters, rotary
+from deployments.models.description import Block, Description, require
+from deployments.models.family import Config, Family, GgufForm, Metadata
+from deployments.models.rotary import ORIGINAL_LENGTH, rope_parameters, rotary
 
 
 def describe(c: ConfigReader) -> Description:
@@ -31,4 +31,12 @@ def _blocks(c: ConfigReader) -> Iterator[Block]:
         yield from layer(c, i, mixer, replace(feed_forward, gate=gate, up=up))
 
 
-PHI3 = Family(("phi3",), describe)
+def _read_gguf(keys: Metadata, config: Config) -> None:
+    rope = config["rope_parameters"]
+    require(rope["rope_type"] != "yarn", "its RoPE scaling is yarn")
+    config[ORIGINAL_LENGTH] = rope[ORIGINAL_LENGTH]
+    config["sliding_window"] = keys.pop("attention.sliding_window", 0) or None
+
+
+_GGUF_NAMES = {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
+PHI3 = Family(("phi3",), describe, gguf=GgufForm("phi3", _GGUF_NAMES, _read_gguf))

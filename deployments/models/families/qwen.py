@@ -63,10 +63,10 @@ def _feed_forward(c: ConfigReader, index: int) -> Mlp | Experts:
         c.matrix(f"{at}.gate", len(experts), c.size("hidden_size")),
         expert_mlps(c, f"{at}.experts", experts, c.size("moe_intermediate_size"), activation),
         c.size("num_experts_per_tok"),
-        renormalizes=bool(c["norm_topk_prob"]),
+        renormalizes=c.is_gguf or bool(c["norm_topk_prob"]),
     )
 
 
 QWEN2 = Family(("qwen2",), describe, wrappers=None, gguf=GgufForm("qwen2"))
 QWEN3 = Family(("qwen3",), describe, wrappers=None, gguf=GgufForm("qwen3"))
-QWEN3_MOE = Family(("qwen3_moe",), describe)
+QWEN3_MOE = Family(("qwen3_moe",), describe, gguf=GgufForm("qwen3moe"))

@@ -21,11 +21,13 @@ from deployments.models.description import (
     DeltaNet,
     Description,
     Experts,
+    Matrix,
     Mlp,
     Parallel,
     require,
 )
-from deployments.models.family import Family
+from deployments.models.family import Config, Family, GgufForm, Metadata
+from deployments.models.gguf_keys import by_layer
 from deployments.models.rotary import rope_parameters, rotary
 
 LINEAR = "linear_attention"
@@ -54,11 +56,20 @@ def _delta_net(c: ConfigReader, index: int) -> DeltaNet:
     key_heads, heads = c.size("linear_num_key_heads"), c.size("linear_num_value_heads")
     key_size, size = c.size("linear_key_head_dim"), c.size("linear_value_head_dim")
     channels, taps = 2 * key_heads * key_size + heads * size, c.size("linear_conv_kernel_dim")
+
+    def projections(**outputs: int) -> list[Matrix]:
+        merged = f"{at}.in_proj_{'_'.join(outputs)}"
+        if c.has(f"{merged}.weight"):  # as in newer GGUF files
+            return c.matrix(merged, sum(outputs.values()), width).split(*outputs.values())
+        return [c.matrix(f"{at}.in_proj_{name}", rows, width) for name, rows in outputs.items()]
+
+    qkv, gate = projections(qkv=channels, z=heads * size)
+    beta, decay = projections(b=heads, a=heads)
     return DeltaNet(
-        qkv=c.matrix(f"{at}.in_proj_qkv", channels, width),
-        gate=c.matrix(f"{at}.in_proj_z", heads * size, width),
-        beta=c.matrix(f"{at}.in_proj_b", heads, width),
-        decay=c.matrix(f"{at}.in_proj_a", heads, width),
+        qkv=qkv,
+        gate=gate,
+        beta=beta,
+        decay=decay,
         convolution=Convolution(c.vector(f"{at}.conv1d.weight", channels, taps)),
         decay_bias=c.vector(f"{at}.dt_bias", heads),
         decay_rate=c.vector(f"{at}.A_log", heads),
@@ -85,5 +96,36 @@ def _feed_forward(c: ConfigReader, index: int) -> Mlp | Parallel:
     return Parallel((Block(Experts(router, mlps, c.size("num_experts_per_tok"))), Block(shared)))
 
 
-QWEN3_5 = Family(("qwen3_5_text",), describe, wrappers=("qwen3_5",))
-QWEN3_5_MOE = Family(("qwen3_5_moe_text",), describe, wrappers=("qwen3_5_moe",))
+def _read_gguf(keys: Metadata, config: Config) -> None:
+    require(not any(keys.pop("rope.dimension_sections")[3:]), "its M-RoPE has a fourth axis")
+    if (linear := keys.pop("attention.recurrent_layers", None)) is not None:
+        config["layer_types"] = [LINEAR if each else FULL for each in by_layer(linear, config)]
+    heads = keys.pop("ssm.time_step_rank")
+    config |= {
+        "full_attention_interval": keys.pop("full_attention_interval", None),
+        "linear_conv_kernel_dim": keys.pop("ssm.conv_kernel"),
+        "linear_num_key_heads": keys.pop("ssm.group_count"),
+        "linear_key_head_dim": keys.pop("ssm.state_size"),
+        "linear_num_value_heads": heads,
+        "linear_value_head_dim": keys.pop("ssm.inner_size") // heads,
+    }
+
+
+_GGUF_NAMES = {
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "attn_qkv_gate": "linear_attn.in_proj_qkv_z",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta_alpha": "linear_attn.in_proj_b_a",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    **{f"ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj" for x in ("gate", "up", "down")},
+}
+_DENSE, _MOE = (GgufForm(name, _GGUF_NAMES, _read_gguf) for name in ("qwen35", "qwen35moe"))
+QWEN3_5 = Family(("qwen3_5_text",), describe, wrappers=("qwen3_5",), gguf=_DENSE)
+QWEN3_5_MOE = Family(("qwen3_5_moe_text",), describe, wrappers=("qwen3_5_moe",), gguf=_MOE)

@@ -61,10 +61,12 @@ def test_a_short_prompt_gets_the_short_factors_in_a_large_pool(phi3, max_context
     torch.testing.assert_close(logits, plain_logits(model, text), atol=2e-4, rtol=0)
 
 
-def test_the_plan_books_a_second_cache_only_beyond_the_original_length(phi3):
-    shares = [standalone_share(spec(phi3[1], max_context=n), "cpu") for n in (ORIGINAL, LONGEST)]
+@pytest.mark.parametrize(("backend", "caches"), [("llama_cpp", 2), ("native", 1)])
+def test_the_plan_books_a_second_cache_only_beyond_the_original_length(phi3, backend, caches):
+    specs = [spec(phi3[1], backend=backend, max_context=n) for n in (ORIGINAL, LONGEST)]
+    shares = [standalone_share(each, "cpu") for each in specs]
     short, long = (share.kv_bytes / share.kv_tokens for share in shares)
-    assert long == 2 * short
+    assert long == caches * short
 
 
 @pytest.mark.parametrize(("window", "expected"), [(2047, 2047), (0, 4096), (262144, 4096)])
