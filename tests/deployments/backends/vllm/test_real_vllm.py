@@ -9,7 +9,7 @@ import psutil
 import pytest
 from pydantic import BaseModel, Field
 
-from tests.support import tiny_embedders
+from tests.support import quantized_checkpoints, tiny_embedders
 from tests.support import tiny_rerankers as tiny
 from tests.support.fleet import running_fleet, wait_for
 from tests.support.models import (
@@ -36,16 +36,19 @@ def qwen3(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def fleet(qwen3):
+def fleet(qwen3, tmp_path_factory):
     if not (PYTHON.parents[1] / "stamp").exists():
         pytest.fail("These tests need real vLLM. Run tests/support/install_vllm.sh", pytrace=False)
     for source in (SMOL, MINILM, tiny_embedders.ALL_MINILM):
         fetch(source)
+    # Of the quantised formats, the one that vLLM's CPU build runs without AVX-512.
+    w8a8 = quantized_checkpoints.save_checkpoint("ct-w8a8", tmp_path_factory.mktemp("w8a8"))
     common = {"replicas": {"max": 1}, "engine_args": {"enforce_eager": True}}
     models = {
         "chat": {"kind": "chat", "source": SMOL, "backend": "vllm", "max_context": 2048} | common,
         "minilm": {"kind": "reranker", "source": MINILM} | common,  # `auto` finds vLLM
         "qwen3": {"kind": "reranker", "source": str(qwen3), "backend": "vllm"} | common,
+        "w8a8": {"kind": "chat", "source": str(w8a8), "backend": "vllm"} | common,
         "embedder": {"kind": "embedding", "source": tiny_embedders.ALL_MINILM, "backend": "vllm"}
         | common,
     }
@@ -189,6 +192,14 @@ def test_logprobs_of_the_prompt_and_the_reply_equal_transformers(fleet, model):
     assert found.token_logprobs[1:] == pytest.approx(expected, abs=1e-3)
     best = [max(top.values()) for top in found.top_logprobs[1:]]
     assert best == pytest.approx(rows.max(dim=-1).values.tolist(), abs=1e-3)
+
+
+def test_a_quantised_checkpoint_gives_the_logprobs_of_the_tool_that_made_it(fleet):
+    tokens, logits = quantized_checkpoints.expected("ct-w8a8")
+    answer = complete(fleet, model="w8a8", prompt=tokens, max_tokens=1, echo=True, logprobs=1)
+    expected = logits.log_softmax(dim=-1)[range(len(tokens) - 1), tokens[1:]].tolist()
+    found = answer.choices[0].logprobs.token_logprobs[1 : len(tokens)]
+    assert found == pytest.approx(expected, abs=0.15)  # vLLM rounds the activations too
 
 
 def test_sampling_follows_the_seed_and_the_bias(fleet):
