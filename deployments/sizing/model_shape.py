@@ -21,6 +21,7 @@ from deployments.files.model_config import (
     text_config,
 )
 from deployments.files.names import MODULES_FILE
+from deployments.files.quantized_config import with_side_file
 from deployments.files.sources import Source
 from deployments.files.tensor_headers import Header, TensorInfo, read_header
 from deployments.files.transformers_catalog import config_defaults
@@ -138,6 +139,7 @@ def _read_model(source: Source, sizes: Mapping[str, int]) -> ModelShape:
             config = headers[0].metadata  # nanoGPT keeps its settings in the checkpoint
         else:
             config = json.loads(source.fetch_file("config.json").read_bytes())
+            config = with_side_file(config, source, tensors)
         shape = from_config(config, weight_format)
     except (ValueError, TypeError, LookupError, AttributeError, ZeroDivisionError) as error:
         described_in = names[0] if weight_format == "gguf" else "config.json"

@@ -15,6 +15,7 @@ from deployments.protocol.model_info import ModelInfo
 from deployments.protocol.specs import Backend, Device, Dtype, ModelSpec, Share
 from deployments.sizing import hardware
 from deployments.sizing.backend_descriptor import (
+    CHECKPOINT_TYPES,
     Runtimes,
     descriptor_of,
     descriptors,
@@ -101,6 +102,8 @@ def _runs_badly(
         return f"it runs one sequence at a time ({obstacle})"
     if descriptor.expands(spec, shape, share):
         return f"its {shape.quant_method} weights are expanded to floats"
+    if shape.quant_method in CHECKPOINT_TYPES:
+        return f"its {shape.quant_method} layers run on another library's kernels"
     if spec.kernels == "plain" or not isinstance(descriptor, TorchBackend):
         return None
     if obstacle := graph_obstacle(shape, descriptor.execution(spec, shape, share).is_described):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, TypeVar
 
 import torch
@@ -55,10 +56,9 @@ def load_described(
     names = {own_name(name): name for name in stored.infos}
     description = describe(shape.whole_config, names).with_head(head)
     files = {*stored.files.values()}
-    is_plain = all(name.endswith(".safetensors") for name in files) and len(names) == len(
-        stored.infos
-    )
-    is_plain = is_plain and not (folder / ADAPTER_FOLDER).is_dir()
+    is_readable = quantization or all(name.endswith(".safetensors") for name in files)
+    has_adapter = (folder / ADAPTER_FOLDER).is_dir()
+    is_plain = is_readable and len(names) == len(stored.infos) and not has_adapter
     if not is_plain or not (quantization or _matches(description, stored, names, shape)):
         model = load_pretrained(auto_class, folder, spec, share, quantizes=False)
         checkpoint = from_modules(model, head, share, spec)
@@ -139,7 +139,10 @@ def _matches(
 
 def _read_file(stored: StoredTensors, file: str) -> dict[str, Tensor]:
     """Mapped, so that only what is copied takes memory."""
+    path = stored.source.fetch_file(file)
     try:
-        return load_file(stored.source.fetch_file(file))
-    except SafetensorError as error:
+        if file.endswith(".safetensors"):
+            return load_file(path)
+        return torch.load(path, "cpu", weights_only=True, mmap=True)  # as early AWQ was published
+    except (SafetensorError, RuntimeError, UnpicklingError) as error:
         raise LoadError(f"{file} in {stored.source} is damaged: {error}") from error

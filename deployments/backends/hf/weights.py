@@ -26,6 +26,7 @@ from deployments.errors import LoadError
 from deployments.executors.packed_linear import why_no_products
 from deployments.executors.quantization import quantize
 from deployments.files.adapters import ADAPTER_FOLDER, with_adapter_apart
+from deployments.files.quantized_config import with_side_file
 from deployments.files.sources import Source
 from deployments.files.stored_tensors import StoredTensors
 from deployments.protocol.specs import BaseSpec, Share
@@ -46,6 +47,7 @@ def load_pretrained(
     """
     with _explaining_errors(spec):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
+        _add_side_file(config, folder, spec)
     stored = _stored_quantization(config, spec)
     scheme = spec.quantization if quantizes and not stored else None
     spread = share.device == "cuda" and share.num_gpus > 1
@@ -156,6 +158,14 @@ def _explaining_errors(spec: BaseSpec) -> Iterator[None]:
         logger.warning("transformers cannot load %s", spec.source, exc_info=True)
         cause = textwrap.shorten(str(error) or type(error).__name__, _ERROR_CHARACTERS)
         raise LoadError(f"transformers cannot load {spec.source}: {cause}") from error
+
+
+def _add_side_file(config: Any, folder: Path, spec: BaseSpec) -> None:
+    """transformers does not read quantize_config.json."""
+    if not quantization_of(config):
+        stored = read_headers(with_adapter_apart(folder), spec)
+        if completed := with_side_file({}, stored.source, stored.infos):
+            config.quantization_config = completed["quantization_config"]
 
 
 def _stored_quantization(config: Any, spec: BaseSpec) -> str | None:

@@ -6,8 +6,9 @@ from deployments.files.model_config import longrope_original_length
 from deployments.files.quantized_config import Layout, scheme_of
 from deployments.files.transformers_catalog import has_head
 from deployments.protocol.budgets import MIB
-from deployments.protocol.specs import Device, ModelSpec, Share
+from deployments.protocol.specs import Device, Dtype, ModelSpec, Share
 from deployments.sizing.backend_descriptor import CHECKPOINT_TYPES, BackendDescriptor
+from deployments.sizing.gpu_fit import half_precision
 from deployments.sizing.hardware import installed_version
 from deployments.sizing.model_shape import ModelShape
 
@@ -46,6 +47,12 @@ class Vllm(BackendDescriptor):
         if fault := min(filter(None, faults), default=None):
             return f"vllm on {device} has no kernel for {fault}. Use transformers"
         return super().refusal(spec, shape, device)
+
+    def auto_dtype(self, shape: ModelShape) -> Dtype | None:
+        """Its GPTQ and AWQ layers take no float32, even on a CPU."""
+        if shape.quant_method not in CHECKPOINT_TYPES:
+            return None
+        return half_precision(shape) if shape.dtype == "float32" else shape.dtype
 
     def spans_gpus(self, spec: ModelSpec, shape: ModelShape, gpus: int) -> bool:
         """Tensor parallelism splits the heads evenly, and splits or replicates the KV heads."""

@@ -1,63 +1,142 @@
-"""GPTQ and AWQ checkpoints on transformers. These need the `gptq` extra."""
+"""GPTQ, AWQ and compressed-tensors checkpoints on our engine, with no quantiser's library."""
 
 from importlib.util import find_spec
 
 import pytest
 import torch
-from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-from deployments.backends.hf.weights import load_pretrained
+from deployments import LLM
+from deployments.backends.hf.generate import load_runner
 from deployments.engine.interfaces import Chunk
-from deployments.protocol.specs import ChatSpec
-from tests.support.families import on_modules
+from deployments.errors import LoadError
+from deployments.sizing.backend_descriptor import Runtimes
+from deployments.sizing.model_shape import read_shape
+from deployments.sizing.shares import choose_backend, share_notes, wanted_share
 from tests.support.models import cpu_share, plain_logits, tiny_model
+from tests.support.planning import spec
+from tests.support.quantized_checkpoints import (
+    FOLDER,
+    NAMES,
+    expected,
+    move_settings_aside,
+    relative_error,
+    round_to_gptq,
+    save_checkpoint,
+    tensors_of,
+)
 from tests.support.runner_suite import random_tokens
 
-pytestmark = pytest.mark.skipif(not find_spec("gptqmodel"), reason="needs the `gptq` extra")
-
-GROUP = 32
-AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+UP = "model.layers.0.mlp.up_proj"
 
 
-def pack(codes, order=range(8)):
-    """Eight 4-bit codes of a row to an int32, the first in the lowest bits."""
-    nibbles = codes.unflatten(1, (-1, 8))[..., list(order)].long()
-    return (nibbles << 4 * torch.arange(8)).sum(dim=-1).int().contiguous()
+def error_of(folder, name):
+    served, _ = load_runner(spec(folder), cpu_share(max_context=128))
+    assert served.execution.layers == "c"
+    tokens, logits = expected(name)
+    return relative_error(served.runner.forward([Chunk(0, 0, tokens, len(tokens))]), logits)
 
 
-def save_checkpoint(folder, method):
-    """Returns the float model that the checkpoint stands for."""
-    model = tiny_model("llama", hidden_size=128, intermediate_size=256).requires_grad_(False)
-    tensors = model.state_dict()
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        weight, layer = tensors.pop(name), name.removesuffix(".weight")
-        groups = weight.unflatten(1, (-1, GROUP))
-        scales = (groups.abs().amax(dim=-1, keepdim=True) / 7).half()
-        steps = (groups / scales).round()
-        weight.copy_((steps * scales).flatten(1))
-        codes, scales = steps.flatten(1) + 8, scales[..., 0].T.contiguous()
-        tensors[f"{layer}.scales"] = scales
-        if method == "gptq":
-            tensors[f"{layer}.qweight"] = pack(codes).T.contiguous()
-            tensors[f"{layer}.qzeros"] = pack(torch.full_like(scales, 7))  # stored less one
-            tensors[f"{layer}.g_idx"] = torch.arange(weight.shape[1], dtype=torch.int32) // GROUP
-        else:
-            tensors[f"{layer}.qweight"] = pack(codes.T, AWQ_ORDER)
-            tensors[f"{layer}.qzeros"] = pack(torch.full_like(scales, 8))
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    settings = {"gptq": {"sym": True}, "awq": {"version": "gemm", "zero_point": True}}[method]
-    model.config.quantization_config = {"quant_method": method, "bits": 4, "group_size": GROUP}
-    model.config.quantization_config |= settings
-    model.config.save_pretrained(folder)
-    return model
+@pytest.mark.parametrize("name", NAMES)
+def test_the_logits_are_those_of_the_formats_own_tool(name):
+    assert error_of(FOLDER / name, name) < 0.03  # the kernels round activations to 8 bits
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq"])
-def test_a_checkpoint_batches_and_gives_the_logits_of_its_weights(tmp_path, method):
-    plain, text = save_checkpoint(tmp_path, method), random_tokens(0, 20)
-    spec, share = ChatSpec(source=str(tmp_path), quantization=method), cpu_share()
-    runner = on_modules(load_pretrained(AutoModelForCausalLM, tmp_path, spec, share), share).runner
-    logits, expected = runner.forward([Chunk(0, 0, text, 20)]), plain_logits(plain, text)
+@pytest.mark.parametrize("name", ["gptq-act-order", "awq-gemm"])
+def test_an_old_checkpoint_has_its_settings_aside_and_a_pickle(tmp_path, name):
+    move_settings_aside(save_checkpoint(name, tmp_path))
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(tensors_of(name), tmp_path / "pytorch_model.bin")
+    assert error_of(tmp_path, name) < 0.03
+
+
+FAMILIES = {
+    "phi3": {},  # with merged matrices
+    "gemma3_text": {},
+    "mixtral": {"num_local_experts": 2},  # with other names for its experts
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]},
+}
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_other_families_with_an_order_for_each_layer(tmp_path, model_type):
+    floats, tokens = tmp_path / "floats", random_tokens(0, 20)
+    tiny_model(model_type, **FAMILIES[model_type]).save_pretrained(floats)
+    served, _ = load_runner(spec(round_to_gptq(floats, tmp_path / "gptq")), cpu_share())
+    logits = plain_logits(AutoModelForCausalLM.from_pretrained(floats), tokens)
+    assert served.execution.layers == "c"
+    assert relative_error(served.runner.forward([Chunk(0, 0, tokens, 20)]), logits) < 0.04
+
+
+def test_autogptqs_file_name_and_zero_biases(tmp_path):
+    tensors = tensors_of("gptq-int4") | {f"{UP}.bias": torch.zeros(128).half()}
+    move_settings_aside(save_checkpoint("gptq-int4", tmp_path, tensors))
+    (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-32g.safetensors")
+    assert error_of(tmp_path, "gptq-int4") < 0.03
+
+
+@pytest.mark.parametrize("name", ["gptq-int4", "awq-gemm"])
+def test_without_our_kernels_it_takes_the_gptq_extra(tmp_path, name):
+    model = spec(move_settings_aside(save_checkpoint(name, tmp_path)))
+    share = cpu_share(max_context=128, kernels="plain")
+    if not find_spec("gptqmodel"):
+        with pytest.raises(LoadError, match="`gptq` extra"):
+            load_runner(model, share)
+        return
+    runner, (tokens, logits) = load_runner(model, share)[0].runner, expected(name)
     assert runner.rewinds
-    assert (logits - expected).norm() / expected.norm() < 0.05
+    assert relative_error(runner.forward([Chunk(0, 0, tokens, len(tokens))]), logits) < 0.05
+
+
+def test_a_folder_generates_with_no_setting(tmp_path):
+    tokens, logits = expected("gptq-experts")
+    best, second = logits.topk(2).values.T
+    end = int((best - second).argmax())  # where rounding cannot change the choice
+    with LLM(save_checkpoint("gptq-experts", tmp_path)) as llm:
+        prompt = " ".join(f"w{token}" for token in tokens[: end + 1])
+        assert llm.generate(prompt, max_tokens=1, temperature=0).tokens == [logits[end].argmax()]
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        ({f"{UP}.qzeros": None}, f"{UP}.qzeros is missing"),
+        ({f"{UP}.{part}": None for part in ("qweight", "qzeros", "scales", "g_idx")}, "up_proj"),
+        ({f"{UP}.scales": torch.full((2, 128), torch.nan)}, "not finite"),
+        ({f"{UP}.weight": torch.zeros(128, 64)}, "would ignore"),
+        ({f"{UP}.bias": torch.ones(128)}, "would ignore"),
+        ({"model.layers.1.mlp.up_proj.scales": torch.ones(2, 128)}, "would ignore"),
+    ],
+)
+def test_damaged_tensors_are_refused(tmp_path, change, fault):
+    tensors = {k: v for k, v in (tensors_of("gptq-int4") | change).items() if v is not None}
+    with pytest.raises(LoadError, match=fault):
+        load_runner(
+            spec(save_checkpoint("gptq-int4", tmp_path, tensors)), cpu_share(max_context=128)
+        )
+
+
+def test_a_truncated_file_is_refused(tmp_path):
+    file = save_checkpoint("awq-gemm", tmp_path) / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(LoadError, match=r"model\.safetensors .* is damaged"):
+        load_runner(spec(tmp_path), cpu_share(max_context=128))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_plan_takes_our_engine_on_a_cpu_and_vllm_on_a_gpu_where_it_can(name):
+    model = spec(FOLDER / name)
+    shape, everything = read_shape(model), Runtimes(on_cpu=Runtimes().on_gpu)
+    assert choose_backend(model, shape, "cpu", everything) == "transformers"
+    notes = share_notes(model, shape, wanted_share(model, shape, "transformers", "cpu"))
+    is_fp8 = name == "ct-fp8"
+    assert notes == ["transformers expands its compressed-tensors weights to float32"] * is_fp8
+    lacks_kernel = name in ("ct-2025-act-order", "gptq-act-order", "gptq-experts", "gptq-v2-mixed")
+    assert choose_backend(model, shape, "cuda", everything) == (
+        "transformers" if lacks_kernel else "vllm"
+    )
+
+
+def test_vllm_is_given_16_bits_even_on_a_cpu():
+    model = spec(FOLDER / "awq-gemm")
+    assert wanted_share(model, read_shape(model), "vllm", "cpu").dtype == "float16"
