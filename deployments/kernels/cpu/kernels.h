@@ -16,12 +16,15 @@
 #define LINE_BYTES 64
 
 #define IS_INTEGER(format) ((format) >= Q4_0)
+#define IS_K_QUANT(format) ((format) >= Q4_K && (format) <= Q6_K)
+#define K_CHUNKS 8 // in a block of those
 #define ELEMENT_BYTES(format) ((format) == F32 ? 4 : (format) == INT8 ? 1 : 2) // of the others
 
 // A chunk of a row of x for an integer product: about codes × scale.
 typedef struct __attribute__((may_alias)) {
     int8_t codes[CHUNK];
-    float scale, sum, half_sums[2]; // of the codes
+    float scale, sum;                   // the second is that of the codes
+    int16_t half_sums[2], last_sums[2]; // of each half; of the chunk before and of this one
 } Rounded;
 
 // The size of a staged chunk.
@@ -66,7 +69,8 @@ INLINE void find_outputs(const Weights *w, int64_t first, const uint8_t *rows[LA
 
 // integer.c
 
-void round_chunk(const float *from, Rounded *to);
+// Rounds `count` chunks with one scale, and writes them `stride` apart.
+void round_chunks(const float *from, int count, Rounded *to, int64_t stride);
 // x is [chunk][row]. Writes LANES outputs from `first` to each row of `sums`.
 void multiply_integers(const Weights *w, int64_t first, const Rounded *x, int rows, float *sums);
 

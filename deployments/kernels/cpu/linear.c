@@ -6,12 +6,18 @@
 // the rows of a mapped file. Quantised ones go to integer.c.
 #include "kernels.h"
 
+#ifndef BLOCK_BYTES
 #define BLOCK_BYTES (256 << 10) // of x, which then stays in the L2 cache across panels
+#endif
 #define MOST_BLOCK_ROWS 192
 #define LEAST_BLOCK_ROWS 24 // with fewer, reading the weights again would take longer
 #define INTEGER_TILE_ROWS 64
+#ifndef SLAB
 #define SLAB (4096 / COLUMNS) // inputs: as float32, their weights take half of an L1 cache
+#endif
+#ifndef WIDENING_TILES
 #define WIDENING_TILES 4      // from here on, widening a slab once beats each tile's doing it
+#endif
 // How far ahead to fetch when a panel is read only once. A few rows leave memory idle if it is less.
 #define NEAR_BYTES(rows) (2048 * MIN(rows, 4))
 
@@ -65,7 +71,8 @@ static int64_t tile_height(const Weights *w, int64_t rows) {
 
 int is_staged(const Weights *w, const Input *input) {
     const Weights *last = input->staged_for;
-    return last && STAGED_WORDS(last->format) == STAGED_WORDS(w->format) && last->order == w->order;
+    return last && STAGED_WORDS(last->format) == STAGED_WORDS(w->format) &&
+           IS_K_QUANT(last->format) == IS_K_QUANT(w->format) && last->order == w->order;
 }
 
 // Writes x to its room, a tile after another.
@@ -73,15 +80,18 @@ void stage(Worker *worker, const Weights *w, Input *input) {
     input->staged_for = w;
     int64_t chunks = CEIL_DIV(w->inputs, CHUNK), height = tile_height(w, input->rows);
     int64_t words = STAGED_WORDS(w->format), together = IS_INTEGER(w->format) ? 4 : height;
+    int count = IS_K_QUANT(w->format) ? K_CHUNKS : 1;
     FOR_TASKS(worker, task, CEIL_DIV(input->rows, together))
         for (int64_t r = task * together; r < MIN((task + 1) * together, input->rows); r++) {
             int64_t top = r / height * height, rows = MIN(height, input->rows - top);
             const float *row = input->x + (input->picked ? input->picked[r] : r) * w->inputs;
             float *to = input->room + (top * chunks + r - top) * words, ordered[CHUNK];
-            for (int64_t k = 0; k < w->inputs; k += CHUNK, to += rows * words) {
+            for (int64_t k = 0; k < w->inputs; k += count * CHUNK, to += count * rows * words) {
                 for (int i = 0; w->order && i < CHUNK; i++) ordered[i] = row[w->order[k + i]];
-                if (IS_INTEGER(w->format)) round_chunk(w->order ? ordered : row + k, (Rounded *)to);
-                else stage_chunk(w->format, row + k, w->inputs - k, 1, to);
+                if (IS_INTEGER(w->format))
+                    round_chunks(w->order ? ordered : row + k, count, (Rounded *)to, rows);
+                else
+                    stage_chunk(w->format, row + k, w->inputs - k, 1, to);
             }
         }
 }

@@ -8,8 +8,9 @@
 //   widen_int8s(from)       a float for each of LANES bytes
 //   float16s(pairs, half)   each lane's low or high float16
 //   look_up(table, nibbles) for each byte
+//   pair_products(a, b)     a.low × b.low + a.high × b.high, for a pair of int16s in each lane
 // For each lane's four unsigned bytes times four signed ones, it has `add_quads`, or else
-// `byte_pairs`, `sum_pairs`, `magnitudes` and `with_signs`. It may have `dot_pairs`, which is
+// `byte_pairs`, `magnitudes` and `with_signs`. It may have `dot_pairs`, which is
 // sums + a.high × b.high + a.low × b.low for a pair of bfloat16s in each lane.
 #include <stdint.h>
 #include <string.h>
@@ -39,6 +40,7 @@ typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 typedef uint32_t uints __attribute__((vector_size(4 * LANES)));
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+typedef int8_t bytes __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 typedef int32_t word __attribute__((may_alias)); // a float, or a pair of 16-bit numbers
 
 INLINE floats splat(float x) { return x - (floats){0}; }

@@ -26,11 +26,12 @@ INLINE ints look_up(const int8_t table[16], ints nibbles) {
     return (ints)_mm256_shuffle_epi8(both, (__m256i)nibbles);
 }
 
+INLINE ints pair_products(ints a, ints b) { return (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
 #ifdef __AVXVNNI__
 #define add_quads(sums, a, b) (ints) _mm256_dpbusd_avx_epi32((__m256i)(sums), (__m256i)(a), (__m256i)(b))
 #else
 #define byte_pairs(a, b) (shorts) _mm256_maddubs_epi16((__m256i)(a), (__m256i)(b))
-#define sum_pairs(a) (ints) _mm256_madd_epi16((__m256i)(a), _mm256_set1_epi16(1))
 #define magnitudes(a) (ints) _mm256_abs_epi8((__m256i)(a))
 #define with_signs(a, signs) (ints) _mm256_sign_epi8((__m256i)(a), (__m256i)(signs))
 #endif

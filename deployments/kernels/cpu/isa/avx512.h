@@ -26,15 +26,16 @@ INLINE ints look_up(const int8_t table[16], ints nibbles) {
     return (ints)_mm512_shuffle_epi8(all, (__m512i)nibbles);
 }
 
+INLINE ints pair_products(ints a, ints b) { return (ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+
 #ifdef __AVX512VNNI__
 #define add_quads(sums, a, b) (ints) _mm512_dpbusd_epi32((__m512i)(sums), (__m512i)(a), (__m512i)(b))
 #else
 #define byte_pairs(a, b) (shorts) _mm512_maddubs_epi16((__m512i)(a), (__m512i)(b))
-#define sum_pairs(a) (ints) _mm512_madd_epi16((__m512i)(a), _mm512_set1_epi16(1))
 #define magnitudes(a) (ints) _mm512_abs_epi8((__m512i)(a))
 INLINE ints with_signs(ints a, ints signs) {
-    __mmask64 is_negative = _mm512_movepi8_mask((__m512i)signs);
-    return (ints)_mm512_mask_sub_epi8((__m512i)a, is_negative, _mm512_setzero_si512(), (__m512i)a);
+    bytes is_negative = (bytes)signs < 0;
+    return (ints)(((bytes)a ^ is_negative) - is_negative);
 }
 #endif
 

@@ -27,8 +27,11 @@ INLINE floats float16s(ints pairs, int half) {
 }
 
 INLINE ints look_up(const int8_t table[16], ints nibbles) {
-    typedef int8_t bytes __attribute__((vector_size(16), aligned(1), may_alias));
     return (ints)__builtin_shuffle(*(const bytes *)table, (bytes)nibbles);
+}
+
+INLINE ints pair_products(ints a, ints b) {
+    return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
 }
 
 INLINE ints portable_add_quads(ints sums, ints a, ints b) {

@@ -47,9 +47,10 @@ def random_weights(name, rng):
     return weights
 
 
-def as_rounded(x, order):
+def as_rounded(x, weights):
     """What an integer product takes x to be."""
-    groups = (x if order is None else x[:, order]).unflatten(1, (-1, GROUP))
+    order, size = weights.order, 256 if weights.format.name.endswith("_K") else GROUP
+    groups = (x if order is None else x[:, order]).unflatten(1, (-1, size))
     most = groups.abs().amax(-1, keepdim=True)
     inverse = torch.tensor(127.0) / most.clamp(min=1e-30)
     rounded = ((groups * inverse).round() * (most / 127)).flatten(1)
@@ -67,7 +68,7 @@ def test_a_product_equals_its_reference_and_ignores_batch_mates(packer, name):
         x = torch.randn(200, weights.inputs) * torch.logspace(-3, 6, 200)[:, None]
         x[3], x[4], x[5] = 0, 1, -1
         is_integer = weights.data.dtype is torch.uint8
-        seen = (as_rounded(x, weights.order) if is_integer else x).double()
+        seen = (as_rounded(x, weights) if is_integer else x).double()
         bias = torch.zeros(1) if weights.bias is None else weights.bias
         found, size = layer(x), seen.abs() @ weight.abs().T + bias.abs()
         assert ((found - seen @ weight.T - bias).abs() <= 2e-5 * size).all()
