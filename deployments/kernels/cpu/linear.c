@@ -6,18 +6,12 @@
 // the rows of a mapped file. Quantised ones go to integer.c.
 #include "kernels.h"
 
-#ifndef BLOCK_BYTES
 #define BLOCK_BYTES (256 << 10) // of x, which then stays in the L2 cache across panels
-#endif
 #define MOST_BLOCK_ROWS 192
 #define LEAST_BLOCK_ROWS 24 // with fewer, reading the weights again would take longer
 #define INTEGER_TILE_ROWS 64
-#ifndef SLAB
 #define SLAB (4096 / COLUMNS) // inputs: as float32, their weights take half of an L1 cache
-#endif
-#ifndef WIDENING_TILES
-#define WIDENING_TILES 4      // from here on, widening a slab once beats each tile's doing it
-#endif
+#define WIDENING_TILES 3      // from here on, widening a slab once beats each tile's doing it
 // How far ahead to fetch when a panel is read only once. A few rows leave memory idle if it is less.
 #define NEAR_BYTES(rows) (2048 * MIN(rows, 4))
 
@@ -45,19 +39,35 @@ INLINE floats finished(Finish finish, floats x, floats y) {
     }
 }
 
-static void finish_rows(const Weights *w, int64_t column, float (*sums)[CHUNK], int rows,
+INLINE void finish_with(const Weights *w, int64_t column, float (*sums)[CHUNK], int rows,
                         Finish finish, float *y, int64_t stride) {
-    int64_t bytes = MIN(COLUMNS, w->outputs - column) * sizeof(float);
-    floats partial[2] = {0}; // stands in for y in the last panel
+    floats scales[2], bias[2];
+    int64_t left = w->outputs - column;
+    UNROLLED for (int half = 0; half < 2; half++) {
+        scales[half] = w->scales ? ((const floats *)(w->scales + column))[half] : splat(1);
+        bias[half] = w->bias ? ((const floats *)(w->bias + column))[half] : splat(0);
+    }
+    _Alignas(64) float partial[COLUMNS] = {0}; // stands in for y in the last panel
+    y += column;
     for (int r = 0; r < rows; r++, y += stride) {
-        floats *out = bytes < sizeof partial ? memcpy(partial, y + column, bytes) : y + column;
-        for (int half = 0; half < 2; half++) {
-            floats x = ((floats *)sums[r])[half];
-            if (w->scales) x *= ((const floats *)(w->scales + column))[half];
-            if (w->bias) x += ((const floats *)(w->bias + column))[half];
+        floats *out = left < COLUMNS ? memcpy(partial, y, left * sizeof(float)) : y;
+        UNROLLED for (int half = 0; half < 2; half++) {
+            floats x = fused(((floats *)sums[r])[half], scales[half], bias[half]);
             out[half] = finished(finish, x, out[half]);
         }
-        if (out == partial) memcpy(y + column, partial, bytes);
+        if (left < COLUMNS) memcpy(y, partial, left * sizeof(float));
+        UNROLLED for (int at = 0; at < COLUMNS; at += LINE_BYTES / sizeof(float))
+            __builtin_prefetch(y + COLUMNS + at, 0, 2); // rows lie too far apart to be foreseen
+    }
+}
+
+#define FINISH(name) case name: return finish_with(w, column, sums, rows, name, y, stride);
+
+static void finish_rows(const Weights *w, int64_t column, float (*sums)[CHUNK], int rows,
+                        Finish finish, float *y, int64_t stride) {
+    switch (finish) {
+        FINISH(STORE) FINISH(ADD) FINISH(SCALE) FINISH(CLAMPED_SCALE)
+        FINISH(SILU) FINISH(GELU) FINISH(GELU_TANH) FINISH(CLAMPED_SILU)
     }
 }
 
@@ -142,9 +152,6 @@ static void multiply_panel(const Weights *w, int64_t column, const Input *input,
     _Alignas(64) float sums[MOST_BLOCK_ROWS][CHUNK];
     int64_t rows = end - start;
     const float *x = input->room + start * CEIL_DIV(w->inputs, CHUNK) * STAGED_WORDS(w->format);
-    for (int64_t r = start; r < end; r++) // rows lie too far apart for the processor to foresee
-        for (int64_t at = 0; at < COLUMNS; at += LINE_BYTES / sizeof(float))
-            __builtin_prefetch(y + r * stride + column + at, 0, 2);
     if (IS_INTEGER(w->format))
         for (int at = 0; at < COLUMNS; at += LANES)
             multiply_integers(w, column + at, (const Rounded *)x, rows, sums[0] + at);

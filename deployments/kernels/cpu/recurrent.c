@@ -25,7 +25,7 @@ INLINE void convolve_strip(const Convolution *c, int taps, const Convolved *io, 
                            float *state, int64_t first) {
     for (int64_t at = first; at < MIN(first + STRIP, c->channels); at += LANES) {
         int64_t left = c->channels - at;
-        floats weights[MOST_TAPS], window[MOST_TAPS];
+        floats weights[MOST_TAPS], window[MOST_TAPS + 1];
         floats bias = c->bias ? load_some(c->bias + at, left) : splat(0);
         UNROLLED for (int i = 0; i < taps; i++) weights[i] = load_some(c->weight + i * c->channels + at, left);
         UNROLLED for (int i = 1; i < taps; i++)

@@ -54,8 +54,8 @@ INLINE void tile(Format format, int rows, int lines, const Tile *t) {
                 if (format == BF16_DOT) continue;
                 floats first = widen(format, pair, input, 0), second = widen(format, pair, input, 1);
                 UNROLLED for (int r = 0; r < rows; r++) {
-                    low[r] += x[r * CHUNK + 2 * k + input] * first;
-                    high[r] += x[r * CHUNK + 2 * k + input] * second;
+                    floats own = splat(x[r * CHUNK + 2 * k + input]);
+                    low[r] = fused(own, first, low[r]), high[r] = fused(own, second, high[r]);
                 }
             }
             if (format != BF16_DOT) continue;
