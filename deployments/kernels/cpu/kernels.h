@@ -13,6 +13,8 @@
 #define CHUNK 32            // inputs are padded with zeros to a multiple of this
 // A tile's sums take all but a few of the 32 or 16 vector registers.
 #define TILE_ROWS (LANES == 16 ? 12 : 6)
+// So few rows of narrow vectors wait for their own sums, unless they take two panels at once.
+#define TWIN_ROWS (LANES == 16 ? 0 : 2)
 #define LINE_BYTES 64
 
 #define IS_INTEGER(format) ((format) >= Q4_0)
@@ -38,6 +40,7 @@ typedef struct {
     const float *x; // [chunk][row][STAGED_WORDS], as `stage_chunk` writes it
     int64_t chunks, chunk_stride;
     const void *panel; // [input][column], or in 16 bits [pair of inputs][column][2]
+    int64_t twin;      // if not 0, the bytes to a second panel, whose sums follow as further rows
     const char *ahead; // is prefetched, and moves on by `ahead_step` bytes for each pair of inputs
     int64_t ahead_step;
     const float *kept;    // each row's factor for what `sums` holds; if null, it is overwritten

@@ -121,8 +121,8 @@ static void transpose_slab(const Weights *w, int64_t column, int64_t first, int6
 }
 
 // `rows` of staged x, in tiles of `height`, times the panel that starts at `column`.
-static void multiply_floats(const Weights *w, int64_t column, const float *x, int64_t rows,
-                            int64_t height, float (*sums)[CHUNK]) {
+static void multiply_floats(const Weights *w, int64_t column, int has_twin, const float *x,
+                            int64_t rows, int64_t height, float (*sums)[CHUNK]) {
     static const float ones[12] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
     _Alignas(64) floats transposed[2 * SLAB], widened[2 * SLAB];
     int64_t inputs = CEIL_DIV(w->inputs, CHUNK) * CHUNK, words = STAGED_WORDS(w->format);
@@ -131,6 +131,7 @@ static void multiply_floats(const Weights *w, int64_t column, const float *x, in
     int widens = tiles >= WIDENING_TILES && w->format != F32 && w->format != BF16_DOT;
     int64_t slab = widens || w->row_bytes ? SLAB : inputs;
     Tile tile = {.ahead_step = CEIL_DIV(2 * input_bytes, tiles)}; // each tile fetches its part
+    tile.twin = has_twin * inputs * input_bytes;
     tile.ahead = panel + (tiles > 1 || w->row_bytes ? inputs * input_bytes : NEAR_BYTES(rows));
     for (int64_t k = 0; k < inputs; k += slab, tile.kept = ones) {
         int64_t count = MIN(slab, inputs - k);
@@ -146,9 +147,9 @@ static void multiply_floats(const Weights *w, int64_t column, const float *x, in
     }
 }
 
-// The rows from `start` to `end`, times one panel.
-static void multiply_panel(const Weights *w, int64_t column, const Input *input, int64_t start,
-                           int64_t end, Finish finish, float *y, int64_t stride) {
+// The rows from `start` to `end`, times one panel, or with `has_twin` two.
+static void multiply_panel(const Weights *w, int64_t column, int has_twin, const Input *input,
+                           int64_t start, int64_t end, Finish finish, float *y, int64_t stride) {
     _Alignas(64) float sums[MOST_BLOCK_ROWS][CHUNK];
     int64_t rows = end - start;
     const float *x = input->room + start * CEIL_DIV(w->inputs, CHUNK) * STAGED_WORDS(w->format);
@@ -156,8 +157,9 @@ static void multiply_panel(const Weights *w, int64_t column, const Input *input,
         for (int at = 0; at < COLUMNS; at += LANES)
             multiply_integers(w, column + at, (const Rounded *)x, rows, sums[0] + at);
     else
-        multiply_floats(w, column, x, rows, tile_height(w, input->rows), sums);
-    finish_rows(w, column, sums, rows, finish, y + start * stride, stride);
+        multiply_floats(w, column, has_twin, x, rows, tile_height(w, input->rows), sums);
+    for (int i = 0; i <= has_twin; i++)
+        finish_rows(w, column + i * COLUMNS, sums + i * rows, rows, finish, y + start * stride, stride);
 }
 
 void multiply(Worker *worker, const Weights *w, Input *input, Finish finish, float *y,
@@ -170,11 +172,14 @@ void multiply(Worker *worker, const Weights *w, Input *input, Finish finish, flo
     int64_t blocks = IS_INTEGER(w->format) ? tiles : CEIL_DIV(tiles, most_rows / height);
     if (input->rows >= 2 * LEAST_BLOCK_ROWS * worker->queues) // then each thread has its own rows
         blocks = MIN(tiles, CEIL_DIV(blocks, worker->queues) * worker->queues);
-    int64_t panels = CEIL_DIV(w->outputs, COLUMNS);
+    int twins = input->rows <= TWIN_ROWS && !IS_INTEGER(w->format) && !w->row_bytes;
+    twins &= w->format != BF16_DOT;
+    int64_t width = COLUMNS << twins, panels = CEIL_DIV(w->outputs, width);
     FOR_TASKS(worker, task, blocks * panels) {
         int64_t first = task / panels * tiles / blocks, last = (task / panels + 1) * tiles / blocks;
-        int64_t end = MIN(last * height, input->rows);
-        multiply_panel(w, task % panels * COLUMNS, input, first * height, end, finish, y, stride);
+        int64_t end = MIN(last * height, input->rows), column = task % panels * width;
+        int has_twin = twins && column + COLUMNS < w->outputs;
+        multiply_panel(w, column, has_twin, input, first * height, end, finish, y, stride);
     }
 }
 

@@ -34,11 +34,11 @@ void widen_panel(Format format, const void *panel, int64_t inputs, floats *to) {
     if (format == INT8) widen_pairs(INT8, panel, inputs, to);
 }
 
-// `format` and `rows` are constants after inlining, so the sums live in registers.
-INLINE void tile(Format format, int rows, int lines, const Tile *t) {
+// All but `t` are constants after inlining, so the sums live in registers.
+INLINE void tile(Format format, int rows, int panels, int lines, const Tile *t) {
     const char *pair = t->panel, *ahead = t->ahead;
     floats low[TILE_ROWS], high[TILE_ROWS];
-    UNROLLED for (int r = 0; r < rows; r++) low[r] = high[r] = (floats){0};
+    UNROLLED for (int r = 0; r < rows * panels; r++) low[r] = high[r] = (floats){0};
     if (t->kept) {
         UNROLLED for (int r = 0; r < rows; r++) {
             low[r] = ((floats *)t->sums[r])[0] * t->kept[r];
@@ -49,12 +49,15 @@ INLINE void tile(Format format, int rows, int lines, const Tile *t) {
         const float *x = t->x + chunk * t->chunk_stride;
 #pragma GCC unroll 1
         for (int k = 0; k < CHUNK / 2; k++, pair += PAIR_BYTES(format), ahead += t->ahead_step) {
-            UNROLLED for (int i = 0; i < lines; i++) __builtin_prefetch(ahead + i * LINE_BYTES, 0, 2);
-            UNROLLED for (int input = 0; input < 2; input++) {
+            UNROLLED for (int i = 0; i < lines * panels; i++)
+                __builtin_prefetch(ahead + i / lines * t->twin + i % lines * LINE_BYTES, 0, 2);
+            UNROLLED for (int i = 0; i < 2 * panels; i++) {
                 if (format == BF16_DOT) continue;
-                floats first = widen(format, pair, input, 0), second = widen(format, pair, input, 1);
-                UNROLLED for (int r = 0; r < rows; r++) {
-                    floats own = splat(x[r * CHUNK + 2 * k + input]);
+                int input = i % 2, top = i / 2 * rows;
+                const char *from = pair + i / 2 * t->twin;
+                floats first = widen(format, from, input, 0), second = widen(format, from, input, 1);
+                UNROLLED for (int r = top; r < top + rows; r++) {
+                    floats own = splat(x[(r - top) * CHUNK + 2 * k + input]);
                     low[r] = fused(own, first, low[r]), high[r] = fused(own, second, high[r]);
                 }
             }
@@ -67,11 +70,15 @@ INLINE void tile(Format format, int rows, int lines, const Tile *t) {
         }
     }
     floats *sums = (floats *)t->sums;
-    UNROLLED for (int r = 0; r < rows; r++)
+    UNROLLED for (int r = 0; r < rows * panels; r++)
         sums[r * CHUNK / LANES] = low[r], sums[r * CHUNK / LANES + 1] = high[r];
 }
 
-#define ROWS(n) case n: if (n <= TILE_ROWS) tile(format, MIN(n, TILE_ROWS), lines, t); break;
+#define ROWS(n)                                                                     \
+    case n:                                                                         \
+        if (n <= TWIN_ROWS && t->twin) tile(format, MIN(n, TWIN_ROWS), 2, lines, t); \
+        else if (n <= TILE_ROWS) tile(format, MIN(n, TILE_ROWS), 1, lines, t);      \
+        break;
 
 // `lines` of memory are prefetched for each pair of inputs.
 INLINE void tile_of_any_rows(Format format, int rows, int lines, const Tile *t) {
