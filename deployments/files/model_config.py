@@ -31,7 +31,10 @@ def number(config: Config, *keys: str, default: int | None = None) -> int:
     """The first of `keys` that is set; the largest value, where each layer has its own."""
     for key in keys:
         if value := config.get(key):
-            return int(max(value) if isinstance(value, list) else value)
+            try:
+                return int(max(value) if isinstance(value, list) else value)
+            except (ValueError, TypeError, OverflowError):
+                raise ValueError(f"its {key} is {value!r:.40}, and no whole number") from None
     if default is None:
         raise ValueError(f"it has no {keys[0]}")
     return default

@@ -141,7 +141,7 @@ def _read_model(source: Source, sizes: Mapping[str, int]) -> ModelShape:
             config = json.loads(source.fetch_file("config.json").read_bytes())
             config = with_side_file(config, source, tensors)
         shape = from_config(config, weight_format)
-    except (ValueError, TypeError, LookupError, AttributeError, ZeroDivisionError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
         described_in = names[0] if weight_format == "gguf" else "config.json"
         raise LoadError(f"{described_in} in {source} describes no model: {error}") from error
     if weight_format == "gguf":
@@ -203,7 +203,7 @@ def from_config(whole: Config, weight_format: WeightFormat = "safetensors") -> M
     quantization = config.get("quantization_config") or {}
     width = 4 if dtype == "float32" else 2
     floats = embedding + own_head
-    layer_width = (quantization.get("bits", 8) + 0.25) / 8 if quantization else width
+    layer_width = (number(quantization, "bits", default=8) + 0.25) / 8 if quantization else width
     description = undescribed = None
     try:
         description = None if weight_format == "gguf" else describe(whole)

@@ -155,6 +155,12 @@ def test_a_ready_onnx_file_weighs_what_it_holds(tmp_path):
         ("model.safetensors", b"\x40" + bytes(9), "ends within its header"),
         ("config.json", b"{", "config.json .* describes no model"),
         ("config.json", b"[]", "describes no model"),
+        ("config.json", b'{"hidden_size": Infinity}', "its hidden_size is inf, and no whole"),
+        (
+            "config.json",
+            json.dumps({**CONFIGS["bert"], "quantization_config": {"bits": "N/A"}}).encode(),
+            "its bits is 'N/A', and no whole number",
+        ),
         ("config.json", b'{"hidden_size": 8}', "has no num_hidden_layers"),
         ("m.gguf", b"GGML....", "not GGUF"),
     ],
