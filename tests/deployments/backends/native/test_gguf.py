@@ -102,7 +102,7 @@ def test_mixed_types_are_as_near_to_their_weights_as_on_llama_cpp(tmp_path, name
     exact = logits_in_chunks(theirs(expanded(path)))
     own, usual = (logits_in_chunks(each) for each in (ours(path, dtype="float16"), theirs(path)))
     # The median, since rounding may send a token to another expert.
-    assert errors(own, exact).median() < min(0.05, 1.5 * errors(usual, exact).median())
+    assert errors(own, exact).median() < min(0.1, 1.2 * errors(usual, exact).median())
 
 
 @pytest.mark.parametrize("has_bare_first_part", [False, True])
