@@ -25,7 +25,7 @@ FLOAT_FORMATS = {
 }
 _ZERO_POINT_MASK = (1 << ZERO_POINT_BITS) - 1
 _SLAB_WEIGHTS = {"cpu": 1 << 18, "cuda": 1 << 24}  # quantised at a time; on a CPU, within its cache
-_STEP_COUNTS = (15, 15.6, 14.6, 16.2)  # into which the search cuts a group's range
+_STEP_COUNTS = (15, 15.5, 14.5, 16)  # into which the search cuts a group's range
 
 
 @dataclass(frozen=True)
@@ -92,23 +92,25 @@ def to_int8(
 def search_4_bits(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """uint8 codes [outputs, groups, GROUP], and each group's scale and minimum in `dtype`.
 
-    Each of a few grids over a group's range gives codes. Least squares fits a scale and a minimum
-    to those, and the fit that leaves the least error is kept.
+    Each of a few grids over a group's range gives codes. Least squares fits a scale to those, and
+    the best fit is kept. Every grid has zero on it: a free minimum would leave the weights less
+    error, but it raises SmolLM2's perplexity by twice as much.
     """
     groups = weight.float().unflatten(1, (-1, GROUP))
-    low, high, mean = groups.amin(-1, True), groups.amax(-1, True), groups.mean(-1, True)
-    centred, span = groups - mean, (high - low).clamp(min=1e-20)
-    unit = (groups - (low + high) / 2) / span
-    best, scale, minimum = torch.zeros_like(low), span / 15, low
+    low, high = groups.amin(-1, True).clamp(max=0), groups.amax(-1, True).clamp(min=0)
+    span = (high - low).clamp(min=1e-20)
+    unit, middle = groups / span, (low + high) / 2 / span
+    best, scale, lowest = torch.zeros_like(low), span / 15, torch.zeros_like(low)
     for steps in _STEP_COUNTS:
-        codes = unit.mul(steps).add_(7.5).round_().clamp_(0, 15)
-        mean_code = codes.mean(-1, True)
-        covariance = (codes * centred).sum(-1, True)
-        slope = covariance / (codes.square_().sum(-1, True) - GROUP * mean_code**2).clamp(min=1e-3)
-        is_better = (explained := slope * covariance) > best
+        first = (middle * steps - 7.5).round_()
+        levels = unit.mul(steps).round_().sub_(first).clamp_(0, 15).add_(first)
+        product = (levels * groups).sum(-1, True)
+        slope = product / levels.square_().sum(-1, True).clamp(min=1)
+        is_better = (explained := slope * product) > best
         best, scale = best.maximum(explained), slope.where(is_better, scale)
-        minimum = (mean - slope * mean_code).where(is_better, minimum)
-    scale, minimum = scale.clamp(min=1e-7).to(dtype), minimum.to(dtype)
+        lowest = first.where(is_better, lowest)
+    scale = scale.clamp(min=1e-7).to(dtype)
+    minimum = (lowest * scale).to(dtype)
     codes = groups.sub(minimum).div_(scale).round_().clamp_(0, 15)
     return codes.to(torch.uint8), scale, minimum
 

@@ -114,10 +114,11 @@ def test_a_described_model_is_quantised_on_both_executors(tmp_path, kernels, nam
 
 
 @pytest.mark.slow
-def test_int8_costs_smollm2_at_most_3_percent_in_perplexity_and_batches():
+@pytest.mark.parametrize(("quantization", "most"), [("int8", 0.03), ("int4", 0.25)])
+def test_quantising_bounds_smollm2s_loss_in_perplexity_and_batches(quantization, most):
     text = " ".join((Path(__file__).parents[3] / "LICENSE").read_text().split())
     ids = hub_tokenizer(SMOL)(text).input_ids[:384]
-    runner = served(SMOL, quantization="int8").runner
+    runner = served(SMOL, quantization=quantization).runner
     assert runner.rewinds
 
     def perplexity(logits):
@@ -125,7 +126,7 @@ def test_int8_costs_smollm2_at_most_3_percent_in_perplexity_and_batches():
 
     expected = perplexity(plain_logits(plain_model(SMOL), ids))
     assert perplexity(runner.forward([Chunk(0, 0, ids, len(ids))])) == pytest.approx(
-        expected, rel=0.03
+        expected, rel=most
     )
 
 

@@ -94,12 +94,15 @@ def test_storing_weights_narrow_changes_no_bit():
         narrow(x.double())
 
 
-def test_the_search_for_int4_scales_beats_each_groups_range():
+def test_the_search_for_int4_scales_beats_each_groups_range_and_keeps_zero():
     torch.manual_seed(0)
     weight = torch.distributions.StudentT(5).sample((64, 512)) / 50
     groups = weight.unflatten(1, (-1, GROUP))
     low, high = groups.aminmax(dim=-1, keepdim=True)
     by_range = ((groups - low) / (step := (high - low) / 15)).round() * step + low
     error = (to_int4(weight, None).floats() - weight).square().sum()
-    assert error < 0.9 * (by_range - groups).square().sum()
+    assert error < (by_range - groups).square().sum()
+    assert error < 0.95 * ((groups / step).round() * step - groups).square().sum()
+    weight[:, ::GROUP] = 0
+    assert (to_int4(weight, None).floats()[:, ::GROUP, None].abs() < step / 100).all()
     assert (to_q8_0(weight, None).floats() - weight).square().sum() < error / 100
