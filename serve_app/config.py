@@ -64,6 +64,8 @@ class FleetConfig(Settings):
     """Serve beyond loopback with no API keys."""
     allowed_hosts: tuple[str, ...] = ()
     """Further `Host` names that a fleet without keys answers. `*` stands for any text."""
+    image_hosts: tuple[str, ...] = ()
+    """Hosts from which image URLs are fetched. By default none is."""
     dashboard_url: str | None = Field(None, pattern="^https?://")
     """Where browsers reach the Ray dashboard, for the console's link. `fleetserve up` sets it."""
     drain_timeout_s: float = Field(600, ge=0)

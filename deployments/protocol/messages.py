@@ -27,8 +27,20 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Image:
+    """A picture as its file was saved. The replica that reads it decodes it."""
+
+    data: bytes = field(repr=False)
+    where: str = field(default="", compare=False)  # its place in the request, for errors
+
+
+@dataclass(frozen=True)
 class Conversation:
-    """Messages and tools, in the shape that chat templates take."""
+    """Messages and tools, in the shape that chat templates take.
+
+    A message's `content` is a string. If it holds an image it is a list of parts, each
+    `{"type": "text", "text": str}` or `{"type": "image", "image": Image}`.
+    """
 
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] = ()
@@ -45,6 +57,12 @@ class Conversation:
     def listed_tools(self) -> list[Mapping[str, Any]]:
         """Those that the template is given."""
         return [tool for tool in self.tools if tool["function"]["name"] not in self.described_tools]
+
+    @property
+    def images(self) -> list[Image]:
+        contents = (message.get("content") for message in self.messages)
+        parts = (part for content in contents if isinstance(content, list) for part in content)
+        return [part["image"] for part in parts if part["type"] == "image"]
 
 
 @dataclass(frozen=True)

@@ -169,6 +169,10 @@ class GenerativeSpec(BaseSpec):
 class ChatSpec(GenerativeSpec):
     kind: Annotated[Literal["chat"], AnyCase] = "chat"
     kind_sampling = Sampling(temperature=0.6, top_p=0.95)
+    vision: bool = True
+    """Read images, if the model can. `false` leaves its vision tower out."""
+    max_images: int = Field(32, ge=1)
+    """The most images in one request."""
 
 
 class GptSpec(GenerativeSpec):

@@ -1,0 +1,1 @@
+"""Pictures and recordings, decoded from the files that people save."""
