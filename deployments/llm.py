@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 from deployments.backends.loading import load_model
 from deployments.errors import EngineFailure, InvalidRequest
 from deployments.files.sources import Source
+from deployments.media.image_files import Picture, image_of
 from deployments.protocol.messages import Conversation, Delta, GenerateRequest, Prompt, merge
 from deployments.protocol.specs import ChatSpec, GptSpec
 from deployments.sizing.backend_descriptor import descriptors
@@ -62,9 +63,11 @@ class LLM:
         temperature: float = 0.7,
         top_p: float = 0.95,
         seed: int | None = None,
+        images: Sequence[Picture] = (),
     ) -> Generation:
-        """Applies the chat template where the model has one."""
-        return self.batch([prompt], system_prompt, max_tokens, temperature, top_p, seed)[0]
+        """Applies the chat template where the model has one. `images` come before the prompt."""
+        settings = system_prompt, max_tokens, temperature, top_p, seed
+        return self._wait(self._complete(self._request(prompt, images, *settings)))
 
     def batch(
         self,
@@ -74,12 +77,20 @@ class LLM:
         temperature: float = 0.7,
         top_p: float = 0.95,
         seed: int | None = None,
+        images: Sequence[Sequence[Picture]] | None = None,
     ) -> list[Generation]:
-        """`generate` for each prompt, all at once, in order."""
+        """`generate` for each prompt, all at once, in order. `images` has a list for each."""
         if isinstance(prompts, str):
             raise InvalidRequest("prompts must be a list of strings", "prompts")
         settings = system_prompt, max_tokens, temperature, top_p, seed
-        return self._wait(self._complete_all([self._request(p, *settings) for p in prompts]))
+        images = [()] * len(prompts) if images is None else images
+        if not isinstance(images, list | tuple) or len(images) != len(prompts):
+            raise InvalidRequest("images must hold one list for each prompt", "images")
+        requests = [
+            self._request(prompt, own, *settings, where=f"images.{index}")
+            for index, (prompt, own) in enumerate(zip(prompts, images, strict=True))
+        ]
+        return self._wait(self._complete_all(requests))
 
     def stream(
         self,
@@ -89,9 +100,10 @@ class LLM:
         temperature: float = 0.7,
         top_p: float = 0.95,
         seed: int | None = None,
+        images: Sequence[Picture] = (),
     ) -> Iterator[str]:
         """The reply's text as it comes. Closing the iterator stops the reply."""
-        request = self._request(prompt, system_prompt, max_tokens, temperature, top_p, seed)
+        request = self._request(prompt, images, system_prompt, max_tokens, temperature, top_p, seed)
         deltas = self._counted(request)
         try:
             while delta := self._wait(anext(deltas, None)):
@@ -131,11 +143,13 @@ class LLM:
     def _request(
         self,
         text: str,
+        pictures: Sequence[Picture],
         system_prompt: str | None,
         max_tokens: int,
         temperature: float,
         top_p: float,
         seed: int | None,
+        where: str = "images",
     ) -> GenerateRequest:
         valid = {
             "max_tokens": max_tokens >= 1,
@@ -144,11 +158,15 @@ class LLM:
         }
         for name in (name for name, ok in valid.items() if not ok):
             raise InvalidRequest(f"{name} is out of range", name)
-        turns = [("system", system_prompt)] if system_prompt else []
-        turns.append(("user", text))
-        prompt: Prompt = "\n\n".join(content for _, content in turns)
-        if self._model.template:
-            prompt = Conversation([{"role": role, "content": content} for role, content in turns])
+        if not isinstance(pictures, list | tuple):
+            raise InvalidRequest(f"{where} must be a list of paths, bytes or Pillow images", where)
+        images = [image_of(each, f"{where}.{index}") for index, each in enumerate(pictures)]
+        prompt: Prompt = f"{system_prompt}\n\n{text}" if system_prompt else text
+        if self._model.template or images:
+            shown = [{"type": "image", "image": image} for image in images]
+            content = [*shown, {"type": "text", "text": text}] if images else text
+            system = [{"role": "system", "content": system_prompt}] if system_prompt else []
+            prompt = Conversation([*system, {"role": "user", "content": content}])
         sampling = {"temperature": temperature, "top_p": top_p, "seed": seed}
         return GenerateRequest(prompt, sampling, max_tokens)
 

@@ -25,6 +25,9 @@ FAST_PATH = {
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "serve_app.http.front.guards",
 }
 HAPROXY_VARIABLE = "RAY_SERVE_ENABLE_HA_PROXY"
+_IMAGE_HOST = re.compile(
+    r"((?P<name>(\*\.)?[\w-]+(\.[\w-]+)*)\.?|\[(?P<ipv6>[\da-f:.]+)\])(:(?P<port>\d+))?", re.ASCII
+)
 POLICY = {"policy_function": "serve_app.policy:FleetPolicy"}
 
 
@@ -41,6 +44,8 @@ class ClientLimits(Settings):
     """Its requests in flight, over all models."""
     tokens_per_minute: int | None = Field(None, ge=1)
     """Tokens read and written for it, over all models."""
+    audio_seconds_per_minute: int | None = Field(None, ge=1)
+    """Seconds of audio transcribed for it, over all models."""
     admin: bool = False
     """Whether it sees every model, and every client's status and counts."""
 
@@ -65,7 +70,7 @@ class FleetConfig(Settings):
     allowed_hosts: tuple[str, ...] = ()
     """Further `Host` names that a fleet without keys answers. `*` stands for any text."""
     image_hosts: tuple[str, ...] = ()
-    """Hosts from which image URLs are fetched. By default none is."""
+    """Hosts from which image URLs are fetched: `name`, `name:port` or `*.domain`."""
     dashboard_url: str | None = Field(None, pattern="^https?://")
     """Where browsers reach the Ray dashboard, for the console's link. `fleetserve up` sets it."""
     drain_timeout_s: float = Field(600, ge=0)
@@ -74,6 +79,13 @@ class FleetConfig(Settings):
     """How long a request waits for a model that is starting, before it gets 503."""
     deploy_id: str | None = None
     """Any text. Change it to deploy an otherwise equal config again. `fleetserve apply` sets it."""
+
+    @field_validator("image_hosts")
+    @classmethod
+    def _check_image_hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        for entry in hosts:
+            split_host(entry)
+        return hosts
 
     @field_validator("models")
     @classmethod
@@ -95,6 +107,17 @@ class FleetConfig(Settings):
                         f"the alias '{alias}' of '{name}' is taken by '{owners[alias]}'"
                     )
         return models
+
+
+def split_host(entry: str) -> tuple[str, int | None]:
+    """The name and the port, if it has one, of an entry of `image_hosts`."""
+    found = _IMAGE_HOST.fullmatch(entry.lower())
+    if not found or not 0 < int(found["port"] or 1) < 2**16:
+        raise ValueError(
+            f"'{entry}' must be a host in ASCII, with no scheme or path, as in example.com, "
+            "example.com:8443, *.example.com or [::1]"
+        )
+    return found["name"] or found["ipv6"], int(found["port"]) if found["port"] else None
 
 
 def parse_args(args: Any) -> FleetConfig:

@@ -13,6 +13,7 @@ from deployments.protocol.specs import ChatSpec
 from serve_app.http.dialect import dialect, model_for
 from serve_app.http.errors import Json
 from serve_app.http.generation import SamplingBody
+from serve_app.http.image_loading import load_images
 from serve_app.http.messages import ConversationBody
 from serve_app.http.openapi import DETAIL_ERRORS, example
 from serve_app.http.output_parser import ReplyParser
@@ -47,6 +48,7 @@ async def chat(body: ChatBody, request: Request) -> Response:
     # This route's default holds over that of the model's generation_config.json.
     defaults = {"temperature": model.spec.default_sampling().temperature}
     call = replace(call, sampling={**defaults, **call.sampling})
+    await load_images(conversation, body, model, request)
     parser = ReplyParser(conversation, verbatim=True)  # these clients fold `<think>` themselves
 
     def text_of(delta: Delta) -> str:

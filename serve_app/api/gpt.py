@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from fastapi import Request, Response
 from pydantic import AliasChoices, BeforeValidator, Field
 
+from deployments.errors import InvalidRequest
 from deployments.protocol.messages import GenerateRequest
 from deployments.protocol.specs import GptSpec
 from serve_app.http.dialect import dialect, fleet_of, model_for
@@ -49,6 +50,8 @@ class _GenerationBody(Body):
     """Also taken as `stop`."""
     seed: Seed | None = None
     num_return_sequences: int = Field(1, ge=1, le=5)
+    images: Any = Field(None, validation_alias=AliasChoices("images", "image_data"))
+    """Not supported."""
 
     def parameters(self, model: Model) -> dict[str, Any]:
         """As sent, and for those not sent, the model's configured defaults."""
@@ -59,6 +62,8 @@ class _GenerationBody(Body):
         }
 
     def calls(self, model: Model, prompt: str) -> list[GenerateRequest]:
+        if self.images:
+            raise InvalidRequest("are not supported here; use /v1/chat/completions", "images")
         given = self.parameters(model)
         # Spelled out, so that the model's generation_config.json changes none of it.
         sampling = asdict(_spec(model).default_sampling())

@@ -4,9 +4,11 @@ from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field
 
 from deployments.errors import InvalidRequest
+from deployments.protocol.messages import Conversation
 from serve_app.http import unsupported
 from serve_app.http.dialect import dialect, model_for
 from serve_app.http.errors import Json, openai_error
+from serve_app.http.image_loading import load_images
 from serve_app.http.limits import MAX_MESSAGES
 from serve_app.http.messages import ConversationBody, Message
 from serve_app.http.openapi import OPENAI_ERRORS, example
@@ -44,6 +46,8 @@ async def tokenize(body: TokenizeBody, request: Request) -> Json:
         raise InvalidRequest(cause, "add_special_tokens", unsupported.CODE)
     model = model_for(request, *GENERATIVE, name=body.model)
     prompt = body.conversation() if body.messages else body.prompt
+    if isinstance(prompt, Conversation):
+        await load_images(prompt, body, model, request)
     tokens = await model.call("tokenize", prompt, body.add_special_tokens is not False)
     max_context = model.plan.share.max_context
     return Json({"count": len(tokens), "max_model_len": max_context, "tokens": tokens})

@@ -21,6 +21,7 @@ IN_PLACE_KEYS = frozenset(
         "latency_target_ms",
         "load_retries",
         "load_retry_delay_s",
+        "max_images",
         "max_input_tokens",
         "max_output_tokens",
         "max_queue",

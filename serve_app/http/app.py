@@ -16,6 +16,7 @@ from serve_app.access.api_keys import ApiKeys
 from serve_app.access.hosts import OwnHosts
 from serve_app.config import FleetConfig
 from serve_app.http.access_log import AccessLog
+from serve_app.http.image_memory import ImageMemory
 from serve_app.http.missing_routes import no_such_route
 from serve_app.http.openapi import with_security
 from serve_app.routing.clients import Clients
@@ -45,6 +46,7 @@ def create_app(
         if getattr(route, "is_public", False)
     }
     api.add_exception_handler(HTTPException, no_such_route)
+    api.add_middleware(ImageMemory)
     api.add_middleware(_HeadAsGet)
     if config.cors_origins:
         api.add_middleware(
@@ -61,7 +63,7 @@ def create_app(
 def apply_config(api: FastAPI, config: FleetConfig, has_keys: bool = False) -> None:
     """Take a config's keys, host names and client limits. `has_keys` is what its deploy found."""
     api.state.keys = ApiKeys(config, required=has_keys, replacing=api.state.keys)
-    api.state.hosts = OwnHosts(config)
+    api.state.hosts, api.state.image_hosts = OwnHosts(config), config.image_hosts
     api.state.clients.set_limits(config.clients)
 
 

@@ -5,9 +5,11 @@ values are counted before any is built, and validation stops at the first bad it
 """
 
 import asyncio
+from codecs import BOM_UTF8
+from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import cache
+from contextlib import aclosing, suppress
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -18,15 +20,21 @@ from pydantic_core import SchemaValidator, ValidationError, core_schema, from_js
 
 from deployments.errors import FleetError
 from serve_app.http.errors import MAX_VIOLATIONS
+from serve_app.http.image_memory import Hold
+from serve_app.http.image_parts import SentImage, locate_images
+from serve_app.http.lifted_strings import LiftedStrings
 from serve_app.http.limits import (
     MAX_BODY_BYTES,
+    MAX_IMAGE_BODY_BYTES,
     MAX_JSON_CONTAINERS,
     MAX_JSON_DEPTH,
     MAX_JSON_VALUES,
+    ImageBody,
 )
 
 BODY_PAUSE_TIMEOUT_S = 10.0
 BODY_TIMEOUT_S = 120.0
+_SLOWEST_BYTES_PER_S = 128 * 2**10  # what is past MAX_BODY_BYTES adds time at this rate
 _SLICE_BYTES = 32 * 2**10  # about a millisecond's work; a larger body is parsed in a thread
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed bytes
 _NOT_MARKS = bytes(set(range(256)) - set(b'[{]},"'))
@@ -38,17 +46,17 @@ class ValidatedRequest(Request):
     """Gives FastAPI a body that is already an instance of the route's type."""
 
     async def read(self, body_type: Any) -> None:
-        self._bytes = (await self._receive_all()).removeprefix(b"\xef\xbb\xbf")
+        strings = await self._receive_all(takes_images=issubclass(body_type, ImageBody))
+        self._bytes = bytes(strings.text).removeprefix(BOM_UTF8)
         # Other types are what a foreign web page can send without the browser asking first.
         if "json" not in self.headers.get("content-type", "json").lower():
             raise HTTPException(415, "send the body with `Content-Type: application/json`")
         await _check_shape(self._bytes)
-        validator = _fail_fast_validator(body_type)
-        if len(self._bytes) <= _SLICE_BYTES:
-            self._value = _parse(self._bytes, validator)
+        parse = partial(_parse_with_images, self._bytes, strings, _fail_fast_validator(body_type))
+        if strings.fed_bytes <= _SLICE_BYTES:
+            self._value = parse()
         else:
-            loop = asyncio.get_running_loop()
-            self._value = await loop.run_in_executor(_LARGE_BODIES, _parse, self._bytes, validator)
+            self._value = await asyncio.get_running_loop().run_in_executor(_LARGE_BODIES, parse)
 
     async def body(self) -> bytes:
         return self._bytes
@@ -56,26 +64,48 @@ class ValidatedRequest(Request):
     async def json(self) -> Any:
         return self._value
 
-    async def _receive_all(self) -> bytes:
-        _check_size(int(self.headers.get("content-length", 0)))
-        chunks, size = [], 0
-        now = asyncio.get_running_loop().time
-        last_s = now() + BODY_TIMEOUT_S
-        try:
-            async with asyncio.timeout(BODY_PAUSE_TIMEOUT_S) as timeout:
-                async for chunk in self.stream():
-                    chunks.append(chunk)
-                    _check_size(size := size + len(chunk))
-                    timeout.reschedule(min(now() + BODY_PAUSE_TIMEOUT_S, last_s))
-        except TimeoutError:
-            limits = f"{BODY_TIMEOUT_S:g} s, with no pause over {BODY_PAUSE_TIMEOUT_S:g} s"
-            raise HTTPException(408, f"the body must arrive within {limits}") from None
-        return b"".join(chunks)
+    async def _receive_all(self, takes_images: bool) -> LiftedStrings:
+        strings, hold = LiftedStrings(is_on=takes_images), Hold.of(self)
+        max_bytes = MAX_IMAGE_BODY_BYTES if takes_images else MAX_BODY_BYTES
+        async with aclosing(body_chunks(self, max_bytes)) as chunks:
+            async for chunk in chunks:
+                for start in range(0, len(chunk), _SLICE_BYTES):
+                    if start:
+                        await asyncio.sleep(0)
+                    strings.feed(chunk[start : start + _SLICE_BYTES])
+                    _check_text_size(len(strings.text))
+                    hold.grow_to(strings.fed_bytes - len(strings.text))
+        return strings
 
 
-def _check_size(size: int) -> None:
+async def body_chunks(request: Request, max_bytes: int) -> AsyncGenerator[bytes, None]:
+    """A body as it arrives, for a route that reads its own. Raises a 413 or a 408."""
+    too_large = f"the body is over the limit of {max_bytes} bytes"
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise HTTPException(413, too_large)
+    now = asyncio.get_running_loop().time
+    size, started_s = 0, now()
+    async with aclosing(request.stream()) as stream:
+        while True:
+            allowed_s = BODY_TIMEOUT_S + max(0, size - MAX_BODY_BYTES) // _SLOWEST_BYTES_PER_S
+            wait_s = min(BODY_PAUSE_TIMEOUT_S, started_s + allowed_s - now())
+            try:
+                async with asyncio.timeout(wait_s):
+                    chunk = await anext(stream, None)
+            except TimeoutError:
+                limits = f"{allowed_s:g} s, with no pause over {BODY_PAUSE_TIMEOUT_S:g} s"
+                raise HTTPException(408, f"the body must arrive within {limits}") from None
+            if not chunk:
+                return
+            if (size := size + len(chunk)) > max_bytes:
+                raise HTTPException(413, too_large)
+            yield chunk
+
+
+def _check_text_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
-        raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
+        cause = f"the body, without any images, is over the limit of {MAX_BODY_BYTES} bytes"
+        raise HTTPException(413, cause)
 
 
 async def _check_shape(body: bytes) -> None:
@@ -104,15 +134,26 @@ async def _check_shape(body: bytes) -> None:
             raise _invalid(f"it has more than {MAX_JSON_VALUES} values")
 
 
-def _parse(body: bytes, validator: SchemaValidator) -> Any:
+def _parse_with_images(text: bytes, strings: LiftedStrings, validator: SchemaValidator) -> Any:
+    value, images = _parse(text, validator)
+    if others := strings.others_than(images):
+        _check_text_size(len(text) + sum(map(len, others.values())))
+        value, images = _parse(strings.put_back(text, others), validator)
+    strings.hand_over(images)
+    return value
+
+
+def _parse(body: bytes, validator: SchemaValidator) -> tuple[Any, list[SentImage]]:
     """As strict JSON: no NaN and no lone surrogate."""
     try:
         # This holds the GIL, and with the cache of strings a large object takes half as long again.
         value = from_json(body, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         raise _invalid(str(error)) from None
+    seen: list[SentImage] = []
     try:
-        return validator.validate_python(value, from_attributes=True)
+        value = validator.validate_python(value, from_attributes=True, context=seen)
+        return value, list(locate_images(value)) if seen else []
     except ValidationError as error:
         found = error.errors(include_url=False, include_input=False, include_context=False)
     raise RequestValidationError(

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from deployments.errors import InvalidRequest
+from serve_app.http.image_parts import Piece
 from serve_app.http.limits import MAX_MESSAGES
-from serve_app.http.messages import FunctionCall, Message, PastCall, Tool
+from serve_app.http.messages import ContentPart, FunctionCall, Message, PastCall, Tool, text_only
 from serve_app.http.toolbox import Toolbox
 
 
@@ -19,13 +20,13 @@ class History:
         # Of each assistant turn, by its place in `_messages`: its texts and its thoughts.
         self._pieces: dict[int, tuple[list[str], list[str]]] = {}
 
-    def add_text(
-        self, role: Literal["system", "developer", "user", "assistant"], text: str
+    def add_message(
+        self, role: Literal["system", "developer", "user", "assistant"], *pieces: Piece
     ) -> None:
         if role == "assistant":
-            self._assistant_pieces()[0].append(text)
+            self._assistant_pieces()[0].append(text_only(pieces, "a turn of the assistant"))
         else:
-            self._append(Message(role=role, content=text))
+            self._append(Message(role=role, content=[ContentPart.of(each) for each in pieces]))
 
     def add_reasoning(self, text: str) -> None:
         if text:
@@ -44,10 +45,15 @@ class History:
         """Those that come before any message are listed like the request's own."""
         text = self.tools.load(tools, is_listed=not self._messages)
         if text and self._messages:
-            self.add_text("system", text)
+            self.add_message("system", text)
 
-    def add_result(self, call_id: str, text: str) -> None:
-        self._append(Message(role="tool", content=text, tool_call_id=call_id))
+    def add_result(self, call_id: str, *pieces: Piece, failed: bool = False) -> None:
+        """Templates have no flag for an error, so it gets a word."""
+        if failed:
+            first, *rest = pieces or ("",)
+            pieces = (f"Error: {first}", *rest) if isinstance(first, str) else ("Error:", *pieces)
+        content = [ContentPart.of(each) for each in pieces]
+        self._append(Message(role="tool", content=content, tool_call_id=call_id))
 
     def finish(self) -> list[Message]:
         for at, (texts, thoughts) in self._pieces.items():

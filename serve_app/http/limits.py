@@ -5,7 +5,9 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from pydantic_core import to_json
 
-MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_BYTES = 16 * 2**20  # without its images
+MAX_IMAGES_BYTES = 128 * 2**20  # a request's files together, well within a replica's gRPC message
+MAX_IMAGE_BODY_BYTES = MAX_BODY_BYTES + MAX_IMAGES_BYTES * 11 // 8  # base64, with line breaks
 MAX_JSON_DEPTH = 64
 MAX_JSON_CONTAINERS = 2**16  # arrays and objects
 MAX_JSON_VALUES = 2**21
@@ -32,6 +34,10 @@ class Body(BaseModel):
 
     deadline_ms: float | None = Field(None, gt=0, le=86_400_000)
     """Give up if the answer is not complete this long after the request arrives."""
+
+
+class ImageBody(Body):
+    """A body that may hold images, which do not count toward `MAX_BODY_BYTES`."""
 
 
 def check_schema_size(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """OpenAI's messages and tools, which other dialects borrow, and their form for chat templates."""
 
 import re
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -9,8 +9,10 @@ from pydantic import BaseModel, Field, model_validator
 from pydantic_core import from_json
 
 from deployments.errors import InvalidRequest
+from deployments.media.images import refusal
 from deployments.protocol.messages import Conversation
-from serve_app.http.limits import MAX_MESSAGES, MAX_TOOLS, Body, ToolsSized
+from serve_app.http.image_parts import Piece, SentImage, content_of
+from serve_app.http.limits import MAX_MESSAGES, MAX_TOOLS, ImageBody, ToolsSized
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -26,18 +28,49 @@ def check_callers(callers: list[str] | None) -> list[str] | None:
     return callers
 
 
+def unsupported_content(kind: str, supported: str) -> ValueError:
+    return ValueError(f"'{kind[:40]}' content is not supported: send {supported}")
+
+
+class ImageUrl(BaseModel):
+    url: SentImage
+    """A data URL, or an http or https URL on one of the fleet's `image_hosts`."""
+
+
 class ContentPart(BaseModel):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: ImageUrl | SentImage | None = None
 
     @model_validator(mode="after")
-    def _check_is_text(self) -> "ContentPart":
-        if self.type not in ("text", "refusal"):
-            raise ValueError(f"'{self.type[:40]}' content is not supported: send text only")
+    def _check_fields(self) -> "ContentPart":
+        if self.type not in ("text", "refusal", "image_url"):
+            raise unsupported_content(self.type, "'text' or 'image_url'")
         if getattr(self, self.type) is None:
             raise ValueError(f"needs '{self.type}'")
+        if self.image_url and self.type != "image_url":
+            raise ValueError("an image needs a part of its own, of type 'image_url'")
         return self
+
+    @classmethod
+    def of(cls, piece: Piece) -> "ContentPart":
+        if isinstance(piece, str):
+            return cls.model_construct(type="text", text=piece)
+        return cls.model_construct(type="image_url", image_url=piece)
+
+    def read(self) -> Piece:
+        value = getattr(self, self.type)
+        return value.url if isinstance(value, ImageUrl) else value
+
+
+def text_only(pieces: Iterable[Piece], place: str) -> str:
+    texts = []
+    for piece in pieces:
+        if not isinstance(piece, str):
+            raise refusal(piece.where, f"is in {place}. Send it in a user turn or a tool result")
+        texts.append(piece)
+    return "\n".join(texts)
 
 
 class FunctionCall(BaseModel):
@@ -84,12 +117,15 @@ class Message(BaseModel):
     function_call: FunctionCall | None = None
     tool_call_id: str | None = None
     audio: Any = None
+    images: Any = None
     tools: Any = None
 
     @model_validator(mode="after")
     def _check_content(self) -> "Message":
         if self.audio is not None:
-            raise ValueError("'audio' is not supported: send text only")
+            raise ValueError("'audio' is not supported")
+        if self.images:
+            raise ValueError("'images' is not supported: put 'image_url' parts in 'content'")
         if self.tools:
             raise ValueError("'tools' is not supported in a message: send them beside 'messages'")
         if self.content is None and self.role not in ("assistant", "function"):
@@ -99,9 +135,11 @@ class Message(BaseModel):
     def for_template(self) -> dict[str, Any] | None:
         """None if it holds nothing for the model."""
         role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
-        content = self.content or self.refusal or ""
+        content: Any = self.content or self.refusal or ""
         if not isinstance(content, str):
-            content = "\n".join(getattr(part, part.type) for part in content)
+            pieces = (part.read() for part in content)
+            is_input = role in ("user", "tool")
+            content = content_of(pieces) if is_input else text_only(pieces, f"a turn of the {role}")
         is_billed = role == "system" and _BILLING_HEADER in content
         if is_billed and not (content := _BILLING_LINE.sub("", content)):
             return None
@@ -149,7 +187,7 @@ class AllowedToolsChoice(BaseModel):
     allowed_tools: AllowedTools
 
 
-class ConversationBody(Body):
+class ConversationBody(ImageBody):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS), ToolsSized] | None = None
     tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedToolsChoice | None = None

@@ -51,6 +51,11 @@ _TOKENIZE = "use /tokenize"
 _STATELESS = "this server stores nothing. Send the whole history, and wait for the answer"
 
 _TEMPLATE = {"chat_template": _unless(remedy="set chat_template in the model's config")}
+# Where Ollama, SGLang, llama.cpp and vLLM take pictures, and vLLM their processing.
+_IMAGES = {
+    name: _unless([], {}, remedy="put each image in the content of a chat message")
+    for name in ("images", "image_data", "multi_modal_data")
+} | {"mm_processor_kwargs": _unless({}), "media_io_kwargs": _unless({})}
 _OPENAI = {
     "audio": _unless(),
     "modalities": _unless(["text"]),
@@ -118,7 +123,7 @@ _LLAMA_CPP = {
     "parse_tool_calls": _unless(True),
 }
 
-GENERATION: Fields = _OPENAI | _VLLM | _LLAMA_CPP
+GENERATION: Fields = _IMAGES | _OPENAI | _VLLM | _LLAMA_CPP
 RESPONSES: Fields = {
     **GENERATION,
     "previous_response_id": _unless("", remedy=_STATELESS),
@@ -134,10 +139,16 @@ RESPONSES: Fields = {
     "previous_input_messages": _unless([], remedy="use input"),
     "enable_response_messages": _unless(False),
 }
-COUNT_TOKENS: Fields = _TEMPLATE | {
-    "mcp_servers": _unless([], remedy="this server runs no tool. Send each with its input_schema"),
-    "thread": _if_it_has("previous_message_id", _STATELESS),
-}
+COUNT_TOKENS: Fields = (
+    _TEMPLATE
+    | _IMAGES
+    | {
+        "mcp_servers": _unless(
+            [], remedy="this server runs no tool. Send each with its input_schema"
+        ),
+        "thread": _if_it_has("previous_message_id", _STATELESS),
+    }
+)
 MESSAGES: Fields = {
     **GENERATION,
     **COUNT_TOKENS,
@@ -145,8 +156,12 @@ MESSAGES: Fields = {
     "compaction": _unless(remedy="ask for a summary in a user turn"),
     "resumption": _if_it_has("token", "send the reply so far as a last assistant turn"),
 }
-TOKENIZE: Fields = _TEMPLATE | {
-    "documents": _VLLM["documents"],
-    "return_token_strs": _unless(False, remedy="use /detokenize"),
-    "with_pieces": _unless(False, remedy="use /detokenize"),
-}
+TOKENIZE: Fields = (
+    _TEMPLATE
+    | _IMAGES
+    | {
+        "documents": _VLLM["documents"],
+        "return_token_strs": _unless(False, remedy="use /detokenize"),
+        "with_pieces": _unless(False, remedy="use /detokenize"),
+    }
+)

@@ -13,7 +13,8 @@ from typing import Any
 from cachetools import TTLCache
 
 from deployments.errors import InvalidRequest, Unavailable
-from deployments.protocol.messages import EmbedRequest, GenerateRequest, ScoreRequest
+from deployments.protocol.messages import Conversation, EmbedRequest, GenerateRequest, ScoreRequest
+from serve_app.routing.content_keys import image_key
 
 MAX_ATTEMPTS = 3  # for a request that makes progress on each replica
 _REFUSE_FOR_S = 300
@@ -43,4 +44,7 @@ class Losses:
 def _fingerprint(request: Any) -> bytes:
     if isinstance(request, GenerateRequest | ScoreRequest | EmbedRequest):
         request = replace(request, deadline=None)
-    return hashlib.sha256(ascii(request).encode()).digest()
+    first = request[0] if isinstance(request, tuple) and request else request  # of some arguments
+    prompt = first.prompt if isinstance(first, GenerateRequest) else first
+    images = prompt.images if isinstance(prompt, Conversation) else []  # their repr has no data
+    return hashlib.sha256(b"".join([ascii(request).encode(), *map(image_key, images)])).digest()

@@ -4,7 +4,7 @@ The ingress has no tokenizer. Far from the limit, an estimate does. Near it a re
 prompt first, so that no request is refused, or let through, on a guess.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -25,6 +25,7 @@ REPLY_TOKENS = 256  # the most that a reply holds, whatever its `max_tokens`
 FURTHER_REPLY_TOKENS = 64  # the room that each reply after the first needs to be admitted
 _ESTIMATED_PART = 0.1  # of a limit, that may be held on estimates
 _BYTES_PER_TOKEN = 4
+_IMAGE_TOKENS = 4096  # models take from 64 to 16,384
 
 Ask = Callable[..., Awaitable[Any]]
 """Calls a replica's method, by name."""
@@ -80,12 +81,22 @@ def _is_far_from_limit(client: Client, tokens: int) -> bool:
 
 def _estimate(prompt: Prompt, max_context: int) -> int:
     if isinstance(prompt, Conversation):
-        size_bytes = len(to_json((prompt.messages, prompt.tools)))
+        size_bytes = len(to_json((_without_images(prompt), prompt.tools)))
+        size_bytes += len(prompt.images) * _IMAGE_TOKENS * _BYTES_PER_TOKEN
     elif isinstance(prompt, str | GameState):
         size_bytes = len((prompt if isinstance(prompt, str) else prompt.text).encode())
     else:
         return min(len(prompt), max_context)
     return min(2 + size_bytes // _BYTES_PER_TOKEN, max_context)
+
+
+def _without_images(conversation: Conversation) -> list[Mapping[str, Any]]:
+    return [
+        {**message, "content": [part.get("text") for part in message["content"]]}
+        if isinstance(message.get("content"), list)
+        else message
+        for message in conversation.messages
+    ]
 
 
 async def _count(request: GenerateRequest, max_context: int, ask: Ask) -> int:

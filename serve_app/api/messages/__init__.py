@@ -9,6 +9,7 @@ from serve_app.http import unsupported
 from serve_app.http.blocks import respond_in_blocks
 from serve_app.http.dialect import dialect, model_for
 from serve_app.http.errors import Json, Problem
+from serve_app.http.image_loading import load_images
 from serve_app.http.openapi import OPENAI_ERRORS
 from serve_app.routing.model_table import GENERATIVE
 
@@ -35,7 +36,9 @@ routes.responses = {key: each | {"model": AnthropicError} for key, each in OPENA
 async def create_message(body: MessagesBody, request: Request) -> Response:
     """Anthropic's `message`, or with `stream` its events."""
     model = model_for(request, *GENERATIVE, name=body.model)
-    call = body.call(body.conversation(), body.max_tokens)
+    conversation = body.conversation()
+    call = body.call(conversation, body.max_tokens)
+    await load_images(conversation, body, model, request)
     output = MessageOutput(model.name, body.max_tokens, model.plan.share.max_context)
     return await respond_in_blocks(model, call, output, bool(body.stream), body.deadline_ms)
 
@@ -44,4 +47,6 @@ async def create_message(body: MessagesBody, request: Request) -> Response:
 async def count_tokens(body: CountTokensBody, request: Request) -> Json:
     model = model_for(request, *GENERATIVE, name=body.model)
     unsupported.refuse(body, unsupported.COUNT_TOKENS)
-    return Json({"input_tokens": len(await model.call("tokenize", body.conversation(), False))})
+    conversation = body.conversation()
+    await load_images(conversation, body, model, request)
+    return Json({"input_tokens": len(await model.call("tokenize", conversation, False))})

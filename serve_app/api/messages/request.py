@@ -11,7 +11,7 @@ from serve_app.http import messages as chat
 from serve_app.http import unsupported
 from serve_app.http.generation import SamplingBody, Schema
 from serve_app.http.history import History
-from serve_app.http.limits import MAX_MESSAGES, MAX_TOOLS, Body, StopStrings, ToolsSized
+from serve_app.http.limits import MAX_MESSAGES, MAX_TOOLS, ImageBody, StopStrings, ToolsSized
 from serve_app.http.openapi import example
 
 
@@ -39,7 +39,7 @@ class OutputConfig(TurnConfig):
     format: OutputFormat | None = None
 
 
-class CountTokensBody(Body):
+class CountTokensBody(ImageBody):
     model_config = example(messages=[{"role": "user", "content": "Hello!"}]) | ConfigDict(
         extra="allow"
     )
@@ -60,7 +60,7 @@ class CountTokensBody(Body):
         for tool in tools:
             history.tools.declare(tool.for_chat(), can_load and bool(tool.defer_loading))
         if system := text_of(self.system):
-            history.add_text("system", system)
+            history.add_message("system", system)
         users = [at for at, turn in enumerate(self.messages) if turn.role == "user"]
         for at, turn in enumerate(self.messages):
             turn.add_to(history, is_before_user=bool(users) and at < users[-1])

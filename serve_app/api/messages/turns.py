@@ -2,18 +2,20 @@
 
 import json
 from collections.abc import Collection
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import AfterValidator, BaseModel, Field, field_validator, model_validator
 
 from deployments.errors import InvalidRequest
 from serve_app.http import messages as chat
 from serve_app.http.history import History
+from serve_app.http.image_parts import Piece, SentImage
 from serve_app.http.toolbox import Toolbox
 
 # What each type of block needs, and the role that may send it.
 _BLOCKS: dict[str, tuple[tuple[str, ...], str | None]] = {
     "text": (("text",), None),
+    "image": (("source",), None),
     "thinking": (("thinking",), "assistant"),
     "redacted_thinking": ((), "assistant"),  # only Anthropic can read it
     "tool_use": (("id", "name", "input"), "assistant"),
@@ -22,10 +24,6 @@ _BLOCKS: dict[str, tuple[tuple[str, ...], str | None]] = {
     "tool_addition": (("tool",), None),
     "tool_removal": (("tool",), None),
 }
-
-
-def _not_text(kind: str) -> ValueError:
-    return ValueError(f"'{kind[:40]}' content is not supported: send text only")
 
 
 class AnthropicTool(BaseModel):
@@ -80,7 +78,7 @@ class TextBlock(BaseModel):
     @classmethod
     def _check_is_text(cls, block: Any) -> Any:
         if isinstance(block, dict) and block.get("type", "text") != "text":
-            raise _not_text(str(block["type"]))
+            raise chat.unsupported_content(str(block["type"]), "only text as the system prompt")
         return block
 
 
@@ -90,23 +88,63 @@ def text_of(content: str | list[TextBlock] | None) -> str:
     return content or ""
 
 
+class ImageSource(BaseModel):
+    type: str
+    data: SentImage | None = None
+    """Base64. The file's own content says its format, whatever `media_type` does."""
+    url: SentImage | None = None
+    """On one of the fleet's `image_hosts`."""
+
+    @model_validator(mode="after")
+    def _check_fields(self) -> "ImageSource":
+        if not {"base64": self.data, "url": self.url}.get(self.type) or (self.data and self.url):
+            raise ValueError(
+                "must be of type 'base64' with 'data', or 'url' with 'url'. This server stores no "
+                "files"
+            )
+        if self.data:
+            self.data.is_url = False
+        return self
+
+    def read(self) -> SentImage:
+        return cast(SentImage, self.data or self.url)
+
+
+class ImageTransformations(BaseModel):
+    oversized_image: Literal["downsize"] | None = None
+    """A model's processor scales every image to its own sizes."""
+
+
 class ResultBlock(BaseModel):
-    types: ClassVar[Collection[str]] = ("text", "tool_reference")
+    types: ClassVar[Collection[str]] = ("text", "image", "tool_reference")
 
     type: str
     text: str | None = None
+    source: ImageSource | None = None
+    transformations: ImageTransformations | None = None
     tool_name: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_type(cls, block: Any) -> Any:
+        """First, since other blocks have other fields of these names."""
+        kind = block.get("type") if isinstance(block, dict) else None
+        if isinstance(kind, str) and kind not in cls.types:
+            raise chat.unsupported_content(kind, "'text' or 'image'")
+        return block
 
     @model_validator(mode="after")
     def _check_fields(self) -> "ResultBlock":
-        if self.type not in self.types:
-            raise _not_text(self.type)
         if missing := [name for name in _BLOCKS[self.type][0] if getattr(self, name) is None]:
             raise ValueError(f"a {self.type} block needs '{missing[0]}'")
+        if self.source and self.type != "image":
+            raise ValueError("an image needs a block of its own, of type 'image'")
         return self
 
-    def read(self, tools: Toolbox) -> str:
+    def read(self, tools: Toolbox) -> Piece:
         """A reference loads its tool, unless the client has dropped that since."""
+        if self.source:
+            return self.source.read()
         if self.type == "text" or self.tool_name is None:
             return self.text or ""
         if self.tool_name in tools.known and self.tool_name not in tools.removed:
@@ -127,12 +165,13 @@ class ContentBlock(ResultBlock):
     status: Literal["completed", "failed"] | None = None
     tool: ChangedTool | None = None
 
-    def result(self, tools: Toolbox) -> str:
-        """Templates have no flag for an error, so it gets a word."""
-        mark = "Error: " if self.is_error or self.status == "failed" else ""
+    def add_result_to(self, history: History) -> None:
         if isinstance(self.content, list):
-            return mark + "\n".join(block.read(tools) for block in self.content)
-        return mark + (self.content or "")
+            pieces = [block.read(history.tools) for block in self.content]
+        else:
+            pieces = [self.content or ""]
+        failed = self.is_error or self.status == "failed"
+        history.add_result(self.tool_use_id or "", *pieces, failed=failed)
 
 
 class TurnConfig(BaseModel):
@@ -153,19 +192,19 @@ class Turn(BaseModel):
 
     def add_to(self, history: History, is_before_user: bool) -> None:
         """A turn's tool results come before its text, as they must in Anthropic's form."""
-        texts = [self.content] if isinstance(self.content, str) else []
+        pieces: list[Piece] = [self.content] if isinstance(self.content, str) else []
         added: dict[str, chat.Tool] = {}
         for block in () if isinstance(self.content, str) else self.content:
             if _BLOCKS[block.type][1] not in (None, self.role):
                 raise InvalidRequest(f"a {self.role} turn cannot hold {block.type}", "messages")
-            if block.type in ("text", "tool_reference"):
-                texts.append(block.read(history.tools))
+            if block.type in ResultBlock.types:
+                pieces.append(block.read(history.tools))
             elif block.type == "thinking":
                 history.add_reasoning(block.thinking or "")
             elif block.type == "tool_use":
                 history.add_call(block.id or "", block.name or "", block.input or {})
             elif block.type == "tool_result":
-                history.add_result(block.tool_use_id or "", block.result(history.tools))
+                block.add_result_to(history)
             elif block.tool and block.type == "tool_addition":
                 tool = block.tool.resolve(history.tools)
                 added[tool.function.name] = tool
@@ -173,6 +212,6 @@ class Turn(BaseModel):
                 history.tools.remove(block.tool.name)
                 added.pop(block.tool.name, None)
         is_cleared = self.role == "system" and self.clear_at == "next_user_message"
-        if texts and not (is_cleared and is_before_user):
-            history.add_text(self.role, "\n".join(texts))
+        if pieces and not (is_cleared and is_before_user):
+            history.add_message(self.role, *pieces)
         history.add_tools(added.values())

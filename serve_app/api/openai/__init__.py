@@ -10,6 +10,7 @@ from serve_app.api.openai.requests import ChatCompletionBody, CompletionBody
 from serve_app.api.openai.responses import ChatChoice, TextChoice, respond
 from serve_app.http.dialect import dialect, fleet_of, may_use, model_for
 from serve_app.http.errors import Json, openai_error
+from serve_app.http.image_loading import load_images
 from serve_app.http.limits import MAX_REPLIES
 from serve_app.http.openapi import OPENAI_ERRORS
 from serve_app.routing.model_table import GENERATIVE, Fleet, public_source
@@ -45,6 +46,7 @@ async def chat_completions(body: ChatCompletionBody, request: Request) -> Respon
     model = model_for(request, *GENERATIVE, name=body.model)
     conversation = body.conversation()
     calls = body.calls(conversation)
+    await load_images(conversation, body, model, request, len(calls))
     return await respond(model, body, calls, [ChatChoice(conversation, call) for call in calls])
 
 

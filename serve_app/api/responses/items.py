@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import BaseModel, Field, ValidationInfo, field_validator, model_validator
 
 from deployments.errors import InvalidRequest
 from serve_app.api.responses.built_in import BUILT_INS
@@ -18,6 +18,7 @@ from serve_app.api.responses.tools import (
 from serve_app.http import messages as chat
 from serve_app.http.generation import ResponseFormat
 from serve_app.http.history import History
+from serve_app.http.image_parts import Piece, SentImage
 from serve_app.http.limits import MAX_TOOLS
 
 _MAX_VISITS = 2**15
@@ -46,16 +47,28 @@ class Part(BaseModel):
     type: str
     text: str = ""
     refusal: str = ""
+    image_url: SentImage | None = Field(None, validate_default=True)
+    """A data URL, or an http or https URL on one of the fleet's `image_hosts`."""
 
     @field_validator("type")
     @classmethod
-    def _check_is_text(cls, kind: str) -> str:
-        if kind not in _TEXT_PARTS:
-            raise ValueError(f"'{kind[:40]}' content is not supported: send text only")
+    def _check_type(cls, kind: str) -> str:
+        if kind not in (*_TEXT_PARTS, "input_image"):
+            raise chat.unsupported_content(kind, "'input_text' or 'input_image'")
         return kind
 
-    def read(self) -> str:
-        return self.text or self.refusal
+    @field_validator("image_url")
+    @classmethod
+    def _check_image(cls, image: SentImage | None, info: ValidationInfo) -> SentImage | None:
+        kind = info.data.get("type")
+        if kind == "input_image" and not image:
+            raise ValueError("is needed. This server has no files for a 'file_id'")
+        if kind in _TEXT_PARTS and image:
+            raise ValueError("an image needs a part of its own, of type 'input_image'")
+        return image
+
+    def read(self) -> Piece:
+        return self.image_url or self.text or self.refusal
 
 
 class Outcome(BaseModel):
@@ -76,10 +89,10 @@ class CommandOutput(BaseModel):
         )
 
 
-def _text_of(content: str | Sequence[Part | CommandOutput] | None) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    return "\n".join(part.read() for part in content)
+def _pieces_of(content: str | Sequence[Part | CommandOutput] | None) -> list[Piece]:
+    if isinstance(content, str):
+        return [content] if content else []
+    return [part.read() for part in content or ()]
 
 
 class TextSettings(BaseModel):
@@ -152,9 +165,10 @@ class ItemHistory(History):
         call_id, name = item.call_id or item.id or "", flat_name(item.namespace, item.name or "")
         match item.type:
             case "message":
-                self.add_text(item.role or "user", _text_of(item.content))
+                self.add_message(item.role or "user", *_pieces_of(item.content))
             case "reasoning":
-                self.add_reasoning(_text_of(item.content or item.summary))
+                pieces = _pieces_of(item.content or item.summary)
+                self.add_reasoning(chat.text_only(pieces, "reasoning"))
             case "function_call":
                 self.add_call(call_id, name, item.arguments or "{}")
             case "custom_tool_call":
@@ -172,10 +186,10 @@ class ItemHistory(History):
             case "additional_tools" | "configuration_update":
                 self.add_tools(self._changed(item))
             case "apply_patch_call_output":
-                mark = "Error: " if item.status == "failed" else ""
-                self.add_result(call_id, mark + (_text_of(item.output) or str(item.status)))
+                pieces = _pieces_of(item.output) or [str(item.status)]
+                self.add_result(call_id, *pieces, failed=item.status == "failed")
             case _:
-                self.add_result(call_id, _text_of(item.output))
+                self.add_result(call_id, *_pieces_of(item.output))
 
     def names_of(self, tool: ToolName) -> list[str]:
         """Of the functions that a reference stands for. A hosted tool has none."""

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from deployments.errors import InvalidRequest
-from deployments.protocol.messages import Constraint, GenerateRequest
+from deployments.protocol.messages import Constraint, Conversation, GenerateRequest
 from serve_app.api.responses.items import Item, ItemHistory, Reasoning, TextSettings
 from serve_app.api.responses.tools import ResponsesTool, ToolName, Tools, flatten
 from serve_app.http import messages as chat
 from serve_app.http import unsupported
 from serve_app.http.generation import SamplingBody
-from serve_app.http.limits import MAX_MESSAGES, MAX_TOOLS
+from serve_app.http.limits import MAX_MESSAGES, MAX_TOOLS, ImageBody
 from serve_app.http.openapi import example
 
 
@@ -26,7 +26,7 @@ class CacheOptions(BaseModel):
     """Only read the prompt into the cache."""
 
 
-class ResponsesBody(SamplingBody):
+class ResponsesBody(SamplingBody, ImageBody):
     model_config = example(input="Hello!", max_output_tokens=32)
     refused = unsupported.RESPONSES
 
@@ -54,20 +54,20 @@ class ResponsesBody(SamplingBody):
         unsupported.refuse(self, self.refused)  # first, since stored state explains an odd input
         history = ItemHistory(flatten(self.tools or ()))
         if self.instructions:
-            history.add_text("system", self.instructions)
+            history.add_message("system", self.instructions)
         if isinstance(self.input, str) and self.input:
-            history.add_text("user", self.input)
+            history.add_message("user", self.input)
         for item in self._items():
             history.add_item(item)
         return history
 
-    def call_for(self, history: ItemHistory) -> GenerateRequest:
+    def conversation_of(self, history: ItemHistory) -> Conversation:
         if not (messages := history.finish()):
             raise InvalidRequest("is empty", "input")
         choice = self._tool_choice(history)
         settings = [self.reasoning, *(item.reasoning for item in self._items())]
         efforts = [each.effort for each in settings if each and each.effort]
-        conversation = chat.ConversationBody.model_construct(
+        return chat.ConversationBody.model_construct(
             messages=messages,
             tools=list(history.tools.offered.values()),
             tool_choice=choice,
@@ -75,6 +75,8 @@ class ResponsesBody(SamplingBody):
             chat_template_kwargs=self.chat_template_kwargs,
             reasoning_effort=efforts[-1] if efforts else None,
         ).conversation(history.tools.described, history.tools.removed)
+
+    def call_for(self, conversation: Conversation) -> GenerateRequest:
         return self.call(conversation, 0 if self.only_warms else self.max_output_tokens)
 
     def constraints(self) -> list[Constraint]:

@@ -159,7 +159,7 @@ def user(*content):
     return [{"role": "user", "content": list(content)}]
 
 
-IMAGE = {"type": "image", "source": {}}
+DOCUMENT = {"type": "document", "source": {"type": "text", "data": "Hi"}}
 RESULT = {"type": "tool_result", "tool_use_id": "a"}
 ADDITION = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "f"}}
 OUTPUT = {"type": "function_call_output", "call_id": "a"}
@@ -169,10 +169,10 @@ REFUSED = [
     ("/v1/responses", {"previous_response_id": "resp_1"}, "whole history"),
     ("/v1/responses", {"conversation": {"id": "conv_1"}}, "whole history"),
     ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "'item_reference' items"),
-    ("/v1/responses", {"input": user({"type": "input_image"})}, "'input_image' content"),
+    ("/v1/responses", {"input": user({"type": "input_file"})}, "'input_file' content"),
     ("/v1/responses", {"input": [{"type": "function_call", "name": "f"}]}, "needs 'call_id'"),
     ("/v1/responses", {"input": [MORE | {"tools": [{"type": "computer"}]}]}, "'computer' tools"),
-    ("/v1/responses", {"input": [OUTPUT | {"output": [{"type": "input_image"}]}]}, "'input_image'"),
+    ("/v1/responses", {"input": [OUTPUT | {"output": [{"type": "input_file"}]}]}, "'input_file'"),
     ("/v1/responses", {"input": [MORE, *[EMPTYING] * 99]}, "limit of 32768"),
     ("/v1/responses", {"input": []}, "input: is empty"),
     ("/v1/responses", {"tools": [{"type": "function"}]}, "needs 'name'"),
@@ -184,11 +184,11 @@ REFUSED = [
     ("/v1/messages", {"tools": [TOOL | {"allowed_callers": ["code_execution"]}]}, "'direct'"),
     ("/v1/messages", {"messages": user(ADDITION)}, "'f', which is not among the tools"),
     ("/v1/messages", {"messages": user(RESULT | {"status": "running"})}, "status"),
-    ("/v1/messages", {"messages": user(IMAGE)}, "'image' content"),
+    ("/v1/messages", {"messages": user(DOCUMENT)}, "'document' content"),
     (
         "/v1/messages",
-        {"messages": user({"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]})},
-        "'image' content",
+        {"messages": user({"type": "tool_result", "tool_use_id": "a", "content": [DOCUMENT]})},
+        "'document' content",
     ),
     ("/v1/messages", {"messages": user({"type": "thinking", "thinking": "a"})}, "a user turn"),
     ("/v1/messages", {"tools": [{"type": "web_search_20250305", "name": "w"}]}, "built into"),

@@ -493,7 +493,8 @@ LIMITS = {
 
 
 def test_every_limit_is_tested():
-    assert {name for name in vars(limits) if name.startswith("MAX_")} == {*LIMITS, "MAX_BODY_BYTES"}
+    sizes = {"MAX_BODY_BYTES", "MAX_IMAGES_BYTES", "MAX_IMAGE_BODY_BYTES"}  # see test_images.py too
+    assert {name for name in vars(limits) if name.startswith("MAX_")} == {*LIMITS, *sizes}
 
 
 @pytest.mark.parametrize("name", LIMITS)
