@@ -168,11 +168,11 @@ def from_config(whole: Config, weight_format: WeightFormat = "safetensors") -> M
     config = text_config(whole)
     hidden = number(config, "hidden_size", "n_embd", "d_model", "dim", "n_embed")
     listed = len(layer_kinds(config)) or None
-    layers = number(
-        config, "num_hidden_layers", "n_layer", "num_layers", "n_layers", default=listed
-    )
+    layer_keys = "num_hidden_layers", "n_layer", "num_layers", "n_layers", "encoder_layers"
+    layers = number(config, *layer_keys, default=listed)
     vocab = number(config, "vocab_size")
-    heads = number(config, "num_attention_heads", "n_head", "num_heads", "n_heads", default=0)
+    head_keys = "num_attention_heads", "n_head", "num_heads", "n_heads", "encoder_attention_heads"
+    heads = number(config, *head_keys, default=0)
     kv_heads = number(config, "num_key_value_heads", "num_kv_heads", default=heads)
     if config.get("multi_query") and not config.get("new_decoder_architecture"):
         kv_heads = 1
@@ -180,7 +180,8 @@ def from_config(whole: Config, weight_format: WeightFormat = "safetensors") -> M
     if config.get("qk_nope_head_dim"):
         key_dim = config["qk_nope_head_dim"] + config["qk_rope_head_dim"]
     value_dim = number(config, "v_head_dim", default=key_dim)
-    inner = number(config, "intermediate_size", "n_inner", "ffn_dim", "d_ff", default=4 * hidden)
+    inner_keys = "intermediate_size", "n_inner", "ffn_dim", "d_ff", "encoder_ffn_dim", "hidden_dim"
+    inner = number(config, *inner_keys, default=4 * hidden)
     attention_layers, recurrent_layers = count_layers(config, layers) if heads else (0, layers)
 
     architecture = (whole.get("architectures") or [""])[0]
