@@ -33,6 +33,10 @@ class PromptTooLong(InvalidRequest):
         self.maximum = maximum
 
 
+class TooLarge(InvalidRequest):
+    """An upload is over a limit of size or of duration."""
+
+
 class Overloaded(FleetError):
     """The model's queue is full."""
 

@@ -34,18 +34,19 @@ from deployments.protocol.messages import (
 from deployments.protocol.model_info import ModelInfo, TextInfo
 from deployments.protocol.specs import ModelSpec, Share, TextSpec
 from deployments.protocol.step_stream import StepSender, StreamAddress
-from deployments.scoring.interfaces import Embedder, Scorer
+from deployments.scoring.interfaces import Embedder, Scorer, TextClassifier
 from deployments.sizing.hardware import return_freed_memory
 from deployments.sleep.cycle import SleepCycle
 from deployments.sleep.ledger import Claim
 from deployments.sleep.node_ledger import open_node_ledger
 from deployments.sleep.suspension import Suspension, suspension_of
+from deployments.speech.interfaces import Transcriber
 from deployments.text.model import TextModel
 
 logger = logging.getLogger(__name__)
 
 Publish = Callable[[ReplicaReport], Awaitable[None]]
-Runtime = Engine | Scorer | Embedder
+Runtime = Engine | Scorer | Embedder | TextClassifier | Transcriber
 Spec = TypeVar("Spec", bound=ModelSpec)
 Text = TypeVar("Text", bound=TextSpec)
 Model = TypeVar("Model", bound=AnyModel)

@@ -2,6 +2,7 @@
 
 from serve_app.api import (
     action,
+    audio,
     chat,
     cohere,
     console,
@@ -17,6 +18,7 @@ from serve_app.api import (
     tei,
     tokens,
     usage,
+    vllm_classify,
     vllm_score,
 )
 
@@ -28,10 +30,10 @@ AT_ROOT = (
     usage.routes,
     *(
         module.routes
-        for module in (openai, responses, messages, embeddings, tokens, cohere, vllm_score)
+        for module in (openai, responses, messages, embeddings, audio, tokens, cohere, vllm_score)
     ),
 )
 """Those that name the model in the body, or need none."""
 
-PER_MODEL = tuple(module.routes for module in (chat, rerank, tei, action, gpt))
+PER_MODEL = tuple(module.routes for module in (chat, rerank, tei, vllm_classify, action, gpt))
 """At the root for the default model of their kind, and under `/models/{name}` for any."""

@@ -34,6 +34,8 @@ def no_default_ray(monkeypatch):
 @pytest.fixture(scope="session")
 def fleet():
     """One real fleet with a model of each kind, shared by the tests that do it no harm."""
+    from tests.support.speech import SST2, WHISPER
+
     from tests.support.fleet import running_fleet
     from tests.support.models import GPT2, MINILM, SMOL
 
@@ -48,6 +50,8 @@ def fleet():
             "source": "sentence-transformers/all-MiniLM-L6-v2",
             "aliases": ["text-embedding-3-small"],
         },
+        "classifier": {"kind": "classifier", "source": SST2},
+        "whisper": {"kind": "transcription", "source": WHISPER, "aliases": ["whisper-1"]},
     }
     with running_fleet(models) as running:
         yield running

@@ -12,15 +12,24 @@ from deployments.engine.interfaces import LoadedModel
 from deployments.errors import HandOver, LoadError
 from deployments.files.hub import with_retries
 from deployments.protocol.budgets import CUDA_CONTEXT_BYTES
-from deployments.protocol.specs import EmbeddingSpec, ModelSpec, RerankerSpec, Share, TextSpec
-from deployments.scoring.interfaces import Embedder, Scorer
+from deployments.protocol.specs import (
+    ClassifierSpec,
+    EmbeddingSpec,
+    ModelSpec,
+    RerankerSpec,
+    Share,
+    TextSpec,
+    TranscriptionSpec,
+)
+from deployments.scoring.interfaces import Embedder, Scorer, TextClassifier
 from deployments.sizing.backend_descriptor import BackendDescriptor, descriptor_of
 from deployments.sizing.hardware import cpu_count, return_freed_memory
 from deployments.sizing.shares import fit_to_own_gpus
+from deployments.speech.interfaces import Transcriber
 
 logger = logging.getLogger(__name__)
 
-AnyModel = LoadedModel | Scorer | Embedder
+AnyModel = LoadedModel | Scorer | Embedder | TextClassifier | Transcriber
 """What a backend's `load(spec, share)` returns, for each task."""
 
 Model = TypeVar("Model", bound=AnyModel, covariant=True)
@@ -39,6 +48,10 @@ def load_model(spec: TextSpec, shares: Sequence[Share]) -> Loaded[LoadedModel]: 
 def load_model(spec: RerankerSpec, shares: Sequence[Share]) -> Loaded[Scorer]: ...
 @overload
 def load_model(spec: EmbeddingSpec, shares: Sequence[Share]) -> Loaded[Embedder]: ...
+@overload
+def load_model(spec: ClassifierSpec, shares: Sequence[Share]) -> Loaded[TextClassifier]: ...
+@overload
+def load_model(spec: TranscriptionSpec, shares: Sequence[Share]) -> Loaded[Transcriber]: ...
 @overload
 def load_model(spec: ModelSpec, shares: Sequence[Share]) -> Loaded[AnyModel]: ...
 def load_model(spec: ModelSpec, shares: Sequence[Share]) -> Loaded[AnyModel]:

@@ -42,7 +42,7 @@ def number(config: Config, *keys: str, default: int | None = None) -> int:
 
 def context_limit(config: Config) -> int:
     keys = ("max_position_embeddings", "n_positions", "block_size", "max_seq_len", "seq_length")
-    limit = number(config, *keys, default=_NO_CONTEXT_LIMIT)
+    limit = number(config, *keys, "max_target_positions", default=_NO_CONTEXT_LIMIT)
     if config.get("model_type") in OFFSET_POSITIONS:
         return limit - number(config, "pad_token_id", default=1) - 1
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}

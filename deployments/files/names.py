@@ -26,6 +26,7 @@ _SETTINGS = (
 )
 # A repository often has the same weights in several formats. The first that matches is used.
 _WEIGHT_FORMATS = (
+    "model.safetensors",  # Whisper's largest has float32 shards beside it
     "model*.safetensors",
     "*.safetensors",
     "pytorch_model*.bin",

@@ -7,11 +7,13 @@ from deployments.protocol.specs import (
     ActionSpec,
     BaseSpec,
     ChatSpec,
+    ClassifierSpec,
     EmbeddingSpec,
     GptSpec,
     Kind,
     RerankerSpec,
     Task,
+    TranscriptionSpec,
 )
 
 
@@ -23,6 +25,7 @@ class KindEntry:
     example: tuple[str, Mapping[str, object]]  # a route and a body, for `fleetserve up` to print
     unit: str  # what its throughput counts
     routes_by_prefix: bool = False  # a conversation returns to the replica that cached it
+    takes_form: bool = False  # the example's body is a multipart form, as curl writes its fields
 
 
 KINDS: dict[Kind, KindEntry] = {
@@ -61,6 +64,21 @@ KINDS: dict[Kind, KindEntry] = {
         "/v1/embeddings",
         ("/v1/embeddings", {"input": "Hello!"}),
         "texts",
+    ),
+    "classifier": KindEntry(
+        ClassifierSpec,
+        "deployments.classifier:Classifier",
+        "/classify or /predict",
+        ("/predict", {"inputs": "What a lovely day!"}),
+        "texts",
+    ),
+    "transcription": KindEntry(
+        TranscriptionSpec,
+        "deployments.transcription:Transcription",
+        "/v1/audio/transcriptions",
+        ("/v1/audio/transcriptions", {"file": "@speech.mp3"}),
+        "audio seconds",
+        takes_form=True,
     ),
 }
 

@@ -249,6 +249,32 @@ class TextVector:
 
 
 @dataclass(frozen=True)
+class ClassifyRequest:
+    inputs: Sequence[str | tuple[str, str] | list[int]]  # texts, pairs, or the model's token ids
+    raw_scores: bool = False  # logits, whatever the model's config says
+    truncate: Literal["left", "right", "auto"] | None = None  # as in EmbedRequest
+    max_tokens: int | None = None  # lowers the model's limit for each input
+    add_special_tokens: bool = True
+    deadline: float | None = None  # seconds since the epoch
+    client: str = ""
+
+
+TextsRequest = ScoreRequest | EmbedRequest | ClassifyRequest
+
+
+@dataclass(frozen=True)
+class LabelScores:
+    labels: Sequence[str]
+    scores: Sequence[float]  # in the order of the labels
+    tokens: int
+    truncated: bool = False
+
+    def ranked(self) -> list[tuple[str, float]]:
+        """The best first, with ties in the model's order."""
+        return sorted(zip(self.labels, self.scores, strict=True), key=lambda each: -each[1])
+
+
+@dataclass(frozen=True)
 class Activity:
     """What an engine or a scorer is doing now."""
 

@@ -69,3 +69,18 @@ class EmbeddingInfo(ModelInfo):
     max_input_length: int  # in tokens
     dtype: str
     prompt_names: Sequence[str] = ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ClassifierInfo(ModelInfo):
+    labels: Sequence[str]
+    activation: str  # `softmax`, `sigmoid` or `none`
+    max_input_length: int  # in tokens
+    dtype: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TranscriptionInfo(ModelInfo):
+    languages: Sequence[str]
+    batch_size: int  # in windows
+    dtype: str

@@ -10,8 +10,8 @@ from pydantic import Discriminator, Field, PrivateAttr, Tag, field_validator, mo
 from deployments.protocol.messages import Sampling
 from deployments.protocol.settings import AnyCase, Bytes, Settings
 
-Kind = Literal["chat", "reranker", "action", "gpt", "embedding"]
-Task = Literal["generate", "score", "embed"]
+Kind = Literal["chat", "reranker", "action", "gpt", "embedding", "classifier", "transcription"]
+Task = Literal["generate", "score", "embed", "classify", "transcribe"]
 
 BACKEND_PACKAGES = {
     "transformers": "deployments.backends.hf",
@@ -260,6 +260,23 @@ class EmbeddingSpec(BaseSpec):
     """Prompts by name, such as `query` and `document`, over those in the model's files."""
 
 
+class ClassifierSpec(BaseSpec):
+    kind: Annotated[Literal["classifier"], AnyCase] = "classifier"
+    task = "classify"
+
+
+class TranscriptionSpec(BaseSpec):
+    kind: Annotated[Literal["transcription"], AnyCase] = "transcription"
+    task = "transcribe"
+
+    language: str | None = None
+    """That of requests which name none. By default, it is detected."""
+    max_audio_s: float = Field(4 * 3600, gt=0, le=24 * 3600)
+    """Longer recordings are refused."""
+    timestamps: bool = True
+    """`false` for a model that was tuned without timestamps. Each window is then one segment."""
+
+
 def _kind_of(spec: Any) -> str | None:
     kind = spec.get("kind") if isinstance(spec, dict) else getattr(spec, "kind", None)
     return kind.strip().lower() if isinstance(kind, str) else None
@@ -270,7 +287,9 @@ ModelSpec = Annotated[
     | Annotated[RerankerSpec, Tag("reranker")]
     | Annotated[ActionSpec, Tag("action")]
     | Annotated[GptSpec, Tag("gpt")]
-    | Annotated[EmbeddingSpec, Tag("embedding")],
+    | Annotated[EmbeddingSpec, Tag("embedding")]
+    | Annotated[ClassifierSpec, Tag("classifier")]
+    | Annotated[TranscriptionSpec, Tag("transcription")],
     Discriminator(
         _kind_of,
         custom_error_type="kind",

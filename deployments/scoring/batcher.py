@@ -210,7 +210,7 @@ class Batcher(Generic[Input, Result]):
 
 
 class Batched(Generic[Input, Result]):
-    """The base of the scorer and the embedder, whose activity and health are their batcher's."""
+    """The base of the models that run on a batcher, whose activity and health are its."""
 
     def __init__(self, batcher: Batcher[Input, Result]) -> None:
         self._batcher = batcher

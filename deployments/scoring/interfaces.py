@@ -1,16 +1,18 @@
-"""What the reranker and the embedding deployment need from a backend."""
+"""What the reranker, embedding and classifier deployments need from a backend."""
 
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from deployments.protocol.messages import (
     Activity,
+    ClassifyRequest,
     EmbedRequest,
+    LabelScores,
     PairScore,
     ScoreRequest,
     TextVector,
 )
-from deployments.protocol.model_info import EmbeddingInfo, RerankerInfo
+from deployments.protocol.model_info import ClassifierInfo, EmbeddingInfo, RerankerInfo
 
 
 class Scorer(Protocol):
@@ -49,5 +51,25 @@ class Embedder(Protocol):
 
     def check_health(self) -> None:
         """Raise if the embedder is dead or stalled."""
+
+    def close(self) -> None: ...
+
+
+class TextClassifier(Protocol):
+    """Texts and pairs in, a score for each label out."""
+
+    info: ClassifierInfo
+    held: Callable[[], Iterable[object]]  # the weights that sleep moves
+
+    async def classify(self, request: ClassifyRequest) -> list[LabelScores]:
+        """In input order. Cancelling drops the inputs that have not run."""
+
+    async def count_tokens(self, request: ClassifyRequest, most: int) -> int:
+        """The tokens that `classify` would report. It stops once over `most`."""
+
+    def activity(self) -> Activity: ...
+
+    def check_health(self) -> None:
+        """Raise if the classifier is dead or stalled."""
 
     def close(self) -> None: ...

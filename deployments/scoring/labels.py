@@ -1,8 +1,8 @@
-"""Whether a classifier's labels are a reranker's. The plan and the loaders both ask here."""
+"""A classifier's labels, and whether they are a reranker's. The plan and the loaders ask here."""
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 _MATCH = r"(is)?(relevant|relevance|related|match|similar|duplicate)"
 _YES = re.compile(rf"yes|true|{_MATCH}")
@@ -25,15 +25,24 @@ def labels_refusal(source: str, config: Mapping[str, Any]) -> str | None:
     if is_reranker:
         return None
     return (
-        f"{source} is a classifier, which no kind serves: `id2label` in its config.json has "
-        f"{len(names)} labels that name classes ({', '.join(names[:4])}). Use a reranker, which "
-        "has one label, or two that are unnamed or mean irrelevant and relevant"
+        f"{source} is a classifier: `id2label` in its config.json has {len(names)} labels that "
+        f"name classes ({', '.join(names[:4])}). A reranker has one label, or two that are unnamed "
+        "or mean irrelevant and relevant. Set `kind: classifier`"
     )
 
 
 def lists_relevant_first(config: Mapping[str, Any]) -> bool:
     names = [_plain(name) for name in _names(config)]
     return len(names) == 2 and _is_no_yes(names[1], names[0])
+
+
+def activation_of(config: Mapping[str, Any]) -> Literal["softmax", "sigmoid", "none"]:
+    """As transformers' pipeline chooses."""
+    problem = config.get("problem_type")
+    if problem == "regression":
+        return "none"
+    is_each_apart = problem == "multi_label_classification" or len(_names(config)) == 1
+    return "sigmoid" if is_each_apart else "softmax"
 
 
 def _names(config: Mapping[str, Any]) -> list[str]:

@@ -26,6 +26,7 @@ from deployments.protocol.specs import (
     Share,
     Task,
 )
+from deployments.protocol.speech import ENCODER_POSITIONS
 from deployments.scoring.schedule import BATCH_LIMITS
 from deployments.sizing.attention_memory import one_pass_bytes, score_copies, step_bytes
 from deployments.sizing.hardware import has_file, why_kernels_are_slow
@@ -163,8 +164,10 @@ def step_tokens(spec: ModelSpec, share: Share) -> int:
     match spec.task:
         case "generate":
             return STEP_TOKENS[share.device] + share.max_concurrency
-        case "score" | "embed":
+        case "score" | "embed" | "classify":
             return max(BATCH_LIMITS[share.device].tokens, share.max_context)
+        case "transcribe":
+            return ENCODER_POSITIONS
         case _:
             assert_never(spec.task)
 

@@ -14,6 +14,7 @@ from deployments.protocol.specs import ModelSpec, Share
 from deployments.sizing.backend_descriptor import descriptor_of, step_tokens
 from deployments.sizing.compatibility import reranker_family
 from deployments.sizing.model_shape import ModelShape
+from deployments.sizing.speech_memory import cache_bytes, window_bytes
 from deployments.sizing.torch_memory import TorchBackend
 
 
@@ -47,6 +48,8 @@ def estimate(spec: ModelSpec, shape: ModelShape, share: Share) -> Footprint:
 def _kv_bytes(spec: ModelSpec, shape: ModelShape, share: Share) -> int:
     if reranker_family(spec, shape) == "kalm":
         return KALM_CACHE_BYTES
+    if spec.task == "transcribe":
+        return cache_bytes(shape, share)
     if not share.kv_tokens:
         return 0
     backend = descriptor_of(share.backend)
@@ -67,8 +70,10 @@ def activation_bytes(spec: ModelSpec, shape: ModelShape, share: Share) -> int:
             # The sampler holds a few float32 copies of each row. A prompt's logprobs need a row
             # for each token.
             output_bytes = (4 * share.max_concurrency + tokens) * shape.vocab_size * 4
-        case "score" | "embed":
+        case "score" | "embed" | "classify":
             output_bytes = 0
+        case "transcribe":
+            output_bytes = window_bytes(shape, share)
         case _:
             assert_never(spec.task)
     attention_bytes = backend.attention_bytes(spec, shape, share)

@@ -3,19 +3,22 @@
 from deployments.errors import LoadError
 from deployments.files.transformers_catalog import has_head
 from deployments.protocol.kinds import KINDS
-from deployments.protocol.specs import BaseSpec, Kind, ModelSpec, RerankerSpec
+from deployments.protocol.specs import BaseSpec, ClassifierSpec, Kind, ModelSpec, RerankerSpec
 from deployments.scoring.family import family_of, family_refusal, is_classifier
 from deployments.scoring.labels import labels_refusal
 from deployments.sizing.model_shape import ModelShape, read_shape
 
 _LANGUAGE_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice", "ForCTC")
+_WHISPER_CLASSES = ("", "WhisperForConditionalGeneration")
 _GGUF_RANK_POOLING = 4
 _NOUNS: dict[Kind, str] = {
     "chat": "a text generator",
     "gpt": "a text generator",
     "reranker": "a reranker",
     "embedding": "an embedding model",
+    "classifier": "a classifier",
+    "transcription": "a speech recogniser",
 }
 
 
@@ -28,11 +31,18 @@ def read_kind(source: str) -> Kind:
         raise LoadError(_no_kind(source, shape))
     # Only its name tells a Qwen3 reranker from the chat model that it was tuned from.
     is_named_reranker = "rerank" in source.rstrip("/").rpartition("/")[2].lower()
-    return "reranker" if is_named_reranker and shape.model_type.startswith("qwen3") else kind
+    if is_named_reranker and shape.model_type.startswith("qwen3"):
+        return "reranker"
+    if kind == "reranker" and is_classifier(shape.architecture):
+        # A decoder whose labels have no names, such as a reward model, has no layout for a pair.
+        spec = RerankerSpec(source=source)
+        if family_refusal(spec, shape.model_type, shape.architecture, spec.dtype):
+            return "classifier"
+    return kind
 
 
 def kind_of(shape: ModelShape) -> Kind | None:
-    """None for a model that no kind serves, such as T5 or a sentiment classifier."""
+    """None for a model that no kind serves, such as T5 or a tagger."""
     config, architecture = shape.config, shape.architecture
     if shape.format == "gguf":
         if config.get("pooling_type") == _GGUF_RANK_POOLING:
@@ -41,7 +51,9 @@ def kind_of(shape: ModelShape) -> Kind | None:
             "embedding" if config.get("pooling_type") or config.get("causal") is False else "chat"
         )
     if is_classifier(architecture):
-        return None if labels_refusal("", config) else "reranker"
+        return "classifier" if labels_refusal("", config) else "reranker"
+    if shape.model_type == "whisper":
+        return "transcription" if architecture in _WHISPER_CLASSES else None
     if shape.sentence.is_cross_encoder:
         return "reranker"
     if "Pooling" in shape.sentence.modules:
@@ -64,7 +76,13 @@ def kind_refusal(spec: ModelSpec, shape: ModelShape) -> str | None:
     wrong = f"{spec.source} is {_NOUNS[found]}, so it cannot be `kind: {spec.kind}`. "
     wrong += f"Set `kind: {found}`"
     is_same_task = KINDS[found].spec.task == spec.task
-    if isinstance(spec, RerankerSpec):
+    if isinstance(spec, ClassifierSpec):
+        return None if is_classifier(shape.architecture) or _runs_own_code(spec, shape) else wrong
+    if found == "classifier":
+        if _runs_own_code(spec, shape):
+            return None
+        return labels_refusal(spec.source, shape.config) if spec.kind == "reranker" else wrong
+    if isinstance(spec, RerankerSpec) and found != "transcription":
         is_certain = shape.architecture or shape.sentence.modules
         if found == "embedding" and is_certain and not _runs_own_code(spec, shape):
             return wrong
@@ -81,9 +99,8 @@ def _runs_own_code(spec: ModelSpec, shape: ModelShape) -> bool:
 
 
 def _no_kind(source: str, shape: ModelShape) -> str:
-    if is_classifier(shape.architecture) and (reason := labels_refusal(source, shape.config)):
-        return reason
     return (
         f"{source} is a {shape.architecture or shape.model_type} model, which no kind serves: "
-        "it is not a decoder-only text generator, a reranker or an embedding model"
+        "it is not a decoder-only text generator, a reranker, an embedding model, a text "
+        "classifier or Whisper"
     )

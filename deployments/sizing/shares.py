@@ -33,6 +33,7 @@ LEAST_CONTEXT = 2048
 """A context that the user left open is lowered to fit, but no further than this."""
 
 _CONCURRENCY = {"cpu": 32, "cuda": 64}
+_WINDOW_CONCURRENCY = {"cpu": 8, "cuda": 32}  # each window holds the keys of 30 s of audio
 _KV_TOKENS_PER_REQUEST = {"cpu": 256, "cuda": 512}
 _BFLOAT16_CAPABILITY = (8, 0)
 
@@ -136,7 +137,8 @@ def wanted_share(
     """
     if reason := refusal(spec, shape, backend, device):
         raise PlanError(reason)
-    concurrency = spec.max_concurrency or _CONCURRENCY[device]
+    usual = _WINDOW_CONCURRENCY if spec.task == "transcribe" else _CONCURRENCY
+    concurrency = spec.max_concurrency or usual[device]
     descriptor = descriptor_of(backend)
     if concurrency > (most := descriptor.most_sequences or concurrency):
         raise PlanError(

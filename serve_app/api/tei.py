@@ -3,16 +3,16 @@
 from typing import Annotated, Any, Literal
 
 from fastapi import HTTPException, Request, Response
-from pydantic import BeforeValidator, Field
+from pydantic import Field, field_validator
 
 from deployments.errors import InvalidRequest
-from deployments.protocol.messages import EmbedRequest, best_first
+from deployments.protocol.messages import ClassifyRequest, EmbedRequest, best_first
 from deployments.protocol.settings import AnyCase
 from serve_app.http.dialect import dialect, fleet_of, model_for
 from serve_app.http.errors import Json, Problem
 from serve_app.http.limits import MAX_DOCUMENTS, Body
 from serve_app.http.scoring import ScoringBody
-from serve_app.http.vectors import MAX_TEXTS, as_list, floats, vectors_response
+from serve_app.http.vectors import MAX_TEXTS, TextsOrIds, as_list, floats, vectors_response
 from serve_app.routing.model_table import public_source
 
 
@@ -63,17 +63,9 @@ async def rerank(body: TeiRerankBody, request: Request) -> Json:
     return Json(ranks)
 
 
-def _as_batch(inputs: Any) -> Any:
-    is_one_list_of_ids = isinstance(inputs, list) and inputs and isinstance(inputs[0], int)
-    return [inputs] if is_one_list_of_ids else as_list(inputs)
-
-
-Batch = Annotated[list[str | list[int]], Field(min_length=1, max_length=MAX_TEXTS)]
-
-
 class TeiEmbedBody(Body):
     model: str | None = None
-    inputs: Annotated[Batch, BeforeValidator(_as_batch, str | list[int] | Batch)]
+    inputs: TextsOrIds
     """Texts, or the model's own token ids with its special tokens; or one such input."""
     normalize: bool = True
     prompt_name: str | None = None
@@ -97,17 +89,62 @@ async def embed(body: TeiEmbedBody, request: Request) -> Response:
     return await vectors_response([floats(vector) for vector in vectors])
 
 
+TextOrPair = Annotated[list[str], Field(min_length=1, max_length=2)]
+
+
+class TeiPredictBody(Body):
+    model: str | None = None
+    inputs: (
+        str | TextOrPair | Annotated[list[TextOrPair], Field(min_length=1, max_length=MAX_TEXTS)]
+    )
+    """A text; a list of two, which is one pair; or a batch, as a list of lists of one or two."""
+    raw_scores: bool = False
+    """Logits, in place of probabilities."""
+    truncate: bool | None = None
+    """Unless true, an input that does not fit is refused."""
+    truncation_direction: Direction = "right"
+
+    @field_validator("inputs", mode="before")
+    @classmethod
+    def _explain_flat_batch(cls, inputs: Any) -> Any:
+        if isinstance(inputs, list) and len(inputs) > 2 and isinstance(inputs[0], str):
+            raise ValueError('a list of texts is one pair. Send a batch as [["a"], ["b"], ["c"]]')
+        return inputs
+
+
+@routes.post("/predict", summary="Classify texts or pairs")
+@routes.post("/tei/predict", include_in_schema=False)
+async def predict(body: TeiPredictBody, request: Request) -> Json:
+    """Every label with its score, the best first. For a batch, a list of those."""
+    inputs: Any = as_list(body.inputs)
+    is_batch = isinstance(inputs[0], list)
+    call = ClassifyRequest(
+        [each[0] if len(each) == 1 else tuple(each) for each in (inputs if is_batch else [inputs])],
+        body.raw_scores,
+        truncate=body.truncation_direction if body.truncate else None,
+    )
+    model = model_for(request, "classifier", name=body.model)
+    predictions = [
+        [{"score": score, "label": label} for label, score in each.ranked()]
+        for each in await model.classify(call, body.deadline_ms)
+    ]
+    return Json(predictions if is_batch else predictions[0])
+
+
 @routes.get("/tei/info")
 async def info(request: Request) -> Json:
-    """Of the embedding model; without one, of the reranker."""
-    model = model_for(request, "embedding", "reranker")
+    """Of the embedding model; without one, of the reranker, or else of the classifier."""
+    model = model_for(request, "embedding", "reranker", "classifier")
     (view,) = await fleet_of(request).views([model.name])
     known = view.info or await model.call("describe")  # only a model that has never run is woken
-    if embeds := model.spec.kind == "embedding":
+    reranks = model.spec.kind == "reranker"
+    if model.spec.kind == "embedding":
         pooling = str(known["pooling"]).replace("lasttoken", "last_token")
         model_type: dict[str, Any] = {"embedding": {"pooling": pooling}}
     else:
-        model_type = {"reranker": {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}}
+        labels: Any = ["LABEL_0"] if reranks else known["labels"]
+        ids = {label: index for index, label in enumerate(labels)}
+        model_type = {model.spec.kind: {"id2label": dict(enumerate(labels)), "label2id": ids}}
     return Json(
         {
             "model_id": public_source(model.spec),
@@ -115,10 +152,10 @@ async def info(request: Request) -> Json:
             "model_sha": model.spec.revision,
             "model_dtype": known["dtype"],
             "model_type": model_type,
-            "max_input_length": known["max_input_length" if embeds else "max_model_len"],
-            "max_client_batch_size": MAX_TEXTS if embeds else MAX_DOCUMENTS,
+            "max_input_length": known["max_model_len" if reranks else "max_input_length"],
+            "max_client_batch_size": MAX_DOCUMENTS if reranks else MAX_TEXTS,
             "max_concurrent_requests": model.plan.share.max_concurrency + model.spec.max_queue,
-            "auto_truncate": not embeds,
+            "auto_truncate": reranks,
             "version": request.app.version,
         }
     )

@@ -16,6 +16,7 @@ _FIELDS = {
     "prompt_tokens": "prompt_tokens",
     "cached_tokens": "prefix_hit_tokens",
     "completion_tokens": "generated_tokens",
+    "audio_seconds": "audio_seconds",
 }
 
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from io import BytesIO
 from typing import Any, Self
 
 import aiohttp
@@ -16,6 +17,8 @@ import aiohttp
 from deployments.errors import FleetError
 
 _SILENCE_TIMEOUT_S = 300
+
+Payload = Mapping[str, Any] | aiohttp.FormData
 
 
 class BenchError(FleetError):
@@ -26,7 +29,7 @@ class BenchError(FleetError):
 class Sample:
     """One answered request."""
 
-    count: int  # of tokens, pairs, texts or actions
+    count: int  # of tokens, pairs, texts, actions or seconds of audio
     latency_s: float
     text: str = ""
     prompt_tokens: int | None = None
@@ -90,6 +93,16 @@ class Client:
         tokens = answer.get("usage", {}).get("total_tokens")
         return Sample(len(answer["data"]), latency_s, prompt_tokens=tokens)
 
+    async def classify(self, model: str, texts: list[str]) -> Sample:
+        answer, latency_s = await self._ask("/classify", {"model": model, "input": texts})
+        return Sample(len(answer["data"]), latency_s, prompt_tokens=answer["usage"]["total_tokens"])
+
+    async def transcribe(self, model: str, audio: bytes) -> Sample:
+        form = aiohttp.FormData({"model": model})
+        form.add_field("file", BytesIO(audio), filename="speech")
+        answer, latency_s = await self._ask("/v1/audio/transcriptions", form)
+        return Sample(answer["usage"]["seconds"], latency_s, answer["text"])
+
     async def act(self, route: str, body: Mapping[str, Any], field: str = "raw_output") -> Sample:
         """Ask for one action list, which the answer has as text in `field`."""
         answer, latency_s = await self._ask(route, body)
@@ -97,17 +110,16 @@ class Client:
             raise BenchError(f"{route} gave no action: {answer.get('error', answer)}")
         return Sample(1, latency_s, answer[field])
 
-    async def _ask(self, route: str, body: Mapping[str, Any]) -> tuple[Any, float]:
+    async def _ask(self, route: str, body: Payload) -> tuple[Any, float]:
         started_s = time.perf_counter()
         async with self._post(route, body) as response:
             return await response.json(), time.perf_counter() - started_s
 
     @asynccontextmanager
-    async def _post(
-        self, route: str, body: Mapping[str, Any]
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _post(self, route: str, body: Payload) -> AsyncIterator[aiohttp.ClientResponse]:
+        sent: dict[str, Any] = {"data" if isinstance(body, aiohttp.FormData) else "json": body}
         try:
-            async with self._session.post(self._url + route, json=body) as response:
+            async with self._session.post(self._url + route, **sent) as response:
                 if response.status != 200:
                     detail = (await response.text())[:300]
                     raise BenchError(f"{route} answered {response.status}: {detail}")

@@ -59,6 +59,11 @@ async def _measure(client: Client, model: str, kind: Kind, load: Load) -> dict[s
         if kind == "embedding":
             _, texts = prompts.search(rng, _DOCUMENTS_PER_REQUEST)
             return await client.embed(model, texts)
+        if kind == "classifier":
+            _, texts = prompts.search(rng, _DOCUMENTS_PER_REQUEST)
+            return await client.classify(model, texts)
+        if kind == "transcription":
+            return await client.transcribe(model, prompts.recording())
         if kind == "action":
             return await client.act(f"/models/{model}/query", {"state": prompts.game_state(rng)})
         if kind == "gpt":

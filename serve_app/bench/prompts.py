@@ -5,6 +5,7 @@ after random words a greedy model repeats itself, which would flatter speculativ
 """
 
 import math
+from importlib import resources
 from random import Random
 
 _QUALITIES = ("young", "retired", "curious", "stubborn", "famous", "nervous", "cheerful", "tired")
@@ -66,3 +67,8 @@ def game_state(rng: Random) -> str:
         f"DistanceToEnemyScore={rng.random():.2f}, NearBorderArenaScore={rng.random():.2f}, "
         f"FacingToArena={rng.uniform(-1, 1):.2f}."
     )
+
+
+def recording() -> bytes:
+    """Seven seconds of Sense and Sensibility, from a LibriVox reading in the public domain."""
+    return (resources.files(__package__) / "speech.ogg").read_bytes()

@@ -18,6 +18,7 @@ logger = logging.getLogger("ray.serve")  # its records carry the request id
 
 _STATUSES: dict[type[Exception], int] = {
     errors.UnknownModel: 404,
+    errors.TooLarge: 413,
     errors.InvalidRequest: 400,
     Forbidden: 403,
     errors.Overloaded: 429,

@@ -39,10 +39,11 @@ _REMEDIES = {
     ),
     "use GET /v1/models": ("/models", "/api/tags"),
     "use POST /v1/rerank": ("/reranking", "/v1/reranking"),
-    "use POST /v1/score": ("/classify",),
+    "use POST /classify": ("/v1/classify", "/v1/moderations"),
+    "use POST /v1/audio/transcriptions": ("/audio", "/inference", "/asr"),
     "use POST /tokenize": ("/v1/tokenize",),
     "use POST /detokenize": ("/v1/detokenize",),
-    "this server reads and writes text only": ("/v1/audio", "/v1/images", "/v1/realtime"),
+    "this server writes text only": ("/v1/audio", "/v1/images", "/v1/realtime"),
 }
 _REMEDY_BY_PATH = {path: remedy for remedy, paths in _REMEDIES.items() for path in paths}
 

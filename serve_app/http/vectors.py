@@ -24,6 +24,15 @@ TextList = Annotated[list[str], Field(min_length=1, max_length=MAX_TEXTS)]
 Texts = Annotated[TextList, BeforeValidator(as_list, str | TextList)]
 
 
+def _as_batch(inputs: Any) -> Any:
+    is_one_list_of_ids = isinstance(inputs, list) and inputs and isinstance(inputs[0], int)
+    return [inputs] if is_one_list_of_ids else as_list(inputs)
+
+
+_Batch = Annotated[list[str | list[int]], Field(min_length=1, max_length=MAX_TEXTS)]
+TextsOrIds = Annotated[_Batch, BeforeValidator(_as_batch, str | list[int] | _Batch)]
+
+
 def floats(vector: TextVector) -> np.ndarray:
     return np.frombuffer(vector.data, "<f4")
 

@@ -236,6 +236,8 @@ class _Launch:
             route, body = KINDS[kind].example
             key = ' -H "Authorization: Bearer $KEY"' if self._keys else ""
             trust = " --insecure" if self._has_tls else ""  # a certificate seldom names this host
-            curl = f"curl -N{trust} {self._url}{route}{key} -H 'Content-Type: application/json'"
-            lines.append(escape(f"\nTry: {curl} -d '{json.dumps(body)}'"))
+            data = f"-H 'Content-Type: application/json' -d '{json.dumps(body)}'"
+            if KINDS[kind].takes_form:
+                data = " ".join(f"-F {name}={value}" for name, value in body.items())
+            lines.append(escape(f"\nTry: curl -N{trust} {self._url}{route}{key} {data}"))
         self._console.print("\n".join(lines))

@@ -39,11 +39,13 @@ class Client:
         self.name = name
         self.limits = _NO_LIMITS
         self.tokens = TokenBucket()
+        self.audio_s = TokenBucket()
         self._in_flight = 0
         self._in_flight_elsewhere = 0
 
     def set_limits(self, limits: ClientLimits) -> None:
         self.limits, self.tokens.per_minute = limits, limits.tokens_per_minute or 0
+        self.audio_s.per_minute = limits.audio_seconds_per_minute or 0
 
     def may_use(self, name: str, spec: ModelSpec) -> bool:
         allowed = self.limits.models
@@ -63,18 +65,10 @@ class Client:
 
     def check_room(self, tokens: int) -> None:
         """Raises unless the client may use this many tokens now."""
-        if not (rate := self.tokens.per_minute):
-            return
-        if tokens > rate:
-            raise InvalidRequest(
-                f"this request needs at least {tokens} tokens, and can never fit the "
-                f"tokens_per_minute of {rate} of client '{self.name}'. Split it, or ask for a "
-                "higher limit",
-                code="over_token_limit",
-            )
-        if (excess := tokens - self.tokens.room) > 0:
-            message = f"client '{self.name}' would be over its tokens_per_minute of {rate}"
-            raise RateLimited(message, math.ceil(60 * excess / rate))
+        self._check_room(self.tokens, tokens, "tokens", "over_token_limit")
+
+    def check_audio_room(self, audio_s: int) -> None:
+        self._check_room(self.audio_s, audio_s, "audio_seconds", "over_audio_limit")
 
     def take_load(self) -> ClientLoad:
         return ClientLoad(self._in_flight, self.tokens.take_unshared(), self.tokens.reserved)
@@ -82,6 +76,20 @@ class Client:
     def hear_of(self, elsewhere: ClientLoad) -> None:
         self._in_flight_elsewhere = elsewhere.in_flight
         self.tokens.hear_of(elsewhere.tokens, elsewhere.reserved_tokens)
+
+    def _check_room(self, bucket: TokenBucket, amount: int, unit: str, code: str) -> None:
+        if not (rate := bucket.per_minute):
+            return
+        if amount > rate:
+            raise InvalidRequest(
+                f"this request needs at least {amount} {unit.replace('_', ' ')}, and can never fit "
+                f"the {unit}_per_minute of {rate} of client '{self.name}'. Split it, or ask for a "
+                "higher limit",
+                code=code,
+            )
+        if (excess := amount - bucket.room) > 0:
+            message = f"client '{self.name}' would be over its {unit}_per_minute of {rate}"
+            raise RateLimited(message, math.ceil(60 * excess / rate))
 
 
 class Clients:
@@ -107,12 +115,22 @@ class Clients:
                 for name, client in self._by_name.items()
                 if client.limits.max_concurrency or client.limits.tokens_per_minute
             }
+            # Seconds of audio travel as the tokens of a name that no client can have.
+            audio = {
+                f"{n}/audio": c.audio_s for n, c in self._by_name.items() if c.audio_s.per_minute
+            }
+            own = loads | {
+                n: ClientLoad(0, b.take_unshared(), b.reserved) for n, b in audio.items()
+            }
             elsewhere = {}
-            if loads:
+            if own:
                 with suppress(Unavailable):
-                    elsewhere = await stats.call("exchange_client_loads", ingress, loads)
+                    elsewhere = await stats.call("exchange_client_loads", ingress, own)
             for name in loads:
                 self[name].hear_of(elsewhere.get(name, ClientLoad()))
+            for name, bucket in audio.items():
+                load = elsewhere.get(name, ClientLoad())
+                bucket.hear_of(load.tokens, load.reserved_tokens)
 
 
 @dataclass

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Seque
 from contextlib import ExitStack, aclosing, contextmanager
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import IO, Any
 
 import ray
 from ray.serve.handle import DeploymentHandle
@@ -15,24 +15,30 @@ from ray.serve.handle import DeploymentHandle
 from deployments.errors import FleetError, InvalidRequest, Unavailable
 from deployments.protocol.kinds import KINDS
 from deployments.protocol.messages import (
+    ClassifyRequest,
     Conversation,
     Delta,
     EmbedRequest,
     GenerateRequest,
+    LabelScores,
     Opening,
     PairScore,
     ScoreRequest,
+    TextsRequest,
     TextVector,
     merge,
 )
-from deployments.protocol.specs import ModelSpec
+from deployments.protocol.specs import ModelSpec, TranscriptionSpec
+from deployments.protocol.speech import TranscribeRequest, Transcript
 from deployments.protocol.step_stream import StepReceiver, StreamAddress
 from serve_app.planning.plan import ModelPlan
 from serve_app.routing.admission import Admission
 from serve_app.routing.call import Call, ReplicaLost
 from serve_app.routing.clients import Caller, Client, current_caller
+from serve_app.routing.content_keys import content_key
 from serve_app.routing.interleave import interleave
 from serve_app.routing.losses import Losses
+from serve_app.routing.recordings import transcribe_upload
 from serve_app.routing.reservation import (
     Ask,
     estimate_texts,
@@ -107,6 +113,34 @@ class Model:
     ) -> list[TextVector]:
         return await self._read_texts("embed", request, deadline_ms)
 
+    async def classify(
+        self, request: ClassifyRequest, deadline_ms: float | None = None
+    ) -> list[LabelScores]:
+        return await self._read_texts("classify", request, deadline_ms)
+
+    async def transcribe(
+        self, upload: IO[bytes], request: TranscribeRequest, deadline_ms: float | None = None
+    ) -> AsyncGenerator[Transcript, None]:
+        """The recording's windows, in order. Each is a call, which any replica may take."""
+        assert isinstance(self.spec, TranscriptionSpec)
+        with self._admitted(1) as caller, self._timing(caller) as timing:
+            request = replace(request, **self._common_fields(caller, deadline_ms))
+
+            async def send(window: TranscribeRequest) -> Any:
+                return await self._call(
+                    "transcribe", (window,), window, caller, window.deadline, []
+                )
+
+            def width() -> int:
+                """Open recordings divide the replicas' places, so none queues behind another."""
+                return self.plan.share.max_concurrency * max(1, self.replicas) // self.in_flight
+
+            most_s = self.spec.max_audio_s
+            parts = transcribe_upload(upload, request, most_s, send, width, caller.client, timing)
+            async with aclosing(parts):
+                async for part in parts:
+                    yield part
+
     async def call(self, method: str, *args: Any) -> Any:
         """Any other method of a replica, such as `tokenize`."""
         with self._admitted(1) as caller:
@@ -136,7 +170,7 @@ class Model:
         self._close_if_drained()
 
     async def _read_texts(
-        self, method: str, request: ScoreRequest | EmbedRequest, deadline_ms: float | None
+        self, method: str, request: TextsRequest, deadline_ms: float | None
     ) -> Any:
         with self._admitted(1) as caller:
             request = replace(request, **self._common_fields(caller, deadline_ms))
@@ -284,7 +318,7 @@ def _prefix(request: GenerateRequest) -> bytes:
         return b""
     opening = hashlib.blake2b(request.client.encode(), digest_size=8)
     for message in request.prompt.messages:
-        opening.update(message["content"].encode())
+        opening.update(content_key(message["content"]))
         if message["role"] == "user":
             break
     return opening.digest()

@@ -1,4 +1,4 @@
-"""One client's `tokens_per_minute`: what it has used drains away, and what it holds does not."""
+"""A client's limit for each minute: what it has used drains away, and what it holds does not."""
 
 import time
 

@@ -11,11 +11,12 @@ from deployments.protocol.messages import Delta
 from serve_app.telemetry.stats_actor import BOUNDARIES_S, Counts
 
 COUNTERS = {
-    "requests": "Calls to the model: one per reply or set of pairs",
+    "requests": "Calls to the model: one per reply, recording or set of texts",
     "errors": "Calls that were refused or failed",
     "resumes": "Calls that moved to another replica",
     "prompt_tokens": "Tokens read",
     "generated_tokens": "Tokens written",
+    "audio_seconds": "Audio transcribed, with each recording rounded up to a second",
     "prefix_hit_tokens": "Prompt tokens found in the prefix cache",
     "cache_hits": "Replies from the response cache",
     "cache_misses": "Replies that the response cache lacked",
@@ -104,6 +105,14 @@ class Timing:
     def abandoned(self, tokens: int) -> None:
         """A replica had begun on these texts."""
         self._count_prompt(tokens)
+
+    def transcribed(self, audio_s: int, tokens: int) -> None:
+        """One more window of a recording."""
+        self._add("audio_seconds", audio_s)
+        self._add("generated_tokens", tokens)
+        self._charge(0, tokens)
+        if not self._prompt_is_counted:
+            self.scored(0)
 
     def saw(self, delta: Delta) -> None:
         """A reply that starts again on another replica counts each of its tokens once."""

@@ -22,6 +22,7 @@ SECTIONS = {
     "Kind `gpt`": (specs.GptSpec, specs.GenerativeSpec),
     "Kind `action`": (specs.ActionSpec, specs.GenerativeSpec),
     "Kind `reranker`": (specs.RerankerSpec, specs.BaseSpec),
+    "Kind `transcription`": (specs.TranscriptionSpec, specs.BaseSpec),
 }
 
 

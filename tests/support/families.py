@@ -88,6 +88,7 @@ ENCODERS = {
     "bert": ("bert", {}),
     "roberta": ("roberta", {"pad_token_id": 7}),
     "mpnet": ("mpnet", {}),
+    "distilbert": ("distilbert", {"hidden_dim": 128}),
     "modernbert": (
         "modernbert",
         {"num_hidden_layers": 3, "local_attention": 2 * WINDOW, "classifier_pooling": "mean"}

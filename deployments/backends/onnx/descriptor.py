@@ -2,7 +2,7 @@
 
 from deployments.backends.hf.batching import config_obstacle
 from deployments.files.model_config import Config, context_limit, layer_kinds, number
-from deployments.files.transformers_catalog import module_traits
+from deployments.files.transformers_catalog import has_head, module_traits
 from deployments.protocol.budgets import DTYPE_BYTES
 from deployments.protocol.specs import Device, Dtype, ModelSpec, Share
 from deployments.sizing.attention_memory import one_pass_bytes, score_copies, step_bytes
@@ -17,7 +17,7 @@ _SCORE_COPIES = 2  # that its Attention operator holds
 
 
 class Onnx(BackendDescriptor):
-    loaders = {"generate": "generate", "score": "score", "embed": "embed"}
+    loaders = {"generate": "generate", "score": "score", "embed": "embed", "classify": "classify"}
     formats = ("onnx", "safetensors", "pickle")
     quantizations = INTEGER_TYPES
     extra = "onnx"
@@ -30,6 +30,8 @@ class Onnx(BackendDescriptor):
             return "onnx has no bfloat16. Set dtype to float32 or float16"
         if shape.state_elements:
             return "onnx runs no model with recurrent layers. Use transformers"
+        if spec.task == "classify" and (obstacle := _classifier_obstacle(shape)):
+            return f"onnx cannot run this classifier: {obstacle}. Use transformers"
         if shape.format == "onnx":
             return super().refusal(spec, shape, device)
         if shape.is_multimodal:
@@ -59,6 +61,16 @@ class Onnx(BackendDescriptor):
             return one_pass_bytes(shape, share, max(_SCORE_COPIES, score_copies(shape)) * width)
         copies = _SCORE_COPIES + 1  # its arena keeps the buffers that a growing prompt outgrew
         return step_bytes(shape, share, step_tokens(spec, share), 2 * width, copies * width)
+
+
+def _classifier_obstacle(shape: ModelShape) -> str | None:
+    """Such heads search the ids for the token that they read."""
+    if shape.config.get("is_encoder_decoder"):
+        return "it is an encoder-decoder"
+    is_encoder = has_head(shape.model_type, "MASKED_LM")
+    if not is_encoder and shape.config.get("pad_token_id") is None:
+        return "its config.json has no pad_token_id"
+    return None
 
 
 def export_obstacle(config: Config) -> str | None:

@@ -12,9 +12,11 @@ from deployments.sizing.gpu_fit import half_precision
 from deployments.sizing.hardware import installed_version
 from deployments.sizing.model_shape import ModelShape
 
+_CLASSIFYING_ENCODERS = ("bert", "roberta", "xlm-roberta", "modernbert", "ernie")
+
 
 class Vllm(BackendDescriptor):
-    loaders = {"generate": "generate", "score": "score", "embed": "embed"}
+    loaders = {"generate": "generate", "score": "score", "embed": "embed", "classify": "classify"}
     quantizations = CHECKPOINT_TYPES
     reranker_families = frozenset({"cross_encoder", "qwen3"})
     first_choice_for = frozenset({"reranker"})
@@ -40,6 +42,8 @@ class Vllm(BackendDescriptor):
                 "config.json sets LongRoPE, and vllm would give short prompts its long factors. "
                 f"Set `max_context: {short_tokens}`, or use transformers"
             )
+        if spec.task == "classify" and not _classifies(shape):
+            return f"vllm has no {shape.architecture}. Use transformers"
         if spec.dtype == "float32" and shape.quant_method in CHECKPOINT_TYPES:
             return f"vllm computes {shape.quant_method} weights in 16 bits only. Remove `dtype`"
         scheme = scheme_of(shape.config)
@@ -72,6 +76,15 @@ class Vllm(BackendDescriptor):
 
     def attention_bytes(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int:
         return 0
+
+
+def _classifies(shape: ModelShape) -> bool:
+    """It has a few encoders, and puts a head on any decoder."""
+    model_type = shape.model_type
+    is_decoder = has_head(model_type, "CAUSAL_LM") and not has_head(model_type, "MASKED_LM")
+    return model_type in _CLASSIFYING_ENCODERS or (
+        is_decoder and not shape.config.get("is_encoder_decoder")
+    )
 
 
 def _layout_fault(layout: Layout, device: Device) -> str | None:

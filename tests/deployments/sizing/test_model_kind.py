@@ -18,6 +18,12 @@ POOLED = {
     "1_Pooling/config.json": {"pooling_mode_mean_tokens": True},
     "sentence_bert_config.json": {"max_seq_length": 256},
 }
+REWARD = {"architectures": ["LlamaForSequenceClassification"], "num_labels": 1}
+WHISPER = {
+    **{"model_type": "whisper", "architectures": ["WhisperForConditionalGeneration"]},
+    **{"d_model": 1280, "encoder_layers": 32, "decoder_layers": 4, "vocab_size": 51866},
+    **{"encoder_attention_heads": 20, "max_target_positions": 448, "is_encoder_decoder": True},
+}
 MODELS = {
     "chat": (CONFIGS["135m"], {}, "chat"),
     "gpt2": (CONFIGS["gpt2"], {}, "gpt"),
@@ -27,6 +33,11 @@ MODELS = {
     "encoder": (CONFIGS["bert"] | {"architectures": ["BertModel"]}, POOLED, "embedding"),
     "masked-lm": (CONFIGS["bert"] | {"architectures": ["BertForMaskedLM"]}, {}, "embedding"),
     "pooled-decoder": (QWEN3, POOLED, "embedding"),
+    "sentiment": (CONFIGS["bert"] | {"id2label": {"0": "BAD", "1": "GOOD"}}, {}, "classifier"),
+    "toxicity": (CONFIGS["bert"] | {"id2label": {"0": "toxicity"}}, {}, "classifier"),
+    "three-labels": (CONFIGS["bert"] | {"num_labels": 3}, {}, "classifier"),
+    "reward": (CONFIGS["135m"] | REWARD, {}, "classifier"),
+    "whisper": (WHISPER, {}, "transcription"),
 }
 
 
@@ -53,6 +64,9 @@ def test_the_kind_that_is_read_plans(tmp_path, name):
         *((name, "reranker") for name in ("chat", "gpt2", "encoder", "pooled-decoder")),
         *((name, "embedding") for name in ("chat", "cross-encoder", "kalm")),
         ("kalm", "action"),
+        *((name, "classifier") for name in ("chat", "encoder", "whisper")),
+        *((name, "transcription") for name in ("chat", "sentiment")),
+        *((name, kind) for name in ("sentiment", "whisper") for kind in ("chat", "reranker")),
     ],
 )
 def test_a_wrong_kind_is_refused_with_the_right_one(tmp_path, name, kind):
@@ -64,9 +78,7 @@ def test_a_wrong_kind_is_refused_with_the_right_one(tmp_path, name, kind):
     "changes",
     [
         {"architectures": ["BertForTokenClassification"]},
-        {"id2label": {"0": "NEGATIVE", "1": "POSITIVE"}},
-        {"id2label": {"0": "toxicity"}},
-        {"num_labels": 3},
+        {"model_type": "whisper", "architectures": ["WhisperForAudioClassification"]},
         {"model_type": "t5", "architectures": ["T5Model"], "is_encoder_decoder": True},
     ],
 )
@@ -85,6 +97,29 @@ def test_a_model_of_no_kind(tmp_path, changes):
 def test_labels_that_name_no_classes_are_a_rerankers(tmp_path, labels):
     config = CONFIGS["bert"] | {"id2label": dict(enumerate(labels.split()))}
     assert read_kind(str(write_model(tmp_path / "m", config))) == "reranker"
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "backend", "cause"),
+    [
+        ("whisper", {}, "onnx", "onnx runs no transcription model. Use transformers"),
+        ("whisper", {}, "vllm", "vllm runs no transcription model. Use transformers"),
+        ("whisper", {"max_source_positions": 500}, "auto", "max_source_positions"),
+        ("reward", {"pad_token_id": None}, "onnx", "no pad_token_id. Use transformers"),
+        (
+            "sentiment",
+            {"model_type": "bart", "is_encoder_decoder": True},
+            "onnx",
+            "encoder-decoder",
+        ),
+        ("sentiment", {"model_type": "deberta-v2"}, "vllm", "vllm has no"),
+    ],
+)
+def test_a_backend_that_cannot_run_it_says_so_in_the_plan(tmp_path, name, changes, backend, cause):
+    config, _, kind = MODELS[name]
+    folder = write_model(tmp_path / name, config | changes)
+    with pytest.raises(PlanError, match=cause):
+        standalone_share(spec(folder, kind, backend=backend), "cpu")
 
 
 def test_an_unknown_architecture_needs_its_own_trusted_code(tmp_path):

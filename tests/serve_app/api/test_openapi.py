@@ -19,7 +19,10 @@ def document(fleet):
 def examples(document, path):
     if "post" not in document["paths"][path] or "{" in path:
         return []
-    body = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    content = document["paths"][path]["post"]["requestBody"]["content"]
+    if "application/json" not in content:
+        return []
+    body = content["application/json"]["schema"]
     return document["components"]["schemas"][body["$ref"].rpartition("/")[2]].get("examples", [])
 
 
@@ -79,6 +82,8 @@ def test_schemathesis_finds_no_500(fleet, document):
                     case.body.pop("model", None)
             if reach_a_model and "name" in (case.path_parameters or {}):
                 scorer = "embedder" if "embed" in operation.path else "reranker"
+                if operation.path.endswith(("/classify", "/predict")):
+                    scorer = "classifier"
                 case.path_parameters["name"] = MODEL_FOR.get(operation.tags[0], scorer)
             response = case.call(base_url=fleet.url, timeout=300, allow_redirects=False)
             assert response.status_code < 500 or response.status_code == 504, case.body

@@ -1,0 +1,47 @@
+"""Whisper. transformers reads and checks its weights, and `deployments.speech` runs them."""
+
+import numpy as np
+from transformers import AutoModelForSpeechSeq2Seq
+
+from deployments.backends.hf.described import planned_execution
+from deployments.backends.hf.weights import load_pretrained
+from deployments.engine.step_health import StepHealth
+from deployments.executors.packed_linear import pack_if_chosen
+from deployments.executors.quantization import quantize
+from deployments.files.sources import Source
+from deployments.models.description import Inexact
+from deployments.protocol.model_info import TranscriptionInfo
+from deployments.protocol.specs import Share, TranscriptionSpec
+from deployments.protocol.speech import batch_windows
+from deployments.scoring.model_files import read_tokenizer
+from deployments.scoring.transformer_settings import TransformerSettings
+from deployments.speech.encoder import Encoder
+from deployments.speech.interfaces import Transcriber
+from deployments.speech.transcriber import BatchingTranscriber
+from deployments.speech.vocabulary import Vocabulary
+from deployments.speech.whisper import Whisper, Window
+
+
+def load(spec: TranscriptionSpec, share: Share) -> Transcriber:
+    folder = Source.of(spec).fetch()
+    tokenizer = read_tokenizer(folder, spec, TransformerSettings())
+    execution, _ = planned_execution(spec, share)
+    is_compiled = execution.layers == "c"
+    model = load_pretrained(AutoModelForSpeechSeq2Seq, folder, spec, share, not is_compiled)
+    vocabulary = Vocabulary(tokenizer, model.config.vocab_size, model.generation_config)
+    encoder = Encoder(model.model.encoder)
+    if is_compiled:
+        try:
+            encoder.compile(spec.source, spec.quantization)
+        except Inexact as reason:
+            execution = execution.on_modules(str(reason)).because(None, attention="torch")
+        quantize(model, spec.quantization, for_c_kernels=True)
+    execution = pack_if_chosen(model, execution)
+    slots = batch_windows(share.max_concurrency)
+    whisper = Whisper(model, encoder, vocabulary, slots, spec.timestamps)
+    whisper([Window((), samples=np.zeros(1, np.float32))])  # a warm-up
+    info = TranscriptionInfo(
+        languages=vocabulary.codes, batch_size=slots, dtype=share.dtype, **execution.info()
+    )
+    language = getattr(model.generation_config, "language", None)
+    return BatchingTranscriber(whisper, info, StepHealth(share.device), language)

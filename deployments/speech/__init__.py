@@ -1,0 +1,1 @@
+"""Whisper: from a window of samples to timed text."""
