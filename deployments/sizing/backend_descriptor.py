@@ -75,7 +75,9 @@ class BackendDescriptor:
         return f"{self.package}.{self.loaders[task]}"
 
     def import_loader(self, task: Task) -> ModuleType:
-        hidden = [name for name in self.unused_imports if name not in sys.modules]
+        # Once it is imported, transformers has noted which packages there are, and needs them.
+        unused = () if "transformers" in sys.modules else self.unused_imports
+        hidden = [name for name in unused if name not in sys.modules]
         sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None: not installed
         try:
             return importlib.import_module(self.loader(task))

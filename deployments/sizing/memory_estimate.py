@@ -73,7 +73,7 @@ def activation_bytes(spec: ModelSpec, shape: ModelShape, share: Share) -> int:
         case "score" | "embed" | "classify":
             output_bytes = 0
         case "transcribe":
-            output_bytes = window_bytes(shape, share)
+            output_bytes = window_bytes(spec, shape, share)
         case _:
             assert_never(spec.task)
     attention_bytes = backend.attention_bytes(spec, shape, share)

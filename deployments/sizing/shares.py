@@ -33,7 +33,7 @@ LEAST_CONTEXT = 2048
 """A context that the user left open is lowered to fit, but no further than this."""
 
 _CONCURRENCY = {"cpu": 32, "cuda": 64}
-_WINDOW_CONCURRENCY = {"cpu": 8, "cuda": 32}  # each window holds the keys of 30 s of audio
+_WINDOW_CONCURRENCY = {"cpu": 8, "cuda": 32}  # two batches, and a clip waits for one
 _KV_TOKENS_PER_REQUEST = {"cpu": 256, "cuda": 512}
 _BFLOAT16_CAPABILITY = (8, 0)
 

@@ -7,7 +7,7 @@ from deployments.protocol.speech import ENCODER_POSITIONS, batch_windows
 from deployments.sizing.model_shape import ModelShape
 
 _WINDOW_BYTES = 4 * MIB  # its samples as they arrive and as floats, and a step's logits
-_SCORE_COPIES = 2  # of one layer's, at a time
+_ROW_COPIES = 3  # of one layer's queries and scores
 
 
 def whisper_refusal(spec: ModelSpec, shape: ModelShape) -> str | None:
@@ -23,13 +23,16 @@ def whisper_refusal(spec: ModelSpec, shape: ModelShape) -> str | None:
 
 
 def cache_bytes(shape: ModelShape, share: Share) -> int:
-    """Each decoder layer's keys and values, of the audio and of the text, for a full batch."""
+    """For a full batch: each window's audio, which a CPU packs twice, and its text's KV."""
     layers = number(shape.config, "decoder_layers", default=shape.layers)
-    elements = 2 * layers * (ENCODER_POSITIONS + share.max_context) * shape.hidden_size
+    elements = 2 * (ENCODER_POSITIONS + layers * share.max_context) * shape.hidden_size
     return batch_windows(share.max_concurrency) * elements * DTYPE_BYTES[share.dtype]
 
 
-def window_bytes(shape: ModelShape, share: Share) -> int:
-    """The windows that wait, and the attention scores from which word times are read."""
-    score_bytes = _SCORE_COPIES * shape.heads * share.max_context * ENCODER_POSITIONS * 4
-    return share.max_concurrency * _WINDOW_BYTES + score_bytes
+def window_bytes(spec: ModelSpec, shape: ModelShape, share: Share) -> int:
+    """The windows that wait, a long prompt's attention, and the weights that are not quantised."""
+    layers = number(shape.config, "decoder_layers", default=shape.layers)
+    row = ENCODER_POSITIONS + shape.hidden_size
+    elements = _ROW_COPIES * shape.heads * share.max_context * row
+    elements += 2 * layers * shape.hidden_size**2 if spec.quantization else 0
+    return share.max_concurrency * _WINDOW_BYTES + elements * 4

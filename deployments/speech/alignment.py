@@ -31,10 +31,9 @@ class Aligner:
         frames = max(frames, _MEDIAN_FRAMES)
         total = torch.zeros(len(text) + 1, frames, device=self._decoder.device)
 
-        def observe(layer: int, queries: Tensor, keys: Tensor) -> None:
+        def observe(layer: int, scores: Tensor) -> None:
             for head in self._heads.get(layer, ()):
-                scores = queries[0, head].float() @ keys[0, head, :frames].float().T
-                weights = (scores * queries.shape[-1] ** -0.5).softmax(1)
+                weights = scores[0, :, head, :frames].float().softmax(1)
                 spread, mean = torch.std_mean(weights, 0, correction=0)
                 # The row of the token before attends to where this one is spoken.
                 own = ((weights - mean) / spread.clamp(min=1e-12))[len(prefix) - 1 :]

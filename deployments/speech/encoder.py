@@ -28,14 +28,16 @@ _FFT, _HOP = 400, 160  # in samples
 
 class Encoder:
     def __init__(self, modules: Any) -> None:
-        """`modules` is transformers' WhisperEncoder."""
+        """`modules` is transformers' WhisperEncoder. It may yet move to another device."""
         self._modules = modules
         self._executor: CompiledExecutor | None = None
-        self._like = like = modules.conv1.weight
         bins = modules.config.num_mel_bins
         filters = mel_filter_bank(_FFT // 2 + 1, bins, 0, 8000, SAMPLE_RATE, "slaney", "slaney")
-        self._filters = torch.from_numpy(filters.T).to(like.device, torch.float32)
-        self._taper = torch.hann_window(_FFT, device=like.device)
+        self._filters = torch.from_numpy(filters.T).float()
+
+    @property
+    def _like(self) -> Tensor:
+        return self._modules.conv1.weight
 
     def compile(self, source: str, quantization: Quantization | None) -> None:
         """Moves the layers to the C executor. Raises Inexact, with the modules as they were."""
@@ -65,8 +67,10 @@ class Encoder:
         """[bins, 3000], with silence after the samples."""
         wave = torch.from_numpy(samples).to(self._like.device)
         wave = F.pad(wave, (0, WINDOW_S * SAMPLE_RATE - len(wave)))
-        spectra = torch.stft(wave, _FFT, _HOP, window=self._taper, return_complex=True)[:, :-1]
-        levels = (self._filters @ (spectra.real**2 + spectra.imag**2)).clamp_(min=1e-10).log10_()
+        taper = torch.hann_window(_FFT, device=wave.device)
+        spectra = torch.stft(wave, _FFT, _HOP, window=taper, return_complex=True)[:, :-1]
+        powers = self._filters.to(wave.device) @ (spectra.real**2 + spectra.imag**2)
+        levels = powers.clamp_(min=1e-10).log10_()
         return (levels.clamp_(min=levels.max() - 8) + 4) / 4
 
 

@@ -52,11 +52,11 @@ class Reading:
 
 class Whisper:
     def __init__(
-        self, model: Any, encoder: Encoder, vocabulary: Vocabulary, slots: int, timestamps: bool
+        self, model: Any, encoder: Encoder, decoder: Decoder, vocabulary: Vocabulary, timestamps: bool
     ) -> None:
-        """`model` is transformers', and has its layers in their final form."""
+        """`model` is transformers', whose weights the encoder and the decoder run."""
         self.vocabulary, self._timestamps = vocabulary, timestamps
-        self._model, self._encoder, self._decoder = model, encoder, Decoder(model, slots)
+        self._model, self._encoder, self._decoder = model, encoder, decoder
         self.most_prompt_tokens = self._decoder.context // 2 - 1
         self._aligner = Aligner(self._decoder, _alignment_heads(model))
         self._suppressed = torch.zeros(model.config.vocab_size, device=self._decoder.device)
@@ -69,7 +69,7 @@ class Whisper:
     def __call__(self, windows: Sequence[Window]) -> list[Reading]:
         decoder, count = self._decoder, len(windows)
         for slot, window in enumerate(windows):
-            decoder.listen(slot, self._encoder(window.samples))
+            decoder.audio.put(slot, self._encoder(window.samples))
         # Without a prompt, which would sway both the language and whether there is speech.
         first = decoder.head(decoder.states(0, [[self.vocabulary.start]] * count, [0] * count))
         readings = [self._open(*each) for each in zip(windows, first[:, 0].float(), strict=True)]
@@ -81,6 +81,7 @@ class Whisper:
             for slot in reversed(range(len(running))):
                 if running[slot].hypothesis.is_done and not self._try_again(running[slot]):
                     self._finish(slot, running)
+        decoder.audio.clear()
         return readings
 
     def _open(self, window: Window, logits: Tensor) -> Reading:

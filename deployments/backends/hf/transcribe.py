@@ -1,6 +1,8 @@
 """Whisper. transformers reads and checks its weights, and `deployments.speech` runs them."""
 
 import numpy as np
+import torch
+from torch import nn
 from transformers import AutoModelForSpeechSeq2Seq
 
 from deployments.backends.hf.described import planned_execution
@@ -15,6 +17,8 @@ from deployments.protocol.specs import Share, TranscriptionSpec
 from deployments.protocol.speech import batch_windows
 from deployments.scoring.model_files import read_tokenizer
 from deployments.scoring.transformer_settings import TransformerSettings
+from deployments.speech.cross_attention import CrossAttention
+from deployments.speech.decoder import Decoder
 from deployments.speech.encoder import Encoder
 from deployments.speech.interfaces import Transcriber
 from deployments.speech.transcriber import BatchingTranscriber
@@ -26,22 +30,34 @@ def load(spec: TranscriptionSpec, share: Share) -> Transcriber:
     folder = Source.of(spec).fetch()
     tokenizer = read_tokenizer(folder, spec, TransformerSettings())
     execution, _ = planned_execution(spec, share)
-    is_compiled = execution.layers == "c"
-    model = load_pretrained(AutoModelForSpeechSeq2Seq, folder, spec, share, not is_compiled)
+    model = load_pretrained(AutoModelForSpeechSeq2Seq, folder, spec, share, quantizes=False)
     vocabulary = Vocabulary(tokenizer, model.config.vocab_size, model.generation_config)
     encoder = Encoder(model.model.encoder)
-    if is_compiled:
+    if execution.layers == "c":
         try:
             encoder.compile(spec.source, spec.quantization)
         except Inexact as reason:
             execution = execution.on_modules(str(reason)).because(None, attention="torch")
-        quantize(model, spec.quantization, for_c_kernels=True)
-    execution = pack_if_chosen(model, execution)
+    for layer in model.model.decoder.layers:
+        layer.encoder_attn = CrossAttention(layer.encoder_attn)
+    is_packed = execution.products == "c"
+    quantize(model, spec.quantization, share.device, is_packed)
+    if is_packed:
+        _narrow_exact_weights(model)
+    execution = pack_if_chosen(model.to(share.device), execution)
     slots = batch_windows(share.max_concurrency)
-    whisper = Whisper(model, encoder, vocabulary, slots, spec.timestamps)
+    whisper = Whisper(model, encoder, Decoder(model, slots, is_packed), vocabulary, spec.timestamps)
     whisper([Window((), samples=np.zeros(1, np.float32))])  # a warm-up
     info = TranscriptionInfo(
         languages=vocabulary.codes, batch_size=slots, dtype=share.dtype, **execution.info()
     )
     language = getattr(model.generation_config, "language", None)
     return BatchingTranscriber(whisper, info, StepHealth(share.device), language)
+
+
+def _narrow_exact_weights(model: nn.Module) -> None:
+    """Whisper was trained in float16. The kernels then read half as much, for the same result."""
+    for layer in model.modules():
+        is_wide = isinstance(layer, nn.Linear) and layer.weight.dtype is torch.float32
+        if is_wide and (narrow := layer.weight.half()).float().equal(layer.weight):
+            layer.weight = nn.Parameter(narrow, requires_grad=False)
