@@ -34,10 +34,9 @@ def no_default_ray(monkeypatch):
 @pytest.fixture(scope="session")
 def fleet():
     """One real fleet with a model of each kind, shared by the tests that do it no harm."""
-    from tests.support.speech import SST2, WHISPER
-
     from tests.support.fleet import running_fleet
     from tests.support.models import GPT2, MINILM, SMOL
+    from tests.support.speech import SST2, WHISPER
 
     models = {
         "chat": {"kind": "chat", "source": SMOL, "max_context": 2048},

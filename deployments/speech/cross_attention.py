@@ -89,7 +89,7 @@ class CrossAttention(nn.Module):
     def forward(
         self, x: Tensor, audio: AudioStates, slots: slice, observe: Callable[[Tensor], None] | None
     ) -> Tensor:
-        """x is [slots, tokens, width]. `observe` gets the scores: [slots, tokens, heads, positions]."""
+        """x is [slots, tokens, width]. `observe` gets [slots, tokens, heads, positions] scores."""
         (count, tokens, width), heads = x.shape, self._by_head[0]
         queries = self.q_proj.forward(x).view(-1, *self._by_head).transpose(0, 1)
         wide = torch.bmm(queries, self.key).transpose(0, 1).reshape(count, -1, width)

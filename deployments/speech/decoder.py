@@ -25,12 +25,16 @@ class Decoder:
         self.context: int = config.max_target_positions
         heads, like = config.decoder_attention_heads, self._modules.embed_positions.weight
         self.device = like.device
-        self.audio = PackedAudioStates(like) if is_packed else AudioStates(slots, config.d_model, like)
+        self.audio = (
+            PackedAudioStates(like) if is_packed else AudioStates(slots, config.d_model, like)
+        )
         # Zeros, because a masked cell still counts if it is not a number.
         self._cache = like.new_zeros(
             config.decoder_layers, 2, slots, heads, self.context, config.d_model // heads
         )
-        self._layers = [_Layer(*each) for each in zip(self._modules.layers, self._cache, strict=True)]
+        self._layers = [
+            _Layer(*each) for each in zip(self._modules.layers, self._cache, strict=True)
+        ]
 
     def held(self) -> Iterable[Tensor]:
         return self.audio.states, self._cache
@@ -56,7 +60,9 @@ class Decoder:
         x = modules.embed_tokens(ids) + modules.embed_positions.weight[positions]
         for index, layer in enumerate(self._layers):
             x += layer.attend_to_text(x, slots, cells, mask)
-            x += layer.cross(layer.cross_norm(x), self.audio, slots, observe and partial(observe, index))
+            x += layer.cross(
+                layer.cross_norm(x), self.audio, slots, observe and partial(observe, index)
+            )
             x += layer.down(layer.activation(layer.up(layer.mlp_norm(x))))
         return modules.layer_norm(x)
 
@@ -69,7 +75,10 @@ class _Layer:
         self._norm, self._by_head = _norm(layer.self_attn_layer_norm), (own.num_heads, -1)
         self._qkv = own.q_proj.forward, own.k_proj.forward, own.v_proj.forward
         self._output = own.out_proj.forward
-        self.cross_norm, self.cross = _norm(layer.encoder_attn_layer_norm), layer.encoder_attn.forward
+        self.cross_norm, self.cross = (
+            _norm(layer.encoder_attn_layer_norm),
+            layer.encoder_attn.forward,
+        )
         self.mlp_norm, self.activation = _norm(layer.final_layer_norm), layer.activation_fn.forward
         self.up, self.down = layer.fc1.forward, layer.fc2.forward
 

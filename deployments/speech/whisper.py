@@ -52,7 +52,12 @@ class Reading:
 
 class Whisper:
     def __init__(
-        self, model: Any, encoder: Encoder, decoder: Decoder, vocabulary: Vocabulary, timestamps: bool
+        self,
+        model: Any,
+        encoder: Encoder,
+        decoder: Decoder,
+        vocabulary: Vocabulary,
+        timestamps: bool,
     ) -> None:
         """`model` is transformers', whose weights the encoder and the decoder run."""
         self.vocabulary, self._timestamps = vocabulary, timestamps

@@ -18,10 +18,12 @@ IN_PLACE_KEYS = frozenset(
     {
         "aliases",
         "deadline_ms",
+        "language",
         "latency_target_ms",
         "load_retries",
         "load_retry_delay_s",
         "max_images",
+        "max_audio_s",
         "max_input_tokens",
         "max_output_tokens",
         "max_queue",

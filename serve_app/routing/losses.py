@@ -13,7 +13,8 @@ from typing import Any
 from cachetools import TTLCache
 
 from deployments.errors import InvalidRequest, Unavailable
-from deployments.protocol.messages import Conversation, EmbedRequest, GenerateRequest, ScoreRequest
+from deployments.protocol.messages import Conversation, GenerateRequest, TextsRequest
+from deployments.protocol.speech import TranscribeRequest
 from serve_app.routing.content_keys import image_key
 
 MAX_ATTEMPTS = 3  # for a request that makes progress on each replica
@@ -42,7 +43,7 @@ class Losses:
 
 
 def _fingerprint(request: Any) -> bytes:
-    if isinstance(request, GenerateRequest | ScoreRequest | EmbedRequest):
+    if isinstance(request, GenerateRequest | TextsRequest | TranscribeRequest):
         request = replace(request, deadline=None)
     first = request[0] if isinstance(request, tuple) and request else request  # of some arguments
     prompt = first.prompt if isinstance(first, GenerateRequest) else first

@@ -12,12 +12,13 @@ from pydantic_core import to_json
 
 from deployments.errors import PromptTooLong
 from deployments.protocol.messages import (
+    ClassifyRequest,
     Conversation,
     EmbedRequest,
     GameState,
     GenerateRequest,
     Prompt,
-    ScoreRequest,
+    TextsRequest,
 )
 from serve_app.routing.clients import Client
 
@@ -56,7 +57,7 @@ async def reserve_for_replies(
 
 
 async def reserve_for_texts(
-    client: Client, request: ScoreRequest | EmbedRequest, max_context: int, ask: Ask
+    client: Client, request: TextsRequest, max_context: int, ask: Ask
 ) -> int:
     """Raises unless the client has room for all the texts."""
     if not (limit := client.tokens.per_minute):
@@ -67,7 +68,10 @@ async def reserve_for_texts(
     return tokens
 
 
-def estimate_texts(request: ScoreRequest | EmbedRequest, max_context: int) -> int:
+def estimate_texts(request: TextsRequest, max_context: int) -> int:
+    if isinstance(request, ClassifyRequest):
+        texts = ("".join(each) if isinstance(each, tuple) else each for each in request.inputs)
+        return sum(_estimate(text, max_context) for text in texts)
     if isinstance(request, EmbedRequest):
         return sum(_estimate(text, max_context) for text in request.inputs)
     size = cache(partial(_estimate, max_context=max_context))  # a query goes with many documents

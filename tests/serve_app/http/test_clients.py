@@ -179,6 +179,7 @@ async def test_usage_metrics_and_the_log_count_by_client_and_hold_no_key_or_prom
         "prompt_tokens": 2 * PROMPT_TOKENS,
         "cached_tokens": 0,
         "completion_tokens": 6,
+        "audio_seconds": 0,
     }
     metrics = await get(http, "/metrics", ROOT, accept="text/plain;version=0.0.4")
     samples = {
