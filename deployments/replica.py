@@ -260,6 +260,9 @@ class TextReplica(Replica[Text, LoadedModel, TextInfo]):
             reply_format=self.model.reply_format,
             reply_format_reason=self.model.reply_format_reason,
         )
+        if model.vision:  # its template has the last word
+            reason = self.model.vision_reason
+            self.info = replace(self.info, vision=reason is None, vision_reason=reason)
         return self.model.engine
 
     def stop(self) -> None:

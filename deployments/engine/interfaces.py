@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from deployments.engine.sequence_input import SequenceInput
-from deployments.protocol.messages import Activity, Delta, Sampling
+from deployments.protocol.messages import Activity, Delta, Image, Sampling
 from deployments.protocol.model_info import TextInfo
 
 if TYPE_CHECKING:
@@ -92,6 +92,7 @@ class Runner(Protocol):
 
     The caller keeps the summed lengths of all sequences within the share's `kv_tokens`, counted
     after the discards of a step, and a step within `STEP_TOKENS` plus `max_concurrency` tokens.
+    It may be longer by one image whose tokens attend both ways.
     """
 
     vocab_size: int  # the width of the logits
@@ -149,6 +150,29 @@ class Tokenizer(Protocol):
 
 
 @dataclass(frozen=True)
+class ImagePrompt:
+    """A rendered conversation, in which the template has written a placeholder for each image."""
+
+    text: str
+    images: Sequence[Image]  # in the order of their placeholders
+    tokenize: Callable[[str], list[int]]  # for that text, or one made from it
+    namespace: str = ""
+    keep_tokens: int | None = None  # at most this many of the last, and no part of an image
+
+
+class Vision(Protocol):
+    """How a model reads images."""
+
+    tokens: Collection[str]  # those that stand for an image, which a client's text must not become
+
+    def place(self, prompt: ImagePrompt) -> tuple[list[int], SequenceInput]:
+        """The prompt with each image's tokens. Blocks, but encodes nothing."""
+
+    async def check(self, placed: SequenceInput) -> None:
+        """Raise InvalidRequest if one of its images is damaged."""
+
+
+@dataclass(frozen=True)
 class LoadedModel:
     """What a generative backend's `load(spec, share)` returns."""
 
@@ -157,3 +181,4 @@ class LoadedModel:
     vocab_size: int
     info: TextInfo = field(default_factory=TextInfo)
     held: Callable[[], Iterable[object]] = tuple  # the weights that sleep moves: see `Held`
+    vision: Vision | None = None  # if None, `info` says why

@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 
 import torch
@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 # N-gram speculative decoding runs only while a step is bound by memory: up to this many rows, it
 # takes little longer than a step of one.
 _CHEAP_ROWS = {"cpu": 12, "cuda": 64}
+_DECODING_POLL_S = 0.005  # while there is nothing to do but wait for an image to be decoded
 _STOPPED = "the engine has stopped"
 
 
@@ -41,6 +42,7 @@ class BatchingEngine:
         step_tokens: int | None = None,
         cheap_rows: int | None = None,
         cheap_context: float = math.inf,
+        image_cache_bytes: int = 0,
     ) -> None:
         """A sequence longer than `cheap_context` gets no guesses: its rows cost too much."""
         self._runner = runner
@@ -51,6 +53,7 @@ class BatchingEngine:
         self._scheduler = Scheduler.for_runner(
             runner, share.max_concurrency, share.kv_tokens, step_tokens or STEP_TOKENS[share.device]
         )
+        self._scheduler.images.set_limits(image_cache_bytes, share.max_context)
         self._cheap_rows = cheap_rows or _CHEAP_ROWS[share.device]
         self._cheap_context = cheap_context
         self._jobs: dict[Sequence, JobState] = {}
@@ -135,6 +138,8 @@ class BatchingEngine:
                 self._drop_expired()
                 if self._jobs:
                     self._step()
+                if self._scheduler.images:
+                    self._encode()
         finally:
             self._closed = True
             self._read_inbox()
@@ -215,15 +220,32 @@ class BatchingEngine:
         try:
             with self._health.step():
                 self._move(step)
-                logits = self._runner.forward(list(step.chunks.values()))
-                self._scheduler.advance(step)
-                self._sample(step, logits)
+                if step.chunks:  # or all wait for their images
+                    logits = self._runner.forward(list(step.chunks.values()))
+                    self._scheduler.advance(step)
+                    self._sample(step, logits)
         except Exception as error:  # out of memory, say: sequences outside this step are unharmed
             logger.exception("A step of %d sequences failed", len(step.chunks))
             failure = f"the model failed on this request ({type(error).__name__})"
             for sequence in step.chunks.keys() & self._jobs.keys():
                 self._remove(self._jobs[sequence], EngineFailure(failure))
             self._scheduler.discard(step)
+
+    def _encode(self) -> None:
+        """A slice of a vision tower's work, which takes about as long as a chunk of a prompt."""
+        self._wake_readers()
+        images = self._scheduler.images
+        try:
+            with self._health.step():
+                awaited = images.advance()
+        except Exception as error:
+            logger.exception("An image could not be encoded")
+            failure = f"the model failed on an image of this request ({type(error).__name__})"
+            for sequence in images.waiting_for_current():
+                self._remove(self._jobs[sequence], EngineFailure(failure))
+            return
+        if awaited and not self._scheduler.running:
+            wait([awaited], _DECODING_POLL_S)
 
     def _move(self, step: Step) -> None:
         for move in step.moves:
@@ -258,7 +280,7 @@ class BatchingEngine:
         scheduler = self._scheduler
         self._activity = Activity(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + len(scheduler.images),
             batch_size=batch_size,
             kv_used_tokens=scheduler.running_tokens,
             kv_cached_tokens=scheduler.cached_tokens,

@@ -8,6 +8,7 @@ The oldest running sequence advances in every step and is never preempted, so no
 from dataclasses import dataclass, field
 from typing import Self
 
+from deployments.engine.image_queue import ImageQueue
 from deployments.engine.interfaces import Chunk, Runner
 from deployments.engine.prefix_cache import Match, PrefixCache, common_length
 from deployments.engine.sequence import FairQueue, Sequence
@@ -52,6 +53,7 @@ class Scheduler:
 
     def __post_init__(self) -> None:
         self.waiting = FairQueue()
+        self.images = ImageQueue(self.waiting.appendleft)
         self.running: list[Sequence] = []  # in the order of admission
         self.cache = PrefixCache()
         self.preempted = 0
@@ -80,7 +82,9 @@ class Scheduler:
 
     def remove(self, sequence: Sequence, keep_prefix: bool = True) -> None:
         """Take out a finished or aborted sequence."""
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        if sequence not in self.images:
+            (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self.images.remove(sequence)
         if sequence.slot < 0:
             return
         if keep_prefix and sequence.prefix_reuse and sequence.computed:
@@ -122,6 +126,7 @@ class Scheduler:
                 sequence.indexed = end
                 if end in sequence.snapshot_at:
                     self._snapshot(sequence)
+        self.images.release_read(step.chunks)
 
     def discard(self, step: Step) -> None:
         """After a failed step and the removal of its sequences: empty every slot that it moved."""
@@ -136,6 +141,7 @@ class Scheduler:
         """Empty every idle slot, through the moves of the next step."""
         for slot in list(self.cache.idle):
             self._free(slot)
+        self.images.clear_cache()
 
     def _fit(self) -> None:
         """Give up drafts, and then the newest sequences, until the rest fit the KV budget."""
@@ -150,6 +156,10 @@ class Scheduler:
     def _admit(self) -> bool:
         sequence = self.waiting.peek(self.running)
         match, leader, length = self._find_prefix(sequence, self.running)
+        if not self.images.supply(sequence, length if leader else match.length):
+            self.waiting.remove(sequence)
+            self.images.add(sequence, match.length)
+            return True
         shared = (length if leader else match.pinned) if self.shares_cells else 0
         room = self.kv_tokens - self.running_tokens - len(sequence.tokens) + shared
         if room < len(self.running):  # no token to spare: it would be preempted straight away
@@ -164,7 +174,11 @@ class Scheduler:
         assert leader
         if leader.slot < 0 or leader.computed >= follower.leader_length:
             older = self.running[: self.running.index(follower)]
-            self._place(follower, *self._find_prefix(follower, older))
+            match, leader, length = self._find_prefix(follower, older)
+            if self.images.supply(follower, length if leader else match.length):
+                self._place(follower, match, leader, length)
+            else:  # it had counted on its leader to read an image
+                self._requeue(follower)
 
     def _find_prefix(
         self, sequence: Sequence, older: list[Sequence]
@@ -234,7 +248,7 @@ class Scheduler:
         sizes = {sequence: int(sequence in self._rewound) for sequence in prefilling}
         turns = [(prefilling[0], max(1, budget // _OLDEST_DIVISOR))]
         turns += [(each, budget) for each in sorted(prefilling, key=remaining.__getitem__)]
-        logit_rows = max(1, self.step_tokens // _LOGITS_DIVISOR)
+        logit_rows, whole_budget = max(1, self.step_tokens // _LOGITS_DIVISOR), budget
         for sequence, most in turns:
             stops = (at - sequence.computed for at in sequence.snapshot_at)
             wanted = min((each for each in stops if each > 0), default=sequence.pending)
@@ -242,8 +256,12 @@ class Scheduler:
             if sequence.logits_from < len(sequence.tokens) - 1:
                 granted = min(granted, logit_rows)
                 logit_rows -= granted
+            at = sequence.computed + sizes[sequence]
+            if run := sequence.input.whole_run_at(at + granted):
+                # The first to be served takes it whole, even beyond the budget. Others stop short.
+                granted = (run.stop if budget == whole_budget else run.start) - at
             sizes[sequence] += granted
-            budget -= granted
+            budget = max(0, budget - granted)
         return sizes
 
     def _evict(self, tokens: int = 0, slots: int = 0, source: int = -1) -> bool:

@@ -68,6 +68,9 @@ class FairQueue:
         counts = Counter(sequence.client for sequence in running)
         return self._queues[min(self._queues, key=counts.__getitem__)][0]
 
+    def end_turn(self, client: str) -> None:
+        self._queues[client] = self._queues.pop(client)
+
     def remove(self, sequence: Sequence) -> None:
         queue = self._queues.pop(sequence.client)
         queue.remove(sequence)

@@ -4,7 +4,7 @@ The model calls `Batch.attend` in each layer, which stores the new keys and valu
 token read its own sequence.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from deployments.engine.interfaces import Chunk
+from deployments.engine.sequence_input import Embedded
 from deployments.executors.attention import Attention, AttentionOptions, BatchSequence
 from deployments.executors.attention.plain import PlainAttention
 from deployments.executors.kv_pool import Cells, KvPool
@@ -25,12 +26,14 @@ class Batch:
     attention: Attention
     sequences: Sequence[BatchSequence]
     token_ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
+    positions: Tensor  # [tokens]: for RoPE. After an image, they may lag behind those of the KV
     new_cells: Tensor  # [tokens]: where each token's key and value go
     logit_rows: Tensor  # the tokens whose logits are wanted
     _: KW_ONLY
     segment_ids: Tensor | None = None  # [tokens]; None is all zeros
     embedded: Sequence[tuple[int, Tensor]] = ()  # from these rows on, in place of the tokens' own
+    deepstack: Tensor | None = None  # [layers, tokens, width]: added to the first layers' outputs
+    grid_offsets: Tensor | None = None  # [tokens, 3]: M-RoPE adds these to the positions
 
     def attend(
         self,
@@ -88,18 +91,46 @@ def whole_batch(
     return Batch(None, PlainAttention(sequences), sequences, *tensors, segment_ids=segments)
 
 
-def embedded_rows(chunks: Sequence[Chunk]) -> list[tuple[int, Tensor]]:
-    """`Batch.embedded`, for chunks that lie end to end."""
-    found, row = [], 0
-    for chunk in chunks:
-        for each in chunk.input.embedded if chunk.input else ():
-            first = max(each.start, chunk.start)
-            end = min(each.start + len(each.vectors), chunk.start + len(chunk.tokens))
-            if first < end:
-                vectors = each.vectors[first - each.start : end - each.start]
-                found.append((row + first - chunk.start, vectors))
-        row += len(chunk.tokens)
-    return found
+def images_in(chunk: Chunk) -> list[Embedded]:
+    """Those of which it has tokens."""
+    if not chunk.input or not chunk.input.embedded:
+        return []
+    end = chunk.start + len(chunk.tokens)
+    return [each for each in chunk.input.embedded if each.start < end and chunk.start < each.end]
+
+
+def add_images(batch: Batch, chunks: Sequence[Chunk]) -> None:
+    """Sets its `embedded`, `deepstack` and `grid_offsets`."""
+    rows, embedded = len(batch.token_ids), []
+    for image, vectors, row, own in _image_runs(batch, chunks):
+        embedded.append((row, vectors[0, own]))
+        placed = slice(row, row + own.stop - own.start)
+        if len(vectors) > 1:
+            if batch.deepstack is None:
+                batch.deepstack = vectors.new_zeros(len(vectors) - 1, rows, vectors.shape[2])
+            batch.deepstack[:, placed] = vectors[1:, own]
+        if image.grid:
+            if batch.grid_offsets is None:
+                batch.grid_offsets = batch.positions.new_zeros(rows, 3)
+            index, columns = torch.arange(own.start, own.stop), image.grid[1]
+            batch.grid_offsets[placed, 1:] = torch.stack([index // columns, index % columns], 1)
+    batch.embedded = embedded
+
+
+def _image_runs(
+    batch: Batch, chunks: Sequence[Chunk]
+) -> Iterator[tuple[Embedded, Tensor, int, slice]]:
+    """Each run's image and its vectors, its first row in the batch, and its part of the image."""
+    for chunk, sequence in zip(chunks, batch.sequences, strict=True):
+        for image in images_in(chunk):
+            assert chunk.input
+            vectors, passed = chunk.input.vectors[image.digest], 0
+            for run in image.runs:
+                first, end = max(run.start, chunk.start), min(run.stop, len(sequence.cells))
+                if first < end:
+                    own = slice(passed + first - run.start, passed + end - run.start)
+                    yield image, vectors, sequence.rows.start + first - chunk.start, own
+                passed += len(run)
 
 
 class StepIndexes(NamedTuple):
@@ -119,9 +150,14 @@ def lay_out(pool: KvPool, chunks: Sequence[Chunk]) -> tuple[list[BatchSequence],
     logit_rows: list[int] = []
     for chunk, cells in zip(chunks, pool.write(chunks), strict=True):
         rows = slice(len(token_ids), len(token_ids) + len(chunk.tokens))
-        sequences.append(BatchSequence(chunk.slot, chunk.start, rows, cells))
+        both_ways: tuple[range, ...] = ()
+        if chunk.input and chunk.input.embedded:
+            both_ways = tuple(each.runs[0] for each in images_in(chunk) if each.attends_both_ways)
+            positions += chunk.input.positions(chunk.start, len(cells))
+        else:
+            positions += range(chunk.start, len(cells))
+        sequences.append(BatchSequence(chunk.slot, chunk.start, rows, cells, both_ways))
         token_ids += chunk.tokens
-        positions += range(chunk.start, len(cells))
         logit_rows += range(rows.stop - chunk.num_logits, rows.stop)
     return sequences, StepIndexes(
         np.array(token_ids, np.int64),

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deployments.executors.attention.cpu import layout_of
 from deployments.executors.batch import Batch
 from deployments.executors.checkpoint import Checkpoint
 from deployments.executors.executor import Executor, Layer
 from deployments.executors.packed_linear import PackedLinear, Packer
 from deployments.executors.torch_layers import bias_by_distance
 from deployments.executors.weight_memory import Held
-from deployments.kernels.cpu.attention import FORMATS, Layout
+from deployments.kernels.cpu.attention import FORMATS
 from deployments.kernels.cpu.build import ffi, pointer
 from deployments.models import description as d
 from deployments.models.scratch import scratch_widths
@@ -86,7 +87,7 @@ class CompiledExecutor(Executor):
         self, x: Tensor, batch: Batch, rotations: list[Tensor], per_layer: Tensor | None
     ) -> Tensor:
         sequences, x = batch.sequences, x.contiguous()
-        layout = Layout((each.num_tokens, each.cells) for each in sequences)
+        layout = layout_of(sequences)
         arrays = {
             "sequences": ffi.new(
                 "Sequence[]", [(s.rows.start, s.num_tokens, s.slot, s.start) for s in sequences]
@@ -96,6 +97,8 @@ class CompiledExecutor(Executor):
         step = ffi.new("Step *", {"rows": len(x), "spans": layout.spans})
         step.wanted_count, step.sequence_count = len(batch.logit_rows), len(sequences)
         tensors = {"x": x, "wanted": batch.logit_rows, "per_layer_inputs": per_layer}
+        if batch.deepstack is not None:
+            tensors["deepstack"], step.deepstack_layers = batch.deepstack, len(batch.deepstack)
         if pool := batch.pool:
             layers = {i: pool.layer(i, like, like) for i, like in self._like_keys.items()}
             cache = {2 * i + j: each for i, both in layers.items() for j, each in enumerate(both)}

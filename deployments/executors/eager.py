@@ -37,8 +37,7 @@ class TorchExecutor(Executor):
         blocks = self.description.blocks
         self.blocks = nn.ModuleList(_Block(b, checkpoint, linear).to(device) for b in blocks)
         self.norm = norm_module(self.description.norm, checkpoint).to(device)
-        found = (each.rotary for each in self.description.bodies(d.Attention))
-        self._rotary_indexes = {id(each): self.rotaries.index(each) for each in found if each}
+        self._rotary_indexes = {id(r): self.rotaries.index(r) for r in self.description.rotaries}
 
     @property
     def has_float_weights(self) -> bool:
@@ -82,8 +81,10 @@ class TorchExecutor(Executor):
         pairs: list[Any] = [each.to(x.dtype).split(1, dim=1) for each in rotations]
         by_rotary = {key: pairs[index] for key, index in self._rotary_indexes.items()}
         context = Context(batch, self.states, by_rotary, per_layer)
-        for block in self.blocks:
+        for index, block in enumerate(self.blocks):
             x = block(x, context)
+            if batch.deepstack is not None and index % 2 and index // 2 < len(batch.deepstack):
+                x = x + batch.deepstack[index // 2]  # a layer is two blocks
         out: Tensor = self.norm(x.index_select(0, batch.logit_rows))
         return out
 

@@ -12,7 +12,7 @@ from deployments.executors.packed_linear import held_by
 from deployments.executors.states import StatePool
 from deployments.executors.torch_layers import TorchNorm
 from deployments.executors.weight_memory import Held
-from deployments.models.description import Attention, Matrix, Rotary
+from deployments.models.description import Matrix, Rotary
 
 Layer = Callable[..., Tensor]
 
@@ -27,9 +27,8 @@ class Executor(nn.Module, ABC):
         self.states = StatePool(slots, device)
         self.dtype, self.device = dtype, device
         self.parts = nn.ModuleList()  # every module here, so that its weights can be listed
-        found = (each.rotary for each in description.bodies(Attention))
-        self.rotaries = list(dict.fromkeys(filter(None, found)))
-        self._angles = [self._own(_Angles(each, checkpoint)) for each in self.rotaries]
+        self.rotaries = list(dict.fromkeys(description.rotaries))
+        self._angles = [self._own(Angles(each, checkpoint)) for each in self.rotaries]
         embedding, inputs = description.embedding, description.per_layer_inputs
         self._head = description.lm_head and self._linear(checkpoint, description.lm_head)
         self._tokens = self._table(checkpoint, embedding.tokens)
@@ -52,7 +51,7 @@ class Executor(nn.Module, ABC):
     def hidden(self, batch: Batch, long_rope: bool = False) -> Tensor:
         """The states of the wanted rows, after the last norm."""
         x = self._embed(batch)
-        rotations = [angles(batch.positions, long_rope) for angles in self._angles]
+        rotations = [each(batch.positions, long_rope, batch.grid_offsets) for each in self._angles]
         return self._run_blocks(x, batch, rotations, self._per_layer_inputs(x, batch))
 
     def held(self) -> Iterable[Held]:
@@ -98,22 +97,32 @@ class Executor(nn.Module, ABC):
         return ((projected + own) * 0.5**0.5).transpose(0, 1).contiguous()
 
 
-class _Angles(nn.Module):
+class Angles(nn.Module):
     """From positions to float32 [rows, 2, pairs]: the cosines, then the sines."""
 
     frequencies: Tensor
+    axes: Tensor
 
     def __init__(self, rotary: Rotary, checkpoint: Checkpoint) -> None:
         super().__init__()
-        self._scale = rotary.scale
+        self._scale, self._growth = rotary.scale, rotary.growth
         short_and_long = [
             torch.tensor(each.frequencies)
             / (checkpoint.vector(each.divisors) if each.divisors else 1)
             for each in (rotary, rotary.long or rotary)
         ]
         self.register_buffer("frequencies", torch.stack(short_and_long))
+        self.register_buffer("axes", torch.tensor(rotary.axes, dtype=torch.int64))
 
-    def forward(self, positions: Tensor, is_long: bool = False) -> Tensor:
-        angles = positions[:, None] * self.frequencies[int(is_long)]
+    def forward(
+        self, positions: Tensor, is_long: bool = False, grid_offsets: Tensor | None = None
+    ) -> Tensor:
+        by_pair = positions[:, None]
+        if grid_offsets is not None:
+            by_pair = by_pair + grid_offsets[:, self.axes]
+        angles = by_pair * self.frequencies[int(is_long)]
         both = torch.stack([angles.cos(), angles.sin()], dim=1)
+        if self._growth:
+            rate, period = self._growth
+            both *= 1 + rate * (positions // period).log1p()[:, None, None]
         return both if self._scale == 1 else both.mul_(self._scale)

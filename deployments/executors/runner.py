@@ -11,7 +11,7 @@ from torch import Tensor
 from deployments.engine.interfaces import Chunk, Runner
 from deployments.executors.attention.cpu import CpuAttention
 from deployments.executors.attention.plain import PlainAttention
-from deployments.executors.batch import Batch, embedded_rows, lay_out
+from deployments.executors.batch import Batch, add_images, lay_out
 from deployments.executors.kv_pool import KvPool
 
 Forward = Callable[[Batch], Tensor]
@@ -45,7 +45,7 @@ class PagedRunner(Runner):
         uploaded = torch.from_numpy(np.concatenate(indexes)).to(self._device)
         tensors = uploaded.split([len(each) for each in indexes])
         batch = Batch(self.pool, self._attention(sequences), sequences, *tensors)
-        batch.embedded = embedded_rows(chunks)
+        add_images(batch, chunks)
         return self._model(batch).float()
 
     def with_model(self, model: Forward) -> "PagedRunner":

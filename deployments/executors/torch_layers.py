@@ -86,13 +86,12 @@ class TorchAttention(nn.Module):
         a = self._a
         query, *key_value = self.qkv(x).split(self._sizes, dim=1)
         query = query.unflatten(1, (a.heads, -1))  # [rows, heads, size], and the gates
-        gate, query = (
-            query[..., a.size :],
-            self._rotate(self.query_norm(query[..., : a.size]), context),
-        )
+        gate, query = query[..., a.size :], self.query_norm(query[..., : a.size])
+        query = _rotated(query, a.query_rotary or a.rotary, context)
         key = value = None
         if heads := [each.unflatten(1, (a.kv_heads, -1)) for each in key_value]:
-            key, value = self._rotate(self.key_norm(heads[0]), context), self.value_norm(heads[-1])
+            key = _rotated(self.key_norm(heads[0]), a.rotary, context)
+            value = self.value_norm(heads[-1])
         options = {
             "softcap": a.softcap,
             "sinks": self.sinks,
@@ -102,16 +101,16 @@ class TorchAttention(nn.Module):
         out = context.batch.attend(a.cache, query, key, value, a.scale, a.window, **options)
         return self.output((out * gate.sigmoid() if a.gated else out).flatten(1))
 
-    def _rotate(self, x: Tensor, context: Context) -> Tensor:
-        """Interleaved pairs come out as halves. That holds for queries and keys alike."""
-        if not (rotary := self._a.rotary):
-            return x
-        (cos, sin), pairs = context.rotations[id(rotary)], len(rotary.frequencies)
-        turned, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
-        a, b = (turned[..., ::2], turned[..., 1::2]) if rotary.interleaved else turned.chunk(2, -1)
-        return torch.cat(
-            [(a * cos).addcmul_(b, sin, value=-1), (b * cos).addcmul_(a, sin), rest], -1
-        )
+
+def _rotated(x: Tensor, rotary: d.Rotary | None, context: Context) -> Tensor:
+    return rotate(x, *context.rotations[id(rotary)], rotary.interleaved) if rotary else x
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """Interleaved pairs come out as halves. That holds for queries and keys alike."""
+    turned, rest = x[..., : 2 * cos.shape[-1]], x[..., 2 * cos.shape[-1] :]
+    a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.chunk(2, -1)
+    return torch.cat([(a * cos).addcmul_(b, sin, value=-1), (b * cos).addcmul_(a, sin), rest], -1)
 
 
 class TorchMlp(nn.Module):

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from deployments.engine.interfaces import Chunk
 from deployments.executors.attention import BatchSequence
+from deployments.executors.attention.plain import PlainAttention
 from deployments.executors.attention.triton import (
     Launches,
     Span,
@@ -23,7 +24,7 @@ from deployments.executors.attention.triton import (
     plan_launches,
     plan_spans,
 )
-from deployments.executors.batch import Batch, StepIndexes, embedded_rows, lay_out
+from deployments.executors.batch import Batch, StepIndexes, add_images, images_in, lay_out
 from deployments.executors.cell_tables import CellTables, upload
 from deployments.executors.cuda_graphs import GraphRecorder, Step, bucket_sizes
 from deployments.executors.kv_pool import Cells
@@ -62,20 +63,25 @@ class TritonRunner(PagedRunner):
         rows, wanted = len(indexes.token_ids), len(indexes.logit_rows)
         bucket = min((size for size in self._graphs if size >= rows), default=None)
         placed = list(zip(sequences, table_rows, strict=True))
-        row_tables = np.repeat(table_rows, [len(chunk.tokens) for chunk in chunks])
-        embedded = embedded_rows(chunks)
-        if bucket and not embedded:
+        width = self._tables.tensor.shape[1]
+        firsts = [table * width + each.start - each.rows.start for each, table in placed]
+        entries = np.repeat(firsts, [len(chunk.tokens) for chunk in chunks]) + np.arange(rows)
+        if bucket and not any(map(images_in, chunks)):
             inputs, replay = self._graphs[bucket]
             spans = plan_spans(placed, SHORT_SPAN_TOKENS)
-            upload(self._pack_padded(spans, row_tables, indexes, bucket), inputs)
+            upload(self._pack_padded(spans, entries, indexes, bucket), inputs)
             replay()
             assert self._logits is not None
             return self._logits[:wanted].to(torch.float32, copy=True)
         spans, launches = plan_launches(placed)
-        packed = np.concatenate([np.ravel(spans), row_tables, *indexes])
+        packed = np.concatenate([np.ravel(spans), entries, *indexes])
         inputs = torch.empty(len(packed), dtype=torch.int64, device=self._device)
         upload(packed, inputs)
-        return self._compute(inputs, len(spans), rows, launches, sequences, embedded).float()
+        batch = self._batch(inputs, len(spans), rows, launches, sequences)
+        add_images(batch, chunks)
+        if any(each.both_ways for each in sequences):  # the kernel is causal
+            batch.attention = PlainAttention(sequences)
+        return self._model(batch).float()
 
     def fork(self, source: int, target: int, length: int) -> None:
         super().fork(source, target, length)
@@ -126,39 +132,41 @@ class TritonRunner(PagedRunner):
         return None
 
     def _pack_padded(
-        self, spans: Sequence[Span], row_tables: Cells, indexes: StepIndexes, size: int
+        self, spans: Sequence[Span], entries: Cells, indexes: StepIndexes, size: int
     ) -> Cells:
-        """The array that `_compute` reads, with `size` spans, rows and rows of logits."""
+        """The array that `_batch` reads, with `size` spans, rows and rows of logits.
+
+        `entries` says where each row's cell goes in the flattened cell tables.
+        """
         assert self._tables
         padding_row = self._tables.padding_row
-        spans = [*spans, *((row, 1, padding_row, 0) for row in range(len(row_tables), size))]
+        spans = [*spans, *((row, 1, padding_row, 0) for row in range(len(entries), size))]
         packed = np.zeros((9, size), np.int64)
         packed.ravel()[: 4 * len(spans)] = np.ravel(spans)
-        packed[4], packed[7] = padding_row, self._padding_cell
-        for line, part in zip(packed[4:], (row_tables, *indexes), strict=True):
+        packed[4], packed[7] = padding_row * self._tables.tensor.shape[1], self._padding_cell
+        for line, part in zip(packed[4:], (entries, *indexes), strict=True):
             line[: len(part)] = part
         return packed.ravel()
 
-    def _compute(
+    def _batch(
         self,
         inputs: Tensor,
         num_spans: int,
         rows: int,
         launches: Launches,
         sequences: Sequence[BatchSequence],
-        embedded: Sequence[tuple[int, Tensor]] = (),
-    ) -> Tensor:
+    ) -> Batch:
         assert self._tables
         sizes = [4 * num_spans, rows, rows, rows, rows]
-        spans, row_tables, *indexes = inputs.split([*sizes, len(inputs) - sum(sizes)])
-        _, positions, new_cells, _ = indexes
+        spans, entries, *indexes = inputs.split([*sizes, len(inputs) - sum(sizes)])
+        _, _, new_cells, _ = indexes
         tables = self._tables.tensor
-        tables.view(-1).index_copy_(0, row_tables * tables.shape[1] + positions, new_cells.int())
+        tables.view(-1).index_copy_(0, entries, new_cells.int())
         attention = TritonAttention(spans.view(-1, 4), tables, launches)
-        return self._model(Batch(self.pool, attention, sequences, *indexes, embedded=embedded))
+        return Batch(self.pool, attention, sequences, *indexes)
 
     def _compute_static(self, inputs: Tensor, size: int) -> None:
-        logits = self._compute(inputs, size, size, Launches(), _UnknownSequences())
+        logits = self._model(self._batch(inputs, size, size, Launches(), _UnknownSequences()))
         if self._logits is None:
             self._logits = torch.empty_like(logits)
         self._logits[:size] = logits

@@ -100,6 +100,10 @@ class ConfigReader:
     def has(self, tensor: str) -> bool:
         return tensor in self._tensors
 
+    def stored_shape(self, tensor: str) -> tuple[int, ...]:
+        """Empty unless `tensors` maps names to tensors, or to their headers."""
+        return tuple(self._tensors[tensor].shape) if isinstance(self._tensors, Mapping) else ()
+
     def vector(self, name: str, *shape: int) -> Vector:
         return Vector(name, shape)
 

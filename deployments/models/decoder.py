@@ -93,7 +93,16 @@ def expert_mlps(
     if c.has(f"{name}.gate_up_proj.weight"):
         gate, up = c.matrix(f"{name}.gate_up_proj", 2 * inner, width).split(inner, inner)
         whole = replace(whole, gate=gate, up=up)
+        if c.model_type == "qwen3_vl_moe_text":
+            gate, up, down = (_as_stored(c, each) for each in (gate, up, whole.down))
+            whole = Mlp(gate, up, down, activation)
     return unstacked(whole, experts)
+
+
+def _as_stored(c: ConfigReader, matrix: Matrix) -> Matrix:
+    """Some files have stacked experts transposed. Like transformers, this goes by their shape."""
+    stored = c.stored_shape(f"{matrix.name}.weight")[1:]
+    return replace(matrix, transposed=stored not in ((), (matrix.stored_rows, matrix.inputs)))
 
 
 def unstacked(whole: Mlp, experts: range) -> tuple[Mlp, ...]:

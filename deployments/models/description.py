@@ -82,6 +82,8 @@ class Rotary:
     divisors: Vector | None = None  # of the frequencies, where a file stores its scaling
     long: "Rotary | None" = None  # LongRoPE: for all of a sequence that is over `short_tokens`
     short_tokens: int = 0
+    axes: tuple[int, ...] = ()  # M-RoPE: each pair takes an image token's place, row or column
+    growth: tuple[float, int] | None = None  # (b, n): a factor of 1 + b ln(1 + position // n)
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,7 @@ class Attention:
     sinks: Vector | None = None
     position_bias: PositionBias | None = None
     gated: bool = False  # the result is multiplied by the sigmoid of the gates
+    query_rotary: Rotary | None = None  # in place of `rotary`, with the same pairs
 
     def __post_init__(self) -> None:
         shape = f"{self.heads} heads of {self.size} over {self.kv_heads} keys"
@@ -277,6 +280,11 @@ class Description:
         return [block.body for each in nested for block in each if isinstance(block.body, kind)]
 
     @property
+    def rotaries(self) -> list[Rotary]:
+        """Of every layer, with repeats."""
+        return [r for each in self.bodies(Attention) for r in (each.rotary, each.query_rotary) if r]
+
+    @property
     def is_recurrent(self) -> bool:
         return bool(self.bodies(ShortConv) or self.bodies(DeltaNet))
 
@@ -306,8 +314,13 @@ def parts(root: Any, kind: type[Part]) -> Iterator[Part]:
             yield from parts(getattr(root, field.name), kind)
 
 
-def stored_shapes(description: Description) -> dict[str, tuple[int, ...]]:
-    """The float tensors that it reads, by name."""
+def row_flops(root: Any) -> int:
+    """Of all the products within a part, for one row."""
+    return sum(2 * each.outputs * each.inputs for each in parts(root, Matrix))
+
+
+def stored_shapes(description: object) -> dict[str, tuple[int, ...]]:
+    """The float tensors that a description or a tower reads, by name."""
     shapes = {each.name: each.shape for each in parts(description, Vector)}
     for matrix in parts(description, Matrix):
         stack, shape = (matrix.experts,) * bool(matrix.experts), (matrix.stored_rows, matrix.inputs)

@@ -18,6 +18,8 @@ _RENAMES = {
     r"\.block_sparse_moe\.": ".mlp.",
     r"(experts\.(gate_up|down)_proj)$": r"\1.weight",
     r"(experts\.(gate_up|down)_proj)_(bias|blocks|scales)$": r"\1.\3",
+    r"^vision_tower\.vision_model\.": "vision_tower.",
+    r"_projection_weight$": "_projection.weight",
     r"LayerNorm\.gamma$": "LayerNorm.weight",
     r"LayerNorm\.beta$": "LayerNorm.bias",
 }
@@ -42,6 +44,8 @@ def describe(
 ) -> Description:
     """From a config.json, and the tensors' own names if they are known. Raises Inexact."""
     wrapper = None
+    if config.get("model_type") == "qwen2_5_vl" and not config.get("text_config"):  # as published
+        config = {**config, "text_config": {**config, "model_type": "qwen2_5_vl_text"}}
     if isinstance(text := config.get("text_config"), dict):
         wrapper = config.get("model_type")
         outer = {key: config[key] for key in ("id2label", "num_labels") if key in config}

@@ -1,7 +1,8 @@
 """A config's rotary embedding, as frequencies. They are computed in float32, as in transformers."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ def rotary(c: ConfigReader, parameters: Parameters, size: int, partial: bool = F
         return Rotary(tuple(frequencies.tolist()), scale, interleaved, divisors, **more)
 
     match kind:
-        case "default":
+        case "default" | "mrope":
             return build(1 / periods)
         case "linear":
             return build(1 / periods / parameters["factor"])
@@ -75,6 +76,19 @@ def rotary(c: ConfigReader, parameters: Parameters, size: int, partial: bool = F
             within = 1 / (short * periods)
             return build(within, scale, SHORT_DIVISORS, long=beyond, short_tokens=original)
     raise Inexact(f"its RoPE is of the type {kind}")
+
+
+def with_grid_axes(
+    rope: Rotary, parameters: Parameters, usual_sections: Sequence[int], interleaved: bool
+) -> Rotary:
+    """M-RoPE. A text token has one position on all three axes, which makes it plain RoPE."""
+    sections, pairs = parameters.get("mrope_section", usual_sections), len(rope.frequencies)
+    if interleaved:
+        axes = [i % 3 if i < 3 * sections[i % 3] else 0 for i in range(pairs)]
+    else:
+        require(sum(sections) == pairs, f"its mrope_section is {sections}")
+        axes = [i % 3 for i, size in enumerate(sections) for _ in range(size)]
+    return replace(rope, axes=tuple(axes))
 
 
 def _yarn_ramp(parameters: Parameters, turned: int, original: int) -> Floats:

@@ -13,6 +13,8 @@ class ModelInfo(Mapping[str, object]):
     execution: Mapping[str, str] | None = None  # the path of its layers, products and attention
     batches: bool | None = None
     batches_reason: str | None = None  # why it runs one sequence at a time
+    vision: bool | None = None  # whether it reads images
+    vision_reason: str | None = None  # why not, if it has a vision tower
 
     # The replica fills these in.
     backend: str | None = None

@@ -314,3 +314,4 @@ class Share:
     num_gpus: float = 0
     threads: int | None = None  # None: every core of the node
     kernels: Literal["auto", "plain"] = "auto"
+    tower_fits: bool = True  # if not, a vision tower is left out for want of memory

@@ -119,6 +119,10 @@ class BackendDescriptor:
         """Why it would run one sequence at a time."""
         return None
 
+    def vision_obstacle(self, spec: ModelSpec, shape: ModelShape, share: Share) -> str | None:
+        """Why it would not run the model's vision tower."""
+        return f"{self.name} is given no images"
+
     def expands(self, spec: ModelSpec, shape: ModelShape, share: Share) -> bool:
         """Whether it turns the checkpoint's quantised weights into floats."""
         return False

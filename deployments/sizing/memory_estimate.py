@@ -16,6 +16,7 @@ from deployments.sizing.compatibility import reranker_family
 from deployments.sizing.model_shape import ModelShape
 from deployments.sizing.speech_memory import cache_bytes, window_bytes
 from deployments.sizing.torch_memory import TorchBackend
+from deployments.sizing.vision import vision_bytes
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,10 @@ def estimate(spec: ModelSpec, shape: ModelShape, share: Share) -> Footprint:
         loading_bytes = backend.loading_peak_bytes(spec, shape, share, weights_bytes)
         working_bytes = max(working_bytes, loading_bytes - weights_bytes - kv_bytes)
     runtime_bytes = backend.runtime_bytes[share.device] * gpus
-    return Footprint(weights_bytes, kv_bytes, working_bytes, runtime_bytes)
+    tower_bytes, image_bytes = vision_bytes(spec, shape, share)
+    return Footprint(
+        weights_bytes + tower_bytes, kv_bytes, working_bytes + image_bytes, runtime_bytes
+    )
 
 
 def _kv_bytes(spec: ModelSpec, shape: ModelShape, share: Share) -> int:

@@ -32,6 +32,7 @@ from deployments.protocol.specs import BaseSpec, Dtype, EmbeddingSpec, Generativ
 from deployments.scoring.family import family_of
 from deployments.sizing.model_sampling import model_defaults
 from deployments.sizing.sentence_shape import SentenceShape, read_sentence_shape
+from deployments.sizing.tower_shape import TOWER_TENSOR, TowerShape, read_tower_shape
 
 WeightFormat = Literal["safetensors", "pickle", "gguf", "onnx"]
 
@@ -40,7 +41,6 @@ _DTYPES: dict[str, Dtype] = {"F32": "float32", "F16": "float16", "BF16": "bfloat
 _NOT_WEIGHTS = re.compile(r"\.(attn\.bias|masked_bias|position_ids|inv_freq)$")
 _EMBEDDING = re.compile(r"embed|wte|wpe|token_embd")
 _TOKEN_EMBEDDING = re.compile(r"embed|wte|shared")
-_TOWER_TENSOR = re.compile(rf"(model\.)?{TOWER.pattern}\.")
 _GGUF_KEYS = {
     "num_hidden_layers": "block_count",
     "hidden_size": "embedding_length",
@@ -89,6 +89,7 @@ class ModelShape:
     gguf_names: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     is_adapter: bool = False  # a PEFT adapter; all else here describes its base model
     sentence: SentenceShape = field(default_factory=SentenceShape)
+    tower: TowerShape | None = None  # its vision tower
 
     @property
     def sentence_limit(self) -> int | None:
@@ -107,6 +108,8 @@ def read_shape(spec: BaseSpec) -> ModelShape:
     base = source.base(sizes)
     base_sizes = base.list_files() if base else sizes
     shape = replace(_read_model(base or source, base_sizes), is_adapter=base is not None)
+    if base and shape.tower and _adapts_tower(source, sizes):
+        shape = replace(shape, tower=TowerShape(undescribed="its adapter changes its vision tower"))
     if isinstance(spec, GenerativeSpec) and shape.format != "gguf":
         model_defaults(spec)  # which refuses a generation_config.json that cannot be applied
     if base and MODULES_FILE not in sizes:  # an adapter's own modules replace its base model's
@@ -117,6 +120,11 @@ def read_shape(spec: BaseSpec) -> ModelShape:
     if shape.sentence.refusal and _runs_modules(spec, shape):
         raise LoadError(f"{source}: {shape.sentence.refusal}")
     return shape
+
+
+def _adapts_tower(source: Source, sizes: Mapping[str, int]) -> bool:
+    headers = (read_header(source, name) for name in source.weight_files(sizes))
+    return any(TOWER.search(name) for header in headers for name in header.tensors)
 
 
 def _runs_modules(spec: BaseSpec, shape: ModelShape) -> bool:
@@ -146,6 +154,10 @@ def _read_model(source: Source, sizes: Mapping[str, int]) -> ModelShape:
         raise LoadError(f"{described_in} in {source} describes no model: {error}") from error
     if weight_format == "gguf":
         shape = _with_gguf_description(shape, headers[0].metadata, tensors)
+        if any("mmproj" in name.lower() for name in sizes):
+            shape = replace(shape, tower=TowerShape(undescribed="Fleetserve reads no mmproj file"))
+    else:
+        shape = replace(shape, tower=read_tower_shape(source, sizes, config, tensors))
     if tensors:
         return _with_tensors(shape, tensors)
     if weight_format != "onnx":
@@ -270,7 +282,7 @@ def _without_towers(
     """The outer and inner configs may disagree on whether the head is tied, so the files decide."""
     head = shape.vocab_size * shape.hidden_size
     own = head if any(name.endswith("lm_head.weight") for name in tensors) else 0
-    kept = {name: tensor for name, tensor in tensors.items() if not _TOWER_TENSOR.match(name)}
+    kept = {name: tensor for name, tensor in tensors.items() if not TOWER_TENSOR.match(name)}
     return replace(shape, own_head_parameters=own, tied_head_parameters=head - own), kept
 
 

@@ -26,12 +26,14 @@ from deployments.sizing.gpu_fit import graph_obstacle, half_precision, without_b
 from deployments.sizing.memory_estimate import estimate
 from deployments.sizing.model_shape import ModelShape, read_shape
 from deployments.sizing.torch_memory import TorchBackend
+from deployments.sizing.vision import vision_info, why_blind
 
 logger = logging.getLogger(__name__)
 
 LEAST_CONTEXT = 2048
 """A context that the user left open is lowered to fit, but no further than this."""
 
+_LEAST_CONTEXT_BESIDE_TOWER = 4096  # a vision tower is left out rather than lower it further
 _CONCURRENCY = {"cpu": 32, "cuda": 64}
 _WINDOW_CONCURRENCY = {"cpu": 8, "cuda": 32}  # two batches, and a clip waits for one
 _KV_TOKENS_PER_REQUEST = {"cpu": 256, "cuda": 512}
@@ -93,7 +95,7 @@ def _runs_badly(
         return "its GPUs take turns"
     descriptor = descriptor_of(backend)
     try:
-        share = wanted_share(spec, shape, backend, "cuda")
+        share = replace(wanted_share(spec, shape, backend, "cuda"), tower_fits=False)
     except PlanError:
         return None  # the plan reports it
     least_bytes = spec.memory or with_kv_tokens(spec, shape, share, 0).memory_bytes
@@ -188,17 +190,28 @@ def fit_share(
 ) -> Share:
     """The largest KV budget within `budget_bytes`; the smallest, if even that does not fit.
 
-    Without `grow`, the budget is never raised. The user's `memory` replaces the estimate.
+    Without `grow`, the budget is never raised. The user's `memory` replaces the estimate. A vision
+    tower stays only if it fits, and leaves the text a fair context.
     """
     if spec.memory:
         budget_bytes, grow = spec.memory, False
+    fitted = _largest_kv(spec, shape, share, budget_bytes, grow)
+    if not why_blind(spec, shape, fitted):
+        blind = _largest_kv(spec, shape, replace(share, tower_fits=False), budget_bytes, grow)
+        is_cramped = fitted.max_context < min(blind.max_context, _LEAST_CONTEXT_BESIDE_TOWER)
+        fitted = blind if is_cramped or fitted.memory_bytes > budget_bytes else fitted
+    return replace(fitted, memory_bytes=int(spec.memory or fitted.memory_bytes))
+
+
+def _largest_kv(
+    spec: ModelSpec, shape: ModelShape, share: Share, budget_bytes: float, grow: bool
+) -> Share:
     most = _context(spec, shape) * share.max_concurrency if grow else share.kv_tokens
     steps = [*range(0, most, 256), most]  # llama.cpp and vLLM allocate in blocks that divide this
     fitting = bisect_right(
         steps, budget_bytes, key=lambda n: with_kv_tokens(spec, shape, share, n).memory_bytes
     )
-    share = with_kv_tokens(spec, shape, share, steps[max(fitting - 1, 0)])
-    return replace(share, memory_bytes=int(spec.memory or share.memory_bytes))
+    return with_kv_tokens(spec, shape, share, steps[max(fitting - 1, 0)])
 
 
 def standalone_share(spec: ModelSpec, device: Device | None = None) -> Share:
@@ -247,7 +260,8 @@ def expected_info(spec: ModelSpec, shape: ModelShape, share: Share) -> ModelInfo
     """Whether the model will batch, and on which paths, if they pass their checks at load."""
     descriptor = descriptor_of(share.backend)
     obstacle = descriptor.batching_obstacle(spec, shape, share)
-    info = ModelInfo(batches=obstacle is None, batches_reason=obstacle)
+    sight = vision_info(spec, shape, why_blind(spec, shape, share))
+    info = ModelInfo(batches=obstacle is None, batches_reason=obstacle, **sight)
     if not isinstance(descriptor, TorchBackend):
         return info  # another runtime, with kernels of its own
     return replace(info, **descriptor.execution(spec, shape, share).info())
@@ -267,8 +281,10 @@ def share_notes(spec: ModelSpec, shape: ModelShape, share: Share) -> list[str]:
         notes.append(f"it loads only with {' and '.join(missing)}, which this machine lacks")
     if descriptor.expands(spec, shape, share):
         notes.append(f"{share.backend} expands its {shape.quant_method} weights to {share.dtype}")
-    if shape.is_multimodal:
-        notes.append("it is served as text only, without its vision and audio towers")
+    if shape.tower and (reason := why_blind(spec, shape, share)):
+        notes.append(f"it is served as text only, because {reason}")
+    if shape.config.get("audio_config"):
+        notes.append("it is served without its audio tower")
     return notes
 
 

@@ -22,12 +22,20 @@ _GRAPH_OVERHEAD_BYTES = 128 * MIB  # the graphs, cuBLAS's workspaces and split-K
 _MOST_SNAPSHOTS, _SNAPSHOT_BYTES = 256, 128 * MIB
 _REPACKED_GROWTH = 1.1  # a float32 for each group, where a checkpoint has 16 bits and a few
 
+ON_MODULES = "its layers run on transformers' modules, which are given no images"
+
 
 class TorchBackend(BackendDescriptor):
     def execution(
         self, spec: ModelSpec, shape: ModelShape, share: Share, kernel_obstacle: str | None = None
     ) -> Execution:
         return choose_execution(spec, shape, share, None, kernel_obstacle)
+
+    def vision_obstacle(self, spec: ModelSpec, shape: ModelShape, share: Share) -> str | None:
+        if shape.tower and shape.tower.undescribed:
+            return shape.tower.undescribed
+        is_described = self.execution(spec, shape, share).is_described
+        return None if is_described else ON_MODULES
 
     def recurrent_states(self, shape: ModelShape, share: Share) -> int:
         return share.max_concurrency + snapshot_slots(shape, share)

@@ -3,12 +3,15 @@
 import asyncio
 import math
 from collections.abc import AsyncGenerator, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from deployments.engine.interfaces import Job, LoadedModel
+from deployments.engine.interfaces import ImagePrompt, Job, LoadedModel
 from deployments.engine.reply import Reply
+from deployments.engine.sequence_input import SequenceInput
 from deployments.errors import InvalidRequest, PromptTooLong
 from deployments.protocol.messages import (
     PARSED_BY_REPLICA,
@@ -17,11 +20,12 @@ from deployments.protocol.messages import (
     Delta,
     GameState,
     GenerateRequest,
+    Image,
     Opening,
     Prompt,
     merge,
 )
-from deployments.protocol.specs import ActionSpec, Share, TextSpec
+from deployments.protocol.specs import ActionSpec, ChatSpec, Share, TextSpec
 from deployments.sizing.model_sampling import model_defaults
 from deployments.text.constraints import build_grammar, holds_calls, loosened, unenforceable_tool
 from deployments.text.control_token_escape import ControlTokenEscape, last_characters, unmark
@@ -44,7 +48,12 @@ class TextModel:
         self._own = model_defaults(spec)
         self.template: ChatTemplate | None = None
         if source := spec.chat_template or self.tokenizer.chat_template:
-            self.template = ChatTemplate(source, self.tokenizer)
+            image_tokens = loaded.vision.tokens if loaded.vision else ()
+            self.template = ChatTemplate(source, self.tokenizer, image_tokens)
+        self._vision, self.vision_reason = loaded.vision, loaded.info.vision_reason
+        if loaded.vision and not (self.template and self.template.shows_images):
+            self._vision, self.vision_reason = None, "it has no chat template that shows images"
+        self._image_threads = ThreadPoolExecutor(2, "images")  # so that they never hold up text
         self._escape = self.template.escape if self.template else ControlTokenEscape(self.tokenizer)
         self.reply_format = self.template.format_name if self.template else None
         self.reply_format_reason = self.template.format_reason if self.template else None
@@ -88,7 +97,11 @@ class TextModel:
             raise InvalidRequest(message, "tools", error.code) from None
 
     async def _start(self, request: GenerateRequest, loose: bool = False) -> Started:
-        job, opening, parser = await asyncio.to_thread(self._prepare, request, loose)
+        has_images = isinstance(request.prompt, Conversation) and request.prompt.images
+        threads, loop = self._image_threads if has_images else None, asyncio.get_running_loop()
+        job, opening, parser = await loop.run_in_executor(threads, self._prepare, request, loose)
+        if self._vision and has_images:
+            await self._vision.check(job.sequence_input)
         deltas = self.engine.generate(job)
         return deltas, replace(await anext(deltas), opening=opening), parser
 
@@ -103,7 +116,7 @@ class TextModel:
         return (await self.complete(request)).text
 
     def tokenize(self, prompt: Prompt, add_bos: bool = True) -> list[int]:
-        return self._encode(prompt, self._render(prompt).text, add_bos and isinstance(prompt, str))
+        return self._place(prompt, self._render(prompt), add_bos and isinstance(prompt, str))[0]
 
     def detokenize(self, ids: Sequence[int]) -> str:
         """The text with its control tokens, so that it reverses `tokenize`."""
@@ -129,11 +142,11 @@ class TextModel:
     ) -> tuple[Job, Opening, TemplateParser | None]:
         prompt, keep = request.prompt, self._tokens_to_keep(request)
         rendered = self._render(prompt, request.constraint is not None)
-        ids = self._encode(prompt, rendered.text, request.add_special_tokens, keep is not None)
+        ids, given = self._place(prompt, rendered, request.add_special_tokens, keep, request.client)
         echo = unmark(rendered.text) if request.echo else ""
-        if keep is not None and len(ids) > keep:
+        if keep is not None and (len(ids) > keep or rendered.images):
             ids, echo = ids[-keep:], ""
-        job = self._job(request, ids, rendered, loose)
+        job = self._job(request, ids, given, rendered, loose)
         echo = (echo or self.detokenize(ids)) if request.echo else ""
 
         parser = None
@@ -145,7 +158,12 @@ class TextModel:
         return job, Opening(self._worker, echo, reply_format, rendered.in_reasoning), parser
 
     def _job(
-        self, request: GenerateRequest, ids: list[int], rendered: Rendered, loose: bool
+        self,
+        request: GenerateRequest,
+        ids: list[int],
+        given: SequenceInput,
+        rendered: Rendered,
+        loose: bool,
     ) -> Job:
         self._check_length(len(ids), request)
         sampling = replace(self._defaults, **request.sampling)
@@ -178,6 +196,7 @@ class TextModel:
             stop_ids=frozenset(request.stop_token_ids),
             include_stop_text=request.include_stop_text,
             shown_ids=self._shown_ids(request, rendered),
+            input=given,
         )
 
     def _tokens_to_keep(self, request: GenerateRequest) -> int | None:
@@ -216,6 +235,8 @@ class TextModel:
 
     def _render(self, prompt: Prompt, constrained: bool = False) -> Rendered:
         if isinstance(prompt, Conversation):
+            if images := prompt.images:
+                self._check_images(images)
             if self.template is None:
                 raise InvalidRequest(
                     "this model has no chat template. Use /v1/completions or /generate, or set "
@@ -228,6 +249,30 @@ class TextModel:
             state = self._escape.mark(prompt.text)
             return Rendered(self._spec.prompt_template.replace("{state}", state))
         return Rendered(prompt if isinstance(prompt, str) else "")
+
+    def _check_images(self, images: Sequence[Image]) -> None:
+        if not self._vision or not isinstance(self._spec, ChatSpec):
+            why = self.vision_reason or "it is served without a vision tower"
+            message = f"this model cannot read the image, because {why}"
+            raise InvalidRequest(message, images[0].where or None, "images_not_supported")
+        if len(images) > (most := self._spec.max_images):
+            message = f"the request has {len(images)} images, and max_images allows {most}"
+            raise InvalidRequest(message, images[most].where or None, "too_many_images")
+
+    def _place(
+        self,
+        prompt: Prompt,
+        rendered: Rendered,
+        add_bos: bool | None,
+        keep: int | None = None,
+        namespace: str = "",
+    ) -> tuple[list[int], SequenceInput]:
+        """The prompt's tokens with those of its images. Only with images are they cut to `keep`."""
+        encode = partial(self._encode, prompt, add_bos=add_bos, truncates=keep is not None)
+        if not self._vision or not rendered.images:
+            return encode(rendered.text), SequenceInput(namespace)
+        placeholders = ImagePrompt(rendered.text, rendered.images, encode, namespace, keep)
+        return self._vision.place(placeholders)
 
     def _encode(
         self, prompt: Prompt, text: str, add_bos: bool | None, truncates: bool = False

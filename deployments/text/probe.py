@@ -1,5 +1,6 @@
 """Renders sample conversations with a template, to see what the model would write in them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from deployments.text.call_history import Fit, fitted
 from deployments.text.formats.base import Function, Message
 from deployments.text.formats.tags import common_prefix
+from deployments.text.image_parts import tag
 from deployments.text.renderer import THINKING_ON, Renderer
 
 QUESTION, REASONING, ANSWER, RESULT = (
@@ -65,6 +67,24 @@ class Probe:
         """The question and then `turns`, or "" if the template refuses them."""
         messages = fitted([ASKING, *turns], self.fits)
         return self.renderer.sample(messages, [SAMPLE_TOOL], prompt, variables=variables)
+
+    def shows_images(self, role: str) -> bool:
+        """Whether each image in such a message leaves a mark, and the text around it stays."""
+
+        def with_images(count: int) -> str:
+            turn = {"role": role, "content": f"{REASONING}{tag(0) * count}{RESULT}"}
+            turns = {
+                "system": [turn, ASKING],
+                "user": [turn],
+                "assistant": [ASKING, turn, ASKING],
+                "tool": [ASKING, SAMPLE_CALL, {**result(), **turn}],
+            }[role]
+            tools = [SAMPLE_TOOL] if role == "tool" else []
+            return self.renderer.sample(fitted(turns, self.fits), tools)
+
+        one, two = with_images(1), with_images(2)
+        is_dumped = re.search(r"type\W+image\b", one)  # as a Python or a JSON list
+        return REASONING in one and RESULT in one and len(one) < len(two) and not is_dumped
 
     def after_question(self, *turns: Message, **options: Any) -> str:
         return self.render(*turns, **options).partition(QUESTION)[2]

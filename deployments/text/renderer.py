@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from deployments.text.formats.base import Message
+from deployments.text.image_parts import as_parts, indexes_in
 from deployments.text.sandbox import compile_template
 
 _CUT = f"{secrets.randbits(64)} "  # where a continued message ends; digits pass any filter
@@ -75,6 +76,8 @@ class Renderer:
                 shaped[self.reasoning_key] = reasoning
             else:
                 parts.append({"type": "thinking", "thinking": reasoning})
-        if parts or self.content_as_parts:
+        if indexes_in(shaped["content"]):
+            shaped["content"] = [*parts, *as_parts(shaped["content"])]
+        elif parts or self.content_as_parts:
             shaped["content"] = [*parts, {"type": "text", "text": shaped["content"] or ""}]
         return shaped

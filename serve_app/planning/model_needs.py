@@ -1,8 +1,10 @@
 """Works out what each model needs of a cluster, and what it runs with once that is granted."""
 
+import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 from deployments.errors import LoadError
 from deployments.files.hub import with_retries
@@ -19,6 +21,7 @@ from deployments.sizing.shares import (
     wanted_share,
     with_kv_tokens,
 )
+from deployments.sizing.vision import why_blind
 from serve_app.planning.nodes import Cluster
 from serve_app.planning.plan import ModelPlan
 
@@ -50,6 +53,15 @@ class SizedModel:
     @property
     def reserves_gpu(self) -> bool:
         return self.on_gpu or bool(self.spec.gpu_fraction)
+
+    @property
+    def has_tower(self) -> bool:
+        return any(not why_blind(self.spec, self.shape, share) for share in self.wanted)
+
+    def without_tower(self) -> Self:
+        if not self.has_tower:
+            return self
+        return replace(self, wanted=tuple(replace(s, tower_fits=False) for s in self.wanted))
 
     def memory_bytes(self, kv_cap: int, gpus: float = 0) -> int:
         """Enough for its backend, and for each fallback with its least KV."""
@@ -101,6 +113,10 @@ class KeptModel(SizedModel):
     @property
     def on_gpu(self) -> bool:
         return self.running.share.device == "cuda"
+
+    @property
+    def has_tower(self) -> bool:
+        return False  # none that the plan could take away
 
     @property
     def reserves_gpu(self) -> bool:
@@ -156,7 +172,12 @@ def size_model(name: str, spec: ModelSpec, shape: ModelShape, cluster: Cluster) 
     if device == "cpu" and may_choose_device(spec) and any(node.gpus for node in cluster.nodes):
         no_gpu = cluster.gpu_obstacle or "the NVIDIA driver shows no GPU"
         cpu_reason = f"{wanted[0].backend} is a CPU build" if has_gpu else no_gpu
-    return SizedModel(name, spec, shape, tuple(wanted), cpu_reason, backend_note=note)
+    model = SizedModel(name, spec, shape, tuple(wanted), cpu_reason, backend_note=note)
+    if model.on_gpu and model.has_tower:  # a tower is never the reason to take another whole GPU
+        both = model, model.without_tower()
+        gpus = [math.ceil(each.gpus_needed(cluster.gpu_memory_bytes, 0) or 0) for each in both]
+        return model if gpus[0] == gpus[1] else both[1]
+    return model
 
 
 def may_choose_device(spec: ModelSpec) -> bool:

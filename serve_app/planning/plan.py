@@ -68,6 +68,8 @@ class ModelPlan(_DeploymentPlan):
     kernels: str | None = None
     kernels_reason: str | None = None
     execution: Mapping[str, str] | None = None
+    vision: bool | None = None
+    vision_reason: str | None = None
     sleep_after_s: float | None = None
     claim: Claim | None = None  # on its node's ledger, where sleepers take turns
     pin: Pin | None = None  # the files that its replicas must load

@@ -86,18 +86,30 @@ def _relaxations(
     models: Sequence[SizedModel], cluster: Cluster, may_move: bool
 ) -> Iterator[_Relaxation]:
     """The fleet as configured, then with its sleepers taking turns; then both again, each time
-    with one more model moved to the CPU.
+    with one more model moved to the CPU. Before each of these steps, vision towers are left out.
     """
-    for fleet in chain([models], _moves_to_cpu(models, cluster) if may_move else ()):
-        yield _Relaxation(fleet)
-        yield from (_Relaxation(fleet, each) for each in oversubscriptions(fleet, cluster))
+    for moved in chain([models], _moves_to_cpu(models, cluster) if may_move else ()):
+        fleets = _with_fewer_towers(moved)
+        yield from map(_Relaxation, fleets)
+        for fleet in fleets:
+            yield from (_Relaxation(fleet, each) for each in oversubscriptions(fleet, cluster))
+
+
+def _with_fewer_towers(models: Sequence[SizedModel]) -> list[Sequence[SizedModel]]:
+    """With all, without each one, then without ever more. The lowest priority loses first."""
+    seeing = sorted(
+        (m for m in models if m.has_tower), key=lambda m: (m.spec.priority, -m.shape.parameters)
+    )
+    names = [model.name for model in seeing]
+    losers = [[], *([name] for name in names), *(names[:n] for n in range(2, len(names) + 1))]
+    return [[m.without_tower() if m.name in each else m for m in models] for each in losers]
 
 
 def _moves_to_cpu(models: Sequence[SizedModel], cluster: Cluster) -> Iterator[list[SizedModel]]:
     """Small `device: auto` models leave GPUs that cannot hold the fleet. One model keeps a GPU."""
 
     def gpus_hold(some: Sequence[SizedModel]) -> bool:
-        return pack(some, cluster.nodes) is not None
+        return pack([model.without_tower() for model in some], cluster.nodes) is not None
 
     if gpus_hold(models):
         return
@@ -220,6 +232,8 @@ def _model_plan(
         kernels=expected.kernels,
         kernels_reason=expected.kernels_reason,
         execution=expected.execution,
+        vision=expected.vision,
+        vision_reason=expected.vision_reason,
         **_scaling(spec, most, notes),
     )
 

@@ -25,10 +25,9 @@ from deployments.models.registry import describe, own_name
 from deployments.protocol.specs import ModelSpec, Share
 from deployments.sizing.execution import Execution
 from deployments.sizing.model_shape import ModelShape, read_shape
+from deployments.sizing.tower_shape import FLOATS
 
 Built = TypeVar("Built")
-
-_FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 def planned_execution(spec: ModelSpec, share: Share) -> tuple[Execution, ModelShape]:
@@ -54,7 +53,8 @@ def load_described(
     folder = with_adapter_apart(folder)
     stored, quantization = read_headers(folder, spec), shape.config.get("quantization_config")
     names = {own_name(name): name for name in stored.infos}
-    description = describe(shape.whole_config, names).with_head(head)
+    infos = {own: stored.infos[name] for own, name in names.items()}
+    description = describe(shape.whole_config, infos).with_head(head)
     files = {*stored.files.values()}
     is_readable = quantization or all(name.endswith(".safetensors") for name in files)
     has_adapter = (folder / ADAPTER_FOLDER).is_dir()
@@ -65,7 +65,7 @@ def load_described(
         del model
         return build(checkpoint)
     scheme = read_scheme(quantization) if quantization and shape.quant_method != "mxfp4" else None
-    tensors = {name: t for file in files for name, t in _read_file(stored, file).items()}
+    tensors = {name: t for file in files for name, t in read_file(stored, file).items()}
     reader = TensorReader(tensors, str(stored.source), names, scheme)
     scheme_wanted = None if quantization else spec.quantization
     built = build(Checkpoint(description, reader, getattr(torch, share.dtype), scheme_wanted))
@@ -130,14 +130,14 @@ def _matches(
     for own, name in names.items():
         info = stored.infos[name]
         if own in wanted:
-            if info.dtype not in _FLOATS or not has_shape(info.shape, wanted[own]):
+            if info.dtype not in FLOATS or not has_shape(info.shape, wanted[own]):
                 return False
         elif not own.startswith(description.unused) and not is_harmless(name, config, generates):
             return False
     return wanted.keys() <= names.keys()
 
 
-def _read_file(stored: StoredTensors, file: str) -> dict[str, Tensor]:
+def read_file(stored: StoredTensors, file: str) -> dict[str, Tensor]:
     """Mapped, so that only what is copied takes memory."""
     path = stored.source.fetch_file(file)
     try:

@@ -63,6 +63,10 @@ class Vllm(BackendDescriptor):
         kv_heads = max(shape.kv_heads, 1)
         return shape.heads % gpus == 0 and (kv_heads % gpus == 0 or gpus % kv_heads == 0)
 
+    def vision_obstacle(self, spec: ModelSpec, shape: ModelShape, share: Share) -> str | None:
+        is_off = spec.engine_args.get("language_model_only")
+        return "its engine_args set language_model_only" if is_off else None
+
     def keeps_kv(self, spec: ModelSpec, shape: ModelShape) -> bool:
         """vLLM runs every decoder over its KV cache, even to score or to embed."""
         is_encoder = has_head(shape.model_type, "MASKED_LM") or "bert" in shape.architecture.lower()

@@ -5,22 +5,32 @@ import io
 import logging
 import time
 import uuid
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from deployments.backends.vllm import launch
 from deployments.backends.vllm.checks import check_files
+from deployments.backends.vllm.images import ProcessedInput, VllmVision, image_arguments
 from deployments.backends.vllm.quantized import side_file_arguments
 from deployments.backends.vllm.translate import FairPriorities, read_output, sampling_arguments
 from deployments.engine.grammar_compiler import GrammarCompiler
 from deployments.engine.interfaces import STEP_TOKENS, Job, LoadedModel, Tokenizer
 from deployments.engine.step_health import STALL_S
-from deployments.errors import DeadlineExceeded, EngineFailure, FleetError, InvalidRequest
+from deployments.errors import (
+    DeadlineExceeded,
+    EngineFailure,
+    FleetError,
+    InvalidRequest,
+    LoadError,
+)
 from deployments.files.sources import Source
 from deployments.protocol.messages import Activity, Delta
-from deployments.protocol.specs import Share, TextSpec
+from deployments.protocol.model_info import TextInfo
+from deployments.protocol.specs import ChatSpec, Share, TextSpec
+from deployments.sizing.model_shape import read_shape
+from deployments.sizing.vision import vision_info, why_blind
 from deployments.tokenization.hf import HfTokenizer
 
 logger = logging.getLogger(__name__)
@@ -32,12 +42,28 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
     tokenizer = HfTokenizer.load(folder, spec.trust_remote_code)
     tokenizer.piece(0)  # builds a table, which would later block the event loop
     own_arguments = generating_arguments(spec, share) | side_file_arguments(source)
-    arguments = launch.engine_arguments(spec, share, folder, own_arguments)
     steps = StepLog(share.kv_tokens)
+
+    def start(more: Mapping[str, Any]) -> Any:
+        arguments = launch.engine_arguments(spec, share, folder, {**own_arguments, **more})
+        return launch.start(arguments, share, [lambda config, engine_index: steps])
+
     check_files(spec)
-    llm = launch.start(arguments, share, [lambda config, engine_index: steps])
+    llm, shape = None, read_shape(spec)
+    if not (reason := why_blind(spec, shape, share)) and isinstance(spec, ChatSpec):
+        try:
+            llm = start(image_arguments(spec, share))
+        except LoadError as error:
+            logger.warning("Serving %s as text only", spec.source, exc_info=error)
+            reason = "vLLM did not start with its vision tower; the replica's log has more"
+    llm = llm or start({})
+    if not reason and not llm.model_config.supports_multimodal_inputs:
+        reason = "vLLM runs it without its vision tower"
     vocab_size = llm.model_config.get_vocab_size()
-    return LoadedModel(VllmEngine(llm, tokenizer, vocab_size, steps), tokenizer, vocab_size)
+    engine = VllmEngine(llm, tokenizer, vocab_size, steps)
+    info = TextInfo(**vision_info(spec, shape, reason))
+    vision = None if reason else VllmVision(llm.renderer, tokenizer)
+    return LoadedModel(engine, tokenizer, vocab_size, info, vision=vision)
 
 
 def generating_arguments(spec: TextSpec, share: Share) -> dict[str, Any]:
@@ -167,7 +193,9 @@ class VllmEngine:
         prompt: dict[str, Any] = {"prompt_token_ids": [*job.prompt_ids, *job.resume_ids]}
         if namespace := job.sequence_input.namespace:
             prompt["cache_salt"] = namespace
-        if not job.grammar:
+        if isinstance(job.input, ProcessedInput):
+            prompt = {**job.input.processed, **prompt}
+        elif not job.grammar:
             # Marked as ready, it is checked on this loop. Otherwise that happens on vLLM's thread,
             # which suits a grammar, and where this job would queue behind one.
             prompt["type"] = "token"

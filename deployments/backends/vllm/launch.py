@@ -44,7 +44,7 @@ def engine_arguments(
         # engine allocates at the same moment for its own use.
         "kv_cache_memory_bytes": _cache_bytes(share) // gpus,
         "trust_remote_code": spec.trust_remote_code,
-        "language_model_only": True,  # or it loads and profiles a vision tower that gets no input
+        "language_model_only": True,  # unless it is to read images
         "disable_log_stats": True,
         "worker_extension_cls": "deployments.backends.vllm.parent_watchdog.ParentWatchdog",
     }

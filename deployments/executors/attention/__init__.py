@@ -7,6 +7,7 @@ in every layer. Layers may differ in their options and in the number and size of
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from deployments.executors.kv_pool import Cells
@@ -19,10 +20,18 @@ class BatchSequence(NamedTuple):
     start: int  # the position of its first token
     rows: slice  # its tokens, in the flat batch
     cells: Cells  # the cell table of the whole sequence, this chunk included
+    both_ways: tuple[range, ...] = ()  # positions in this chunk that all see each other
 
     @property
     def num_tokens(self) -> int:
         return len(self.cells) - self.start
+
+    def horizons(self) -> Cells:
+        """The last position that each token sees, in causal attention."""
+        last = np.arange(self.start, len(self.cells))
+        for run in self.both_ways:
+            last[run.start - self.start : run.stop - self.start] = run[-1]
+        return last
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+import numpy as np
 from torch import Tensor
 
 from deployments.executors.attention import AttentionOptions, BatchSequence
@@ -19,7 +20,7 @@ class CpuAttention:
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout((each.num_tokens, each.cells) for each in self._sequences)
+        return layout_of(self._sequences)
 
     def attend(
         self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions
@@ -28,6 +29,13 @@ class CpuAttention:
             own = options.scale, options.window, options.softcap, options.sinks, options.causal
             return self.layout.attend(kernels, query, keys, values, *own)
         return self._plain.attend(query, keys, values, options)
+
+
+def layout_of(sequences: Sequence[BatchSequence]) -> Layout:
+    horizons = None
+    if any(each.both_ways for each in sequences):
+        horizons = np.concatenate([each.horizons() for each in sequences])
+    return Layout(((each.num_tokens, each.cells) for each in sequences), horizons)
 
 
 def _suits_kernel(query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> bool:

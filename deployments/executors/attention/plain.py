@@ -50,6 +50,8 @@ class _Group:
         rows = np.concatenate([each.rows.start + offsets for each in sequences])
         positions = np.stack([each.start + offsets for each in sequences])
         self._arrays = rows, positions, padded.ravel()
+        first = sequences[0]  # a chunk of several tokens is alone in its group
+        self._horizons = torch.from_numpy(first.horizons())[:, None] if first.both_ways else None
         self._indexes: dict[torch.device, list[Tensor]] = {}  # a model may span several GPUs
         self._masks: dict[tuple[object, ...], Tensor] = {}
 
@@ -101,9 +103,11 @@ class _Group:
         own, others = positions[:, None, :, None], others[:, None, None]
         if (key := (options.window, options.chunk, keys.device, keys.dtype)) not in self._masks:
             last = own if options.causal else own[:, :, -1:].expand_as(own)
-            hidden = others > last
+            hidden = others > (last if self._horizons is None else self._horizons.to(own.device))
             if options.window:
-                hidden |= (others <= own - options.window) | (others >= own + options.window)
+                hidden |= others <= own - options.window
+            if options.window and not options.causal:
+                hidden |= others >= own + options.window
             if options.chunk:
                 hidden |= others < own - own % options.chunk
             self._masks[key] = keys.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)

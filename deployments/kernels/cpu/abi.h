@@ -42,7 +42,7 @@ typedef struct {
     Weights query, key, value, output;
     int64_t heads, kv_heads, size, cache, window;
     float scale, softcap;
-    Rotary rotary;
+    Rotary rotary, query_rotary;
     Norm query_norm, key_norm, value_norm;
     const float *sinks;
     PositionBias position_bias;
@@ -107,6 +107,7 @@ typedef struct {
 
 typedef struct {
     int64_t row, position;
+    int64_t horizon;       // the last position that it sees, in causal attention
     int64_t table, length; // where its sequence's cells start in `cells`, and how many they are
 } Token;
 
@@ -145,6 +146,8 @@ typedef struct {
     int64_t sequence_count;
     const float *const *rotations; // each is [rows, cos then sin, pairs]
     const float *per_layer_inputs; // [layers, rows, size]
+    const float *deepstack;        // [deepstack_layers, rows, width]: added after the first layers
+    int64_t deepstack_layers;
 
     // Without these, the sequences are whole and their cells are rows of this step.
     void *const *cache;    // each layer's keys, then its values, as [kv heads, cache_cells, size]

@@ -238,7 +238,7 @@ static void attend_queries(const Attention *a, const Operands *o, const Token *t
         q.total[r] = (floats){a->sinks != NULL};
         int64_t window = a->window ? MIN(a->window, token.length) : token.length;
         q.from[r] = MAX(0, token.position + 1 - window);
-        q.to[r] = MIN(token.length, token.position + (o->causal ? 1 : window));
+        q.to[r] = MIN(token.length, o->causal ? token.horizon + 1 : token.position + window);
         from = MIN(from, q.from[r]), to = MAX(to, q.to[r]);
     }
     Keys block = {.keys = (ints *)keys, .values = values};

@@ -21,8 +21,15 @@ _SHARED_PREFIX_TOKENS = 128  # decodes that share this many cells read them toge
 class Layout:
     """Which cells each row of a step reads: the `Spans` of abi.h."""
 
-    def __init__(self, sequences: Iterable[tuple[int, NDArray[np.int64]]]) -> None:
-        """For each sequence, in the order of the rows: its count of rows, and all its cells."""
+    def __init__(
+        self,
+        sequences: Iterable[tuple[int, NDArray[np.int64]]],
+        horizons: NDArray[np.int64] | None = None,
+    ) -> None:
+        """For each sequence, in the order of the rows: its count of rows, and all its cells.
+
+        `horizons` has the last position that each row sees, if that is not always its own.
+        """
         counts, tables = zip(*sequences, strict=True)
         spans: list[range | list[int]] = []
         decodes: dict[int, list[int]] = {}  # their rows, by a cell of their prefix
@@ -40,8 +47,9 @@ class Layout:
         sequence = np.repeat(np.arange(len(counts)), counts)[row]
         position = row + (lengths - np.cumsum(counts))[sequence]
         table = (lengths.cumsum() - lengths)[sequence]
+        horizon = position if horizons is None else horizons[row]
         self._arrays = (  # `spans` holds only their addresses
-            np.stack([row, position, table, lengths[sequence]], axis=1),
+            np.stack([row, position, horizon, table, lengths[sequence]], axis=1),
             np.cumsum([0, *map(len, spans)]),
             np.concatenate(tables, dtype=np.int64),
         )

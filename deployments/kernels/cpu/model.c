@@ -91,11 +91,16 @@ static void run_block(Pass *pass, const Block *block, int is_last_mixer, const f
     else if (block->kind >= MLP) run_feed_forward(pass, block, in, finish, y);
     else run_mixer(pass, block, is_last_mixer, in, finish, y);
 
+    int64_t index = block - pass->model->blocks; // a layer is two blocks
+    const float *added = NULL;
+    if (index % 2 && index / 2 < pass->step->deepstack_layers)
+        added = pass->step->deepstack + index / 2 * pass->step->rows * width;
     FOR_TASKS(pass->worker, r, pass->rows) {
         float *row = x + r * width;
         if (is_apart) add_normalised(&block->norm_out, result + r * width, row, width);
         if (block->norm_sum.weight) normalise(&block->norm_sum, row, row);
         for (int64_t i = 0; block->scale && i < width; i++) row[i] *= *block->scale;
+        for (int64_t i = 0; added && i < width; i++) row[i] += added[(pass->kept ? pass->kept[r] : r) * width + i];
         if (next->weight) normalise(next, row, out + r * width);
     }
     await(pass->worker);

@@ -24,9 +24,11 @@ static void store(const Step *step, const float *from, int64_t size, void *cache
 static void prepare_heads(const Attention *a, const Step *step, int64_t r, float *row) {
     int64_t size = a->size, keys = a->kv_heads * size;
     const float *cos = a->rotary.pairs ? step->rotations[a->rotary.table] + 2 * r * a->rotary.pairs : 0;
+    const float *query_cos = cos;
+    if (a->query_rotary.pairs) query_cos = step->rotations[a->query_rotary.table] + 2 * r * a->rotary.pairs;
     for (int64_t head = 0; head < a->heads; head++, row += size << a->gated) {
         if (a->query_norm.weight) normalise(&a->query_norm, row, row);
-        if (cos) rotate(&a->rotary, cos, row);
+        if (cos) rotate(&a->rotary, query_cos, row);
     }
     for (int64_t head = 0; a->key.data && head < a->kv_heads; head++) {
         float *key = row + head * size, *value = key + keys;

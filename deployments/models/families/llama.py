@@ -1,12 +1,13 @@
-"""Llama and Mistral, and with them SmolLM2 and most fine-tunes."""
+"""Llama, Mistral and Ministral 3, and with them SmolLM2 and most fine-tunes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from deployments.models.config import ConfigReader
 from deployments.models.decoder import attention, decoder, head_size, layer, mlp, rms_norm
 from deployments.models.description import Block, Description
 from deployments.models.family import Config, Family, GgufForm, Metadata
-from deployments.models.rotary import rope_parameters, rotary
+from deployments.models.rotary import ORIGINAL_LENGTH, rope_parameters, rotary
 
 
 def describe(c: ConfigReader) -> Description:
@@ -15,10 +16,14 @@ def describe(c: ConfigReader) -> Description:
 
 def _blocks(c: ConfigReader) -> Iterator[Block]:
     is_llama = c.model_type == "llama"
-    rope = rotary(c, rope_parameters(c), head_size(c))
+    rope, query_rope = rotary(c, parameters := rope_parameters(c), head_size(c)), None
+    if c.model_type == "ministral3":  # its queries grow with the position
+        growth = float(parameters["llama_4_scaling_beta"]), int(parameters[ORIGINAL_LENGTH])
+        query_rope = replace(rope, growth=growth)
     window = None if is_llama else c["sliding_window"]
     for i in c.indexes("num_hidden_layers"):
-        mixer = attention(c, i, rope, is_llama and c["attention_bias"], window=window)
+        bias = is_llama and c["attention_bias"]
+        mixer = attention(c, i, rope, bias, window=window, query_rotary=query_rope)
         bias = is_llama and c["mlp_bias"]
         yield from layer(
             c, i, mixer, mlp(c, f"layers.{i}.mlp", c.activation("hidden_act"), bias=bias)
@@ -31,4 +36,4 @@ def _read_gguf(keys: Metadata, config: Config) -> None:
 
 
 _GGUF = GgufForm("llama", config=_read_gguf)
-LLAMA = Family(("llama", "mistral"), describe, wrappers=None, gguf=_GGUF)
+LLAMA = Family(("llama", "mistral", "ministral3"), describe, wrappers=None, gguf=_GGUF)

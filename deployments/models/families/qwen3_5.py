@@ -28,7 +28,7 @@ from deployments.models.description import (
 )
 from deployments.models.family import Config, Family, GgufForm, Metadata
 from deployments.models.gguf_keys import by_layer
-from deployments.models.rotary import rope_parameters, rotary
+from deployments.models.rotary import rope_parameters, rotary, with_grid_axes
 
 LINEAR = "linear_attention"
 
@@ -40,8 +40,8 @@ def describe(c: ConfigReader) -> Description:
 
 def _blocks(c: ConfigReader) -> Iterator[Block]:
     size, period = head_size(c), c.size("full_attention_interval", default=4)
-    # A text token has one position on all three axes of M-RoPE, which makes it plain RoPE.
-    rope = rotary(c, rope_parameters(c, partial_rotary_factor=0.25), size, partial=True)
+    parameters = rope_parameters(c, partial_rotary_factor=0.25)
+    rope = with_grid_axes(rotary(c, parameters, size, partial=True), parameters, (11, 11, 10), True)
     usual = [LINEAR if (i + 1) % period else FULL for i in c.indexes("num_hidden_layers")]
     for i, kind in enumerate(c.layer_types(usual, LINEAR)):
         query, key = (offset_norm(c, f"layers.{i}.self_attn.{x}_norm", size) for x in "qk")

@@ -24,7 +24,7 @@ def model_state(
     }
     reasons = {"error": state.error, "update_error": state.update_error}
     reasons["fallback_reason"] = info.fallback_reason
-    for key in ("batches", "kernels", "reply_format"):
+    for key in ("batches", "kernels", "reply_format", "vision"):
         source = info if key in info else plan
         if (value := getattr(source, key, None)) is not None:
             entry[key], reasons[f"{key}_reason"] = value, getattr(source, f"{key}_reason")

@@ -215,8 +215,10 @@ def test_cached_prefixes_need_no_running_slot():
 
 def test_equal_tokens_share_a_prefix_only_as_far_as_their_embedded_vectors_agree():
     def with_picture(digest, client):
-        picture = Embedded(40, torch.zeros(8, 4), digest)
-        return new_sequence(text(0, 100), client=client, input=SequenceInput(embedded=[picture]))
+        picture = Embedded([range(40, 48)], digest, encode=None)
+        return new_sequence(
+            text(0, 100), client=client, input=SequenceInput("", [picture], {digest: None})
+        )
 
     scheduler, runner = setup("shares", 4, 1000, 64)
     later = [with_picture(b"cat", "another"), with_picture(b"dog", "a"), new_sequence(text(0, 100))]

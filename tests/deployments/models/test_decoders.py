@@ -85,7 +85,7 @@ def test_longrope_takes_the_long_factors_once_a_sequence_is_long(tmp_path, kerne
 def test_embedded_vectors_take_the_place_of_tokens_across_chunks(folder_of, kernels):
     model, runner = model_of("qwen3"), served(folder_of("qwen3"), cpu_share(kernels=kernels)).runner
     text, vectors = random_tokens(0, 20), torch.randn(8, 64)
-    given = SequenceInput(embedded=[Embedded(6, vectors, b"picture")])
+    given = SequenceInput("", [Embedded([range(6, 14)], b"key", None)], {b"key": vectors[None]})
     runner.forward([Chunk(0, 0, text[:9], 0, given)])
     found = runner.forward([Chunk(1, 0, text, 0), Chunk(0, 9, text[9:], 11, given)])
     inputs = model.get_input_embeddings()(torch.tensor(text))

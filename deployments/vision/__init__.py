@@ -1,0 +1,1 @@
+"""Images, from their files to the vectors that take the place of their tokens."""
