@@ -31,14 +31,14 @@ SIGNATURES = {
     "GIF": rb"GIF8[79]a",
 }
 REFUSED_SIGNATURES = {
-    "an AVIF image": rb"....ftyp(avi[fs]|mif1.{4,20}avif)",
-    "a HEIC image": rb"....ftyp(hei[cmsx]|hev[cmsx]|m[is]f1)",
+    "in AVIF format": rb"....ftyp(avi[fs]|mif1.{4,20}avif)",
+    "in HEIC format": rb"....ftyp(hei[cmsx]|hev[cmsx]|m[is]f1)",
     "a video": rb"....ftyp|\x1a\x45\xdf\xa3",
-    "a TIFF or camera raw image": rb"II\*\x00|MM\x00\*",
-    "a BMP image": rb"BM....\x00\x00",
-    "a JPEG XL image": rb"\xff\x0a|\x00\x00\x00\x0cJXL ",
+    "in TIFF or a camera's raw format": rb"II\*\x00|MM\x00\*",
+    "in BMP format": rb"BM....\x00\x00",
+    "in JPEG XL format": rb"\xff\x0a|\x00\x00\x00\x0cJXL ",
     "a PDF document": rb"%PDF",
-    "an SVG image": rb"[^\x00]*<svg",
+    "in SVG format": rb"[^\x00]*<svg",
     "a web page": rb"(?i)\s*<(!doctype html|html)",
 }
 # What makes a picture upright, by its EXIF orientation. From 5 on, width and height swap.

@@ -1,9 +1,11 @@
-// Talks to the fleet. A call is `{path, body}`, which can be sent, streamed or written as curl.
+// Talks to the fleet. A call is `{path, body}`, or `{path, form}` for an upload. It can be sent,
+// streamed or written as curl.
 
 import { session } from "./storage.js";
 
 export const ROOT = new URL("..", import.meta.url); // wherever the route prefix puts it
 const KEY = `key ${ROOT.pathname}`;
+const MAX_ARGUMENT_CHARS = 30000; // Linux takes 128 KiB
 
 export const apiKey = () => String(session.get(KEY) ?? "");
 export const setApiKey = (key) => session.set(KEY, key);
@@ -33,25 +35,39 @@ export async function* stream(call, signal) {
 }
 
 /** The key itself stays out of it, since commands get pasted into chats and tickets. */
-export function asCurl({ path, body }) {
+export function asCurl({ path, body, form = {} }) {
   const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const lines = [`curl -sSN ${quote(new URL(path, ROOT).href)}`];
   if (apiKey()) lines.push('-H "Authorization: Bearer $API_KEY"');
-  if (body) lines.push("-H 'Content-Type: application/json'", `-d ${quote(JSON.stringify(body))}`);
+  if (body) {
+    const json = JSON.stringify(body);
+    const data = json.length > MAX_ARGUMENT_CHARS ? `@- <<'JSON'\n${json}\nJSON` : quote(json);
+    lines.push("-H 'Content-Type: application/json'", `-d ${data}`);
+  }
+  for (const [name, value] of Object.entries(form)) {
+    if (typeof value === "string") lines.push(`--form-string ${quote(`${name}=${value}`)}`);
+    else lines.push(`-F ${quote(`${name}=@"${value.name.replace(/["\\]/g, "\\$&")}"`)}`);
+  }
   return lines.join(" \\\n  ");
 }
 
-async function open({ path, body }, signal) {
+function formData(fields) {
+  const data = new FormData();
+  for (const [name, value] of Object.entries(fields)) data.append(name, value);
+  return data;
+}
+
+async function open({ path, body, form }, signal) {
   if (/[^ -~]/.test(apiKey())) {
     throw new Error("An API key is made of ASCII characters.", { cause: "key" });
   }
   const response = await fetch(new URL(path, ROOT), {
-    method: body ? "POST" : "GET",
+    method: body || form ? "POST" : "GET",
     headers: {
       ...(body && { "Content-Type": "application/json" }),
       ...(apiKey() && { Authorization: `Bearer ${apiKey()}` }),
     },
-    body: JSON.stringify(body),
+    body: form ? formData(form) : JSON.stringify(body),
     signal,
   }).catch(() => {
     throw new Error("The fleet does not answer.", { cause: "network" });

@@ -1,13 +1,15 @@
 // The Chat tab, on /v1/chat/completions. Every change goes to chat_store.js first, and the tab is
 // drawn from there, so what is on the screen is stored.
 
+import { mountAttachments } from "./chat_attachments.js";
 import { Draft } from "./chat_draft.js";
 import { mountHistory } from "./chat_history.js";
 import { Reply } from "./chat_reply.js";
 import * as store from "./chat_store.js";
+import { drawTurns } from "./chat_turns.js";
 import { maySee, ownName } from "./client.js";
-import { element, numbersOf, onEscape, onSubmit, showError, showRunning, update } from "./dom.js";
-import { markdown } from "./markdown.js";
+import { numbersOf, onEscape, onSubmit, showError, showRunning, update } from "./dom.js";
+import { contentOf } from "./pictures.js";
 import { newId, onChangeElsewhere, session } from "./storage.js";
 
 const NEAR_END_PX = 60;
@@ -24,6 +26,15 @@ export function mount(panel, pageModel) {
   let chat = store.chatWithId(newId());
   let followsEnd = true;
 
+  const attachments = mountAttachments(
+    panel,
+    () => chat.id,
+    (id, error) => {
+      errors.set(id, error);
+      draw();
+      message.focus();
+    },
+  );
   const drawHistory = mountHistory(panel, {
     onOpen(id) {
       open(id);
@@ -41,18 +52,19 @@ export function mount(panel, pageModel) {
   });
 
   /** Asks for a reply to `turns`, or for more of it if they end with one. */
-  function callFor(turns) {
+  async function callFor(turns) {
     const system = settings.elements.system.value;
     // Of several replies to one message, the model sees the last.
     const said = turns.filter(
       (turn, at) => turn.role === "user" || turns[at + 1]?.role !== "assistant",
     );
-    if (!said.at(-1).content) said.pop();
+    if (said.at(-1).role === "assistant" && !said.at(-1).content) said.pop();
+    const sent = async (turn) => ({ role: turn.role, content: await contentOf(turn) });
     const body = {
       model: model.value,
       messages: [
         ...(system.trim() ? [{ role: "system", content: system }] : []),
-        ...said.map(({ role, content }) => ({ role, content })),
+        ...(await Promise.all(said.map(sent))),
       ],
       ...numbersOf(settings),
       ...(said.at(-1)?.role === "assistant" && { continue_final_message: true }),
@@ -65,8 +77,15 @@ export function mount(panel, pageModel) {
   /** The next request if a message is typed, and otherwise the one for the last reply. */
   function call() {
     const asked = chat.turns.slice(0, chat.turns.findLastIndex(({ role }) => role === "user") + 1);
-    if (!message.value.trim() && asked.length) return callFor(asked);
-    return callFor([...chat.turns, { role: "user", content: message.value.trim() || "Hello!" }]);
+    if (!typed() && asked.length) return callFor(asked);
+    return callFor([...chat.turns, typed() ?? { role: "user", content: "Hello!" }]);
+  }
+
+  /** The message that is ready to send, if any. */
+  function typed() {
+    const [content, pictures] = [message.value.trim(), chat.attached];
+    if (pictures.length) return { role: "user", content, pictures };
+    return content ? { role: "user", content } : null;
   }
 
   async function answer(turns) {
@@ -94,6 +113,7 @@ export function mount(panel, pageModel) {
     const [asked, ...answers] = store.chatWithId(id).turns.filter((turn) => turn.at === at);
     if (asked?.role !== "user" || answers.some((turn) => turn.content || turn.reasoning)) return;
     draft.giveBack(id, asked.content);
+    for (const picture of asked.pictures) store.attach(id, picture);
     store.remove(id, ...[asked, ...answers].map((turn) => `turn ${turn.id}`));
   }
 
@@ -119,6 +139,7 @@ export function mount(panel, pageModel) {
     chat = store.chatWithId(chat.id);
     if (!maySee(chat.owner)) return open(newId());
     drawHistory(chat.id);
+    attachments.draw(chat);
     for (const field of settings.elements) {
       const value = chat.settings[field.name] ?? field.defaultValue;
       if (field.value !== value) field.value = value;
@@ -126,11 +147,7 @@ export function mount(panel, pageModel) {
     const own = [...model.options].find(({ value }) => value === chat.settings.model);
     if (own) own.selected = true;
 
-    // Elements are kept, so reasoning that was unfolded stays so.
-    while (log.children.length > chat.turns.length) log.lastChild.remove();
-    chat.turns.forEach((turn, at) =>
-      fillTurn(log.children[at] ?? log.appendChild(turnNode()), turn),
-    );
+    drawTurns(log, chat.turns);
     const last = chat.turns.at(-1);
     log.ariaBusy = String(isStreaming());
     showRunning(composer, isStreaming(), replies.has(chat.id));
@@ -156,11 +173,13 @@ export function mount(panel, pageModel) {
     return !isStreaming() && settings.reportValidity();
   }
 
-  onSubmit(composer, () => {
-    if (!message.value.trim() || !mayAsk()) return;
+  onSubmit(composer, async () => {
+    await attachments.added();
+    if (!typed() || !mayAsk()) return;
     const at = Math.max(Date.now(), (chat.turns.at(-1)?.at ?? 0) + 1);
-    const turn = { at, role: "user", content: message.value.trim() };
+    const turn = { at, ...typed() };
     store.put(chat.id, `turn ${newId()}`, turn);
+    store.detach(chat.id, ...chat.attached);
     message.value = "";
     draft.save();
     answer([...chat.turns, turn]);
@@ -171,6 +190,7 @@ export function mount(panel, pageModel) {
     composer.requestSubmit();
   });
   panel.addEventListener("input", ({ target }) => {
+    if (target.type === "file") return;
     store.markUsed(chat.id);
     if (target === message) draft.save();
     else store.put(chat.id, `setting ${target.name}`, target.value);
@@ -187,6 +207,7 @@ export function mount(panel, pageModel) {
   log.addEventListener("scroll", () => {
     followsEnd = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_END_PX;
   });
+  log.addEventListener("picturedrawn", keepAtEnd);
   new ResizeObserver(keepAtEnd).observe(log);
   onChangeElsewhere(() => {
     draw();
@@ -205,24 +226,4 @@ export function mount(panel, pageModel) {
       document.activeElement === document.body && message.focus({ preventScroll: true }),
     hasStored: () => store.chats().some((each) => each.title),
   };
-}
-
-function turnNode() {
-  const summary = element("summary", "", "Reasoning");
-  const reasoning = element("details", "muted", summary, element("p", "reasoning text"));
-  return element("div", "", reasoning, element("div", "content"), element("p", "timing muted"));
-}
-
-const drawnTurns = new WeakMap(); // by element
-
-function fillTurn(node, turn) {
-  const drawn = drawnTurns.get(node);
-  if (["role", "content", "reasoning", "timing"].every((key) => drawn?.[key] === turn[key])) return;
-  drawnTurns.set(node, turn);
-  const part = (name) => node.querySelector(`.${name}`);
-  node.className = `turn ${turn.role}`;
-  node.querySelector("details").hidden = !turn.reasoning;
-  update(part("reasoning"), turn.reasoning);
-  update(part("content"), ...(turn.role === "user" ? [turn.content] : markdown(turn.content)));
-  update(part("timing"), turn.timing);
 }

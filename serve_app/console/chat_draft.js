@@ -33,7 +33,7 @@ export class Draft {
 
   /** Puts a message that got no reply back, before whatever was typed since. */
   giveBack(chatId, message) {
-    const joined = (typed) => (typed ? `${message}\n\n${typed}` : message);
+    const joined = (typed) => [message, typed].filter(Boolean).join("\n\n");
     if (chatId === this.#chatId) {
       this.box.value = joined(this.box.value);
       return this.save();

@@ -1,7 +1,8 @@
 // The Chat tab's list of chats, and of those that were deleted and can still be restored.
 
 import * as store from "./chat_store.js";
-import { element, update } from "./dom.js";
+import { download, element, update } from "./dom.js";
+import { contentOf } from "./pictures.js";
 
 const TITLE_CHARS = 100;
 
@@ -28,7 +29,7 @@ export function mountHistory(panel, { onOpen, onDelete, onErase }) {
       for (const { id } of doomed) store.erase(id);
       onErase();
     },
-    download,
+    download: downloadChats,
   };
   part("chats").addEventListener("click", ({ target, detail: clicks }) => {
     // A double click's second half would land on the row that has moved up.
@@ -67,19 +68,22 @@ function deletedRow(chat) {
   return element("li", "", element("span", "muted", titleOf(chat)), undo);
 }
 
-function download() {
-  const chats = listed()
-    .filter((chat) => !chat.deletedAt)
-    .map(({ settings, turns, drafts }) => ({
-      settings,
-      messages: turns.map(({ role, content, reasoning }) => ({
-        role,
-        content,
-        ...(reasoning && { reasoning }),
-      })),
-      drafts: [...drafts.values()],
-    }));
-  const file = new Blob([JSON.stringify(chats, null, 2)], { type: "application/json" });
-  const link = { href: URL.createObjectURL(file), download: "fleetserve-chats.json" };
-  Object.assign(element("a"), link).click();
+async function exported({ settings, turns, drafts, attached }) {
+  const message = async (turn) => ({
+    role: turn.role,
+    content: await contentOf(turn),
+    ...(turn.reasoning && { reasoning: turn.reasoning }),
+  });
+  const unsent = await contentOf({ content: "", pictures: attached });
+  return {
+    settings,
+    messages: await Promise.all(turns.map(message)),
+    drafts: [...drafts.values(), ...(unsent ? [unsent] : [])],
+  };
+}
+
+async function downloadChats() {
+  const kept = listed().filter((chat) => !chat.deletedAt);
+  const text = JSON.stringify(await Promise.all(kept.map(exported)), null, 2);
+  download("fleetserve-chats.json", new Blob([text], { type: "application/json" }));
 }

@@ -37,11 +37,13 @@ export class Reply {
     this.#controller.abort();
   }
 
-  async receive(call) {
+  /** `calling` is a promise, since pictures take a moment to read. */
+  async receive(calling) {
     const release = () => this.#store(0);
     const timer = setInterval(() => this.#tick(), STORE_EVERY_MS);
     addEventListener("pagehide", release);
     try {
+      const call = await calling;
       await this.#read(stream(call, this.#controller.signal), call.body.max_tokens);
     } finally {
       clearInterval(timer);

@@ -2,7 +2,8 @@
 // browser tab never writes over what another has added. The fields are:
 //
 //   turn ID       `{at, role, content}`; a reply has its message's `at`, and `reasoning`, `timing`,
-//                 `finished` and, while it streams, `leaseUntil`
+//                 `finished` and, while it streams, `leaseUntil`. A message may have `pictures`
+//   attached ID   the name of a picture that is not yet sent; see pictures.js
 //   draft ID      the unsent message of one browser tab
 //   setting NAME  a field of the settings form, or the model
 //   owner, usedAt, deletedAt, hasOwnPrompt
@@ -11,6 +12,7 @@
 // it is read and lies under the fields, so it needs no room to migrate, and a damaged one stays.
 
 import { maySee, owner } from "./client.js";
+import { erase as erasePicture } from "./pictures.js";
 import * as storage from "./storage.js";
 
 const OLD_LIST = "chats";
@@ -32,6 +34,8 @@ export const isLeased = ({ turns }) => turns.some((turn) => turn.leaseUntil > Da
 /** Returns whether it is saved. */
 export const put = (id, field, value) => storage.put(nameOf(id, field), value);
 export const remove = (id, ...fields) => storage.remove(...fields.map((each) => nameOf(id, each)));
+export const attach = (id, picture) => put(id, `attached ${picture.id}`, picture.name);
+export const detach = (id, ...list) => remove(id, ...list.map((each) => `attached ${each.id}`));
 
 /** A person has added to the chat: it is theirs, the latest, and not deleted. */
 export function markUsed(id) {
@@ -41,6 +45,9 @@ export function markUsed(id) {
 }
 
 export function erase(id) {
+  const { attached, turns } = chatWithId(id);
+  for (const each of [...attached, ...turns.flatMap((turn) => turn.pictures)])
+    erasePicture(each.id);
   storage.session.remove(`draft ${id}`);
   const [all, rest] = [oldList(), oldList().filter((old) => old.id !== id)];
   if (rest.length === 0) storage.remove(OLD_LIST);
@@ -83,9 +90,19 @@ function chatOf(id, fields) {
     new Map(texts("draft ").sort()),
     Object.fromEntries(texts("setting ")),
   ];
-  const titles = [turns[0]?.content, ...drafts.values(), hasOwnPrompt && settings.system];
+  const attached = texts("attached ")
+    .sort()
+    .map(([id, name]) => ({ id, name }));
+  const titles = [
+    turns[0]?.content,
+    turns[0]?.pictures[0]?.name,
+    ...drafts.values(),
+    attached[0]?.name,
+    hasOwnPrompt && settings.system,
+  ];
   const title = titles.find((text) => text && text.trim());
-  return { id, owner, usedAt: Number(usedAt) || 0, deletedAt, title, turns, drafts, settings };
+  const parts = { turns, drafts, attached, settings };
+  return { id, owner, usedAt: Number(usedAt) || 0, deletedAt, title, ...parts };
 }
 
 /** A turn that cannot be read is shown as it is stored. */
@@ -94,7 +111,11 @@ function turnOf([id, turn]) {
   const [reasoning, timing] = [asText(turn?.reasoning ?? ""), asText(turn?.timing ?? "")];
   const role = turn?.role === "assistant" ? "assistant" : "user";
   const { at, finished, leaseUntil } = turn ?? {};
-  return { id, at: Number(at) || 0, role, content, reasoning, timing, finished, leaseUntil };
+  const pictures = [turn?.pictures ?? []]
+    .flat()
+    .map((each) => ({ id: asText(each?.id ?? ""), name: asText(each?.name ?? "") }));
+  const parts = { content, pictures, reasoning, timing };
+  return { id, at: Number(at) || 0, role, ...parts, finished, leaseUntil };
 }
 
 /** A reply is hidden only by one that holds all of its text. */

@@ -56,6 +56,22 @@ export function onSubmit(form, handle) {
   });
 }
 
+/** Takes files that are dropped anywhere on the page while `panel` shows. */
+export function onDropFiles(panel, handle) {
+  for (const type of ["dragover", "dragleave", "drop"]) {
+    addEventListener(type, (event) => {
+      if (panel.hidden || !event.dataTransfer.types.includes("Files")) return;
+      event.preventDefault(); // or the browser would leave the console to show the file
+      panel.classList.toggle("dropping", type === "dragover");
+      if (type === "drop" && event.dataTransfer.files.length) handle([...event.dataTransfer.files]);
+    });
+  }
+}
+
+export function download(name, blob) {
+  Object.assign(element("a"), { href: URL.createObjectURL(blob), download: name }).click();
+}
+
 export function onEscape(panel, handle) {
   panel.addEventListener(
     "keydown",

@@ -1,10 +1,11 @@
 // The Fleet tab: draws each answer of /plan.
 
 import { duration, element, figures, update } from "./dom.js";
+import { modelsOf } from "./model_picker.js";
 
 export const PLAN = { path: "plan" };
 
-const COLOURS = ["blue", "teal", "orange", "violet", "pink", "green"];
+const COLOURS = ["blue", "teal", "orange", "violet", "pink", "green", "brown", "slate"];
 const GENERATING = ["chat", "gpt", "action"];
 const TREND_POINTS = 40;
 const SCALINGS_SHOWN = 8;
@@ -28,7 +29,9 @@ export function mount(panel) {
     const models = Object.entries(plan.models).map(([name, model], index) => {
       const past = trends.get(name) ?? [];
       trends.set(name, [...past, model.load?.requests_per_s ?? 0].slice(-TREND_POINTS));
-      return { ...model, name, colour: COLOURS[index % COLOURS.length], trend: trends.get(name) };
+      const adapterCount = modelsOf(plan, model.kind).get(name).length;
+      const colour = COLOURS[index % COLOURS.length];
+      return { ...model, name, adapterCount, colour, trend: trends.get(name) };
     });
     const unread = Object.keys(plan.failed).filter((name) => !(name in plan.models));
     const replicas = models.reduce((total, model) => total + model.replicas, 0);
@@ -146,6 +149,7 @@ function modelCard(model, failure, rivals) {
   const values = {
     Replicas: element("span", "", model.replicas, bounds),
     ...loadFigures(model),
+    ...(model.adapterCount > 0 && { Adapters: model.adapterCount }),
     ...(model.sleep_after_s != null && {
       Awake: load ? Math.max(0, model.replicas - load.asleep) : "–",
       "Wakes in": duration(model.wake_s == null ? null : 1000 * model.wake_s),

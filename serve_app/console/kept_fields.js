@@ -17,14 +17,14 @@ export function kept(name) {
 
 /** Returns the function that fills the fields with what is kept. */
 export function keepFields(panel) {
-  const fields = [...panel.querySelectorAll("input, textarea, select")];
+  const fields = [...panel.querySelectorAll("[name]:is(input:not([type=file]), textarea, select)")];
   const nameOf = (field) => `field ${panel.id} ${field.name}`;
   for (const field of fields)
     field.addEventListener("input", () => keep(nameOf(field), field.value));
   return () => {
     for (const field of fields) {
-      if (!field.options) field.value = kept(nameOf(field)) ?? field.defaultValue;
-      else field.dataset.wanted = kept(nameOf(field)) ?? "";
+      if (field.matches(".model")) field.dataset.wanted = kept(nameOf(field)) ?? "";
+      else field.value = kept(nameOf(field)) ?? field.defaultValue ?? field.options[0].value;
     }
   };
 }

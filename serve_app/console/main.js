@@ -5,13 +5,16 @@
 import { ROOT, apiKey, asCurl, modelPath, send, setApiKey } from "./api.js";
 import * as arena from "./arena.js";
 import * as chat from "./chat.js";
+import * as classify from "./classify.js";
 import { setClient } from "./client.js";
 import { onSubmit, showError, update } from "./dom.js";
 import * as fleet from "./fleet.js";
 import * as generate from "./generate.js";
+import { modelsOf, mountFinder, offerModels, readAdapters } from "./model_picker.js";
 import * as rerank from "./rerank.js";
 import * as similarity from "./similarity.js";
 import { hasUnsaved } from "./storage.js";
+import * as transcribe from "./transcribe.js";
 
 const POLL_MS = 1500;
 const POLL_TIMEOUT_MS = 15000;
@@ -22,7 +25,7 @@ const byId = (id) => document.getElementById(id);
 const pageModel = decodeURIComponent(
   location.pathname.slice(ROOT.pathname.length).split("/")[1] ?? "",
 );
-const modules = { fleet, chat, rerank, similarity, generate, arena };
+const modules = { fleet, chat, rerank, similarity, classify, transcribe, generate, arena };
 const tabs = Object.entries(modules).map(([id, module]) => ({
   id,
   button: byId(`tab-${id}`),
@@ -31,12 +34,8 @@ const tabs = Object.entries(modules).map(([id, module]) => ({
   ...module.mount(byId(id), pageModel),
 }));
 let current = null;
-let plan = null; // with `kinds` and `ownModel`; null until the fleet lets us in
+let plan = null; // with `adapters`, `kinds` and `ownModel`; null until the fleet lets us in
 let polls = 0;
-
-function namesOf(kind) {
-  return Object.keys(plan.models).filter((name) => plan.models[name].kind === kind);
-}
 
 function tabInUrl() {
   const ownKind = plan?.kinds[plan.ownModel.name];
@@ -48,7 +47,7 @@ function show() {
   const shown = tabInUrl();
   if (shown !== current) current?.onHide?.();
   current = shown;
-  const hasModel = plan !== null && (!shown.kind || namesOf(shown.kind).length > 0);
+  const hasModel = plan !== null && (!shown.kind || modelsOf(plan, shown.kind).size > 0);
   const isVisible = hasModel || (plan !== null && shown.hasStored?.());
   const appears = isVisible && shown.panel.hidden;
   for (const tab of tabs) {
@@ -77,7 +76,8 @@ function ownModelNotices() {
 
 /** Why a model that is selected in the tab may not answer at once. */
 function noticesFor(tab) {
-  const names = new Set([...tab.panel.querySelectorAll("select.model")].map(({ value }) => value));
+  const baseOf = ({ value }) => plan.adapters.get(value)?.parent ?? value;
+  const names = new Set([...tab.panel.querySelectorAll("select.model")].map(baseOf));
   return [...names].flatMap((name) => {
     const notice = {
       idle: "has no replica now. A request starts one, which takes a while.",
@@ -85,7 +85,7 @@ function noticesFor(tab) {
       asleep: "is asleep. A request wakes it.",
       waking: "is waking.",
       failed: `could not be loaded: ${plan.failed[name]}`,
-    }[fleet.statusOf(plan.models[name])];
+    }[fleet.statusOf(plan.models[name] ?? {})];
     return notice ? `“${name}” ${notice} ` : [];
   });
 }
@@ -97,19 +97,13 @@ function choose(tab) {
   if (!tab.kind) poll();
 }
 
-/** `wanted` is the choice that a person made before. */
-function offerModels(select, names) {
-  if (String([...select.options].map((option) => option.value)) === String(names)) return;
-  const choices = [select.value, plan.ownModel.name, select.dataset.wanted];
-  const chosen = choices.find((name) => names.includes(name));
-  select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
-}
-
 async function readPlan(signal) {
   const answer = await send(fleet.PLAN, signal);
+  answer.adapters = await readAdapters(answer, signal);
   // Only `/` has the kinds of models that could not be planned.
   const { models } = Object.keys(answer.failed).length ? await send({ path: "" }, signal) : answer;
-  const kinds = Object.fromEntries(Object.entries(models).map(([name, { kind }]) => [name, kind]));
+  const named = [...Object.entries(models), ...answer.adapters];
+  const kinds = Object.fromEntries(named.map(([name, { kind }]) => [name, kind]));
   if (!pageModel || pageModel in kinds) return { ...answer, kinds, ownModel: { name: pageModel } };
   const ownModel = await send({ path: modelPath(pageModel, "") }, signal).catch((error) => ({
     problem: error.message,
@@ -128,7 +122,7 @@ async function poll() {
   if (setClient(plan === null ? undefined : (plan.client ?? null))) startAfresh();
   for (const tab of plan === null ? [] : tabs) {
     for (const select of tab.panel.querySelectorAll("select.model")) {
-      offerModels(select, namesOf(tab.kind));
+      offerModels(select, plan, tab.kind);
     }
     tab.onPlan?.(plan);
   }
@@ -137,7 +131,7 @@ async function poll() {
 
 /** Nothing that the last client saw stays in the page. */
 function startAfresh() {
-  for (const node of document.querySelectorAll("section .error, select.model"))
+  for (const node of document.querySelectorAll("section .error, select.model, datalist"))
     node.replaceChildren();
   for (const tab of tabs) tab.onClient?.();
 }
@@ -148,7 +142,7 @@ async function keepPolling() {
 }
 
 async function copyAsCurl(tab, button) {
-  const command = asCurl(tab.call());
+  const command = asCurl(await tab.call());
   try {
     await navigator.clipboard.writeText(command); // a page on plain HTTP has one only on localhost
     button.textContent = "Copied";
@@ -172,6 +166,7 @@ for (const [index, tab] of tabs.entries()) {
     choose(tabs.at(next % tabs.length));
   });
 }
+for (const finder of document.querySelectorAll(".find")) mountFinder(finder);
 addEventListener("hashchange", show);
 byId("key").value = apiKey();
 addEventListener("change", ({ target }) => target.matches("select.model") && show());

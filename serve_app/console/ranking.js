@@ -1,4 +1,4 @@
-// What Rerank and Similarity share: a form, and a list of texts with a bar for each score.
+// What Rerank, Similarity and Classify share: a form, and a list of texts with a bar for each score.
 
 import { Activity, duration, element, onSubmit } from "./dom.js";
 import { keep, keepFields, kept } from "./kept_fields.js";

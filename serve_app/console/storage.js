@@ -9,6 +9,7 @@ const UNSAVED = "unsaved ";
 
 const values = new Map();
 const unsaved = new Set();
+const unsavedElsewhere = new Set();
 const listeners = [];
 
 /** Undefined if it throws, as storage does when it is full or turned off. */
@@ -49,7 +50,13 @@ export const session = {
 };
 
 export const get = (name) => values.get(name);
-export const hasUnsaved = () => unsaved.size > 0;
+export const hasUnsaved = () => unsaved.size + unsavedElsewhere.size > 0;
+
+/** For what another of the browser's stores has refused. */
+export function holdUnsaved(id, isUnsaved) {
+  unsavedElsewhere[isUnsaved ? "add" : "delete"](id);
+  dispatchEvent(new Event("unsavedchange"));
+}
 
 /** The values whose names start with `prefix`, each with the rest of its name. */
 export function under(prefix, entries = values) {

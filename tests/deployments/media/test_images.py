@@ -83,11 +83,11 @@ def test_a_picture_reads_as_it_looks_on_white(name):
 
 REFUSED = {
     "is empty": b"",
-    "a HEIC image. Send JPEG": b"\0\0\0\x18ftypheic\0\0\0\0mif1heic",
-    "an AVIF image": b"\0\0\0\x1cftypavif\0\0\0\0avifmif1",
-    "a TIFF": plain(kind="TIFF"),
-    "a BMP": plain(kind="BMP"),
-    "an SVG": b'<?xml version="1.0"?>\n<svg/>',
+    "in HEIC format. Send JPEG": b"\0\0\0\x18ftypheic\0\0\0\0mif1heic",
+    "in AVIF format": b"\0\0\0\x1cftypavif\0\0\0\0avifmif1",
+    "in TIFF": plain(kind="TIFF"),
+    "in BMP": plain(kind="BMP"),
+    "in SVG": b'<?xml version="1.0"?>\n<svg/>',
     "a PDF": b"%PDF-1.7",
     "no known image format": b"private words",
     "a JPEG file that is damaged": b"\xff\xd8\xff" + bytes(2**20),

@@ -49,6 +49,18 @@ def open_tab(page, path="/index#chat"):
     return other
 
 
+def give_file(page, how, name, data, media_type=""):
+    """`how` is "paste" or "drop"."""
+    script = """([how, name, bytes, type]) => {
+        const transfer = new DataTransfer();
+        transfer.items.add(new File([new Uint8Array(bytes)], name, { type }));
+        const options = { bubbles: true, clipboardData: transfer, dataTransfer: transfer };
+        const Kind = how === "paste" ? ClipboardEvent : DragEvent;
+        document.activeElement.dispatchEvent(new Kind(how, options));
+    }"""
+    page.evaluate(script, [how, name, list(data), media_type])
+
+
 def download_chats(page):
     with page.expect_download() as download:
         press(page, "Download")

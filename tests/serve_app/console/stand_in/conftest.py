@@ -77,11 +77,13 @@ def fleet():
                 return JSONResponse(fleet.plan | {"client": {"name": name, "admin": False}})
         return JSONResponse({}, 401)
 
+    async def list_models(request):
+        return JSONResponse({"data": fleet.cards})
+
     held = ("/v1/chat/completions", "/models/gpt/generate/stream")
     routes = [Route(path, hold, methods=["POST"]) for path in held]
-    app = Starlette(
-        routes=[*routes, Route("/", describe), Route("/plan", read_plan), Mount("", api)]
-    )
+    routes += [Route("/", describe), Route("/plan", read_plan), Route("/v1/models", list_models)]
+    app = Starlette(routes=[*routes, Mount("", api)])
     server = uvicorn.Server(uvicorn.Config(app, port=port, log_level="warning"))
     thread = threading.Thread(target=server.run)
     thread.start()
@@ -103,6 +105,6 @@ def plan(fleet):
     models = {name: model(kind) for name, kind in KINDS.items()}
     fleet.plan = {"models": models, "failed": {}, "pools": {}, "scalings": [], "cpus": 4}
     fleet.plan |= {"ram_bytes": 2**33, "dashboard_url": "http://127.0.0.1:8265", "client": None}
-    fleet.needs_key = False
+    fleet.needs_key, fleet.cards = False, []
     fleet.streams.clear()
     return fleet.plan

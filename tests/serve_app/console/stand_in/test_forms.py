@@ -1,4 +1,4 @@
-"""Rerank, Similarity, Generate and Arena keep what was typed and told."""
+"""The tabs with a form keep what was typed and told."""
 
 import pytest
 from playwright.sync_api import expect
@@ -11,15 +11,20 @@ pytestmark = pytest.mark.slow
 
 def test_every_field_outlives_a_reload_and_a_closed_tab(page, plan):
     plan["models"] |= {f"{name}2": model for name, model in plan["models"].items()}
-    fields = "section:not(#chat) :is(input, textarea, select)"
+    plan["models"] |= {
+        f"{kind}{n}": plan["models"]["gpt"] | {"kind": kind}
+        for kind in ("classifier", "transcription")
+        for n in (1, 2)
+    }
+    fields = "section:not(#chat) :is(input:not([type=file]), textarea, select)"
     page.goto("/index")
-    for tab in ("Rerank", "Similarity", "Generate", "Arena"):
+    for tab in ("Rerank", "Similarity", "Classify", "Transcribe", "Generate", "Arena"):
         page.get_by_role("tab", name=tab).click()
         expect(page.get_by_role("tabpanel", name=tab)).to_be_visible()
         for number, field in enumerate(page.locator(f"{fields}:visible").all()):
             if field.locator("option").count():
                 field.select_option(index=1)
-            else:
+            elif field.is_enabled():
                 field.fill(f"{len(tab)}{number}")
 
     def values(tab):

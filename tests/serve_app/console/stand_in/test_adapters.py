@@ -1,0 +1,43 @@
+"""Adapters in the model pickers and on the Fleet tab."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.serve_app.console.steps import converse, figure, reply_with
+
+pytestmark = pytest.mark.slow
+
+
+def card(name, parent="chat", kind="chat"):
+    return {"id": name, "parent": parent, "kind": kind}
+
+
+def test_hundreds_of_adapters_are_counted_listed_under_their_base_and_found(page, fleet, plan):
+    plan["models"]["chat"] |= {"aliases": ["latest"], "status": "asleep"}
+    fleet.cards += [card("chat", None), card("latest"), card("poems", "gpt", "gpt")]
+    fleet.cards += [card(f"shop-{n}") for n in reversed(range(500))]
+    page.goto("/index")
+    expect(figure(page.locator(".models article"), "Adapters")).to_have_text(["500", "1"])
+    page.get_by_role("tab", name="Chat").click()
+    options = page.locator("#chat optgroup[label='Adapters of chat'] option")
+    expect(options).to_have_text([f"shop-{n}" for n in range(500)])
+
+    page.locator("#chat").get_by_label("Find by name").fill("P-417")
+    page.keyboard.press("Enter")
+    reply_with(page, "A")
+    assert converse(page, "Hi")["model"] == "shop-417"
+    expect(page.locator("#notice")).to_contain_text("“chat” is asleep")
+    page.reload()
+    expect(page.locator("#chat .model")).to_have_value("shop-417")
+
+    page.goto("/models/poems/index")
+    expect(page.locator("#generate .model")).to_have_value("poems")
+    expect(page.locator("#generate .find")).to_be_hidden()
+
+
+def test_a_client_with_only_an_adapter_can_chat(page, fleet, plan):
+    plan["models"] = {}
+    fleet.cards.append(card("shop"))
+    reply_with(page, "A")
+    page.goto("/index#chat")
+    assert converse(page, "Hi")["model"] == "shop"
