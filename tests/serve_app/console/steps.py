@@ -1,6 +1,8 @@
 """What a person does in the console, and answers that a test gives in the fleet's place."""
 
 import json
+import os
+import subprocess
 
 from playwright.sync_api import expect
 
@@ -65,6 +67,18 @@ def download_chats(page):
     with page.expect_download() as download:
         press(page, "Download")
     return json.loads(download.value.path().read_text("utf-8"))
+
+
+def copy_as_curl(panel):
+    press(panel, "Copy as curl")
+    expect(button(panel, "Copied")).to_be_visible()
+    return panel.evaluate("() => navigator.clipboard.readText()")
+
+
+def run_in_shell(command, folder=None):
+    env = {"PATH": os.environ["PATH"]}  # no proxy
+    options = {"env": env, "cwd": folder, "text": True, "timeout": 120}
+    return subprocess.check_output(["sh"], input=command, **options)
 
 
 def figure(card, label):

@@ -1,15 +1,15 @@
 """What all tabs share, in headless Chromium against the real fleet."""
 
 import json
-import os
-import subprocess
 
 import pytest
 from playwright.sync_api import expect
 
+from tests.serve_app.console.steps import copy_as_curl, run_in_shell
+
 pytestmark = pytest.mark.slow
 
-TABS = ["Fleet", "Chat", "Rerank", "Similarity", "Generate", "Arena"]
+TABS = ["Fleet", "Chat", "Rerank", "Similarity", "Classify", "Transcribe", "Generate", "Arena"]
 
 
 def visit(page, tab):
@@ -19,34 +19,23 @@ def visit(page, tab):
     return panel
 
 
-def copy_as_curl(panel):
-    panel.get_by_role("button", name="Copy as curl").click()
-    expect(panel.get_by_role("button", name="Copied")).to_be_visible()
-    return panel.evaluate("() => navigator.clipboard.readText()")
-
-
-def run(command):
-    env = {"PATH": os.environ["PATH"]}  # no proxy
-    return subprocess.check_output(["sh", "-c", command], env=env, text=True, timeout=120)
-
-
 def test_each_tabs_curl_command_works_in_a_shell(page):
     page.goto("/index")
-    assert "chat" in json.loads(run(copy_as_curl(visit(page, "Fleet"))))["models"]
+    assert "chat" in json.loads(run_in_shell(copy_as_curl(visit(page, "Fleet"))))["models"]
 
     chat = visit(page, "Chat")
     chat.get_by_label("Message").fill(awkward := 'It\'s "$HOME" `pwd` \\n é')
     chat.get_by_label("Max tokens").fill("2")
     command = copy_as_curl(chat)
-    assert run(command).endswith("data: [DONE]\n\n")
-    body = run('curl() { for last; do :; done; printf %s "$last"; }; ' + command)
+    assert run_in_shell(command).endswith("data: [DONE]\n\n")
+    body = run_in_shell('curl() { for last; do :; done; printf %s "$last"; }; ' + command)
     assert json.loads(body)["messages"] == [{"role": "user", "content": awkward}]
 
-    assert len(json.loads(run(copy_as_curl(visit(page, "Rerank"))))["results"]) == 5
+    assert len(json.loads(run_in_shell(copy_as_curl(visit(page, "Rerank"))))["results"]) == 5
     generate = visit(page, "Generate")
     generate.get_by_label("New tokens").fill("2")
-    assert run(copy_as_curl(generate)).endswith('data: {"done": true}\n\n')
-    assert json.loads(run(copy_as_curl(visit(page, "Arena"))))["action"]
+    assert run_in_shell(copy_as_curl(generate)).endswith('data: {"done": true}\n\n')
+    assert json.loads(run_in_shell(copy_as_curl(visit(page, "Arena"))))["action"]
 
 
 def test_without_a_clipboard_the_command_is_shown(page):

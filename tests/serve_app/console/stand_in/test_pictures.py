@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import subprocess
 
 import numpy as np
 import pytest
@@ -14,11 +13,13 @@ from tests.serve_app.console.steps import (
     COMPLETIONS,
     box,
     converse,
+    copy_as_curl,
     download_chats,
     give_file,
     open_tab,
     press,
     reply_with,
+    run_in_shell,
 )
 from tests.support.fleet import wait_for
 from tests.support.pictures import data_url, plain, saved
@@ -89,10 +90,7 @@ def test_a_large_photo_is_sent_upright_and_smaller_and_stays_out_of_local_storag
     assert (sent.size, sent.getexif().get(0x0112)) == ((3122, 4163), None)
     assert page.evaluate("JSON.stringify(localStorage).length") < 2000
 
-    page.locator("#chat .curl").click()
-    expect(page.locator("#chat .curl")).to_have_text("Copied")
-    script = "curl() { cat; }\n" + page.evaluate("() => navigator.clipboard.readText()")
-    body = json.loads(subprocess.check_output(["sh"], input=script, text=True))
+    body = json.loads(run_in_shell("curl() { cat; }\n" + copy_as_curl(page.locator("#chat"))))
     assert body["messages"][0]["content"][0]["image_url"]["url"] == url
 
 
