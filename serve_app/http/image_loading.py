@@ -26,6 +26,7 @@ from serve_app.http.image_parts import SentImage
 from serve_app.http.image_urls import allowed_url, fetch
 from serve_app.http.limits import MAX_IMAGES_BYTES, ImageBody
 from serve_app.routing.clients import current_caller
+from serve_app.routing.health import hide_paths
 from serve_app.routing.router import Model
 
 FETCH_TIMEOUT_S = 20.0  # for all of a request's URLs
@@ -45,7 +46,7 @@ async def load_images(
     if not parts:
         return
     sent: list[SentImage] = [part["image"] for part in parts]
-    _check_count(sent, model)
+    _check_model(model, sent)
     loader = _Loader(request.app.state.image_hosts, Hold.of(request), samples)
     started_s, deadline_ms = time.monotonic(), body.deadline_ms or model.spec.deadline_ms
     try:
@@ -60,14 +61,20 @@ async def load_images(
         part["image"] = images[part["image"]]
 
 
-def _check_count(sent: Sequence[SentImage], model: Model) -> None:
-    spec = model.spec
-    if not isinstance(spec, ChatSpec) or not spec.vision:
-        why = "it has `vision: false`" if spec.kind == "chat" else f"its kind is {spec.kind}"
-        raise refusal(sent[0].where, f"cannot be read by model '{model.name}': {why}")
-    if len(sent) > spec.max_images:
-        cause = f"the request has {len(sent)} images, and the `max_images` of model '{model.name}'"
-        raise InvalidRequest(f"{cause} is {spec.max_images}", sent[spec.max_images].where)
+def _check_model(model: Model, sent: Sequence[SentImage]) -> None:
+    """Its replica would refuse these too, but only after it has woken and they are fetched."""
+    spec, plan = model.spec, model.plan
+    if not isinstance(spec, ChatSpec):
+        why = "only the kind `chat` reads images"
+    elif plan.vision is False and not plan.fallback_shares:
+        why = hide_paths(plan.vision_reason or "it has no vision tower")
+    elif len(sent) > (most := spec.max_images):
+        message = f"the request has {len(sent)} images, and max_images allows {most}"
+        raise InvalidRequest(message, sent[most].where, "too_many_images")
+    else:
+        return
+    message = f"model '{model.name}' cannot read the image, because {why}"
+    raise InvalidRequest(message, sent[0].where, "images_not_supported")
 
 
 class _Loader:

@@ -5,7 +5,7 @@ import io
 import struct
 import zlib
 
-from PIL import Image, ImageDraw
+from PIL import Image
 
 
 def saved(picture, kind="PNG", **options):
@@ -16,12 +16,6 @@ def saved(picture, kind="PNG", **options):
 
 def plain(colour="red", size=(8, 6), kind="PNG"):
     return saved(Image.new("RGB", size, colour), kind)
-
-
-def disc(colour):
-    picture = Image.new("RGB", (320, 240), "white")
-    ImageDraw.Draw(picture).circle((160, 120), 90, fill=colour)
-    return picture
 
 
 def raw_png(width, height, depth=8, colour_type=2, rows=(b"",), **chunks):

@@ -123,6 +123,7 @@ class StandInHandle:
 def model_on(*replicas, name="chat", spec_type=ChatSpec, **settings):
     slots = replicas[0].max_ongoing_requests if replicas else 4
     plan = SimpleNamespace(share=Share("transformers", "cpu", "float32", 4096, slots, 4096))
+    plan.vision, plan.vision_reason, plan.fallback_shares = settings.get("vision"), None, ()
     spec = spec_type(source="org/model", **settings)
     model = Model(name, spec, plan, StandInHandle(list(replicas)))
     model.replicas = len(replicas)

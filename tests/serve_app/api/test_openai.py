@@ -319,7 +319,11 @@ UNSATISFIABLE = {"name": "x", "schema": {"type": "integer", "minimum": 2, "maxim
 @pytest.mark.parametrize(
     ("body", "param", "words"),
     [
-        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages.0.content.0", "is empty"),
+        (
+            {"messages": [{"role": "user", "content": [IMAGE]}]},
+            "messages.0.content.0",
+            "vision tower",
+        ),
         ({"messages": [{"role": "user"}]}, "messages.0", "content"),
         ({"messages": [{"role": "assistant", "audio": {"id": "1"}}]}, "messages.0", "audio"),
         ({"messages": [{"role": "user", "content": " a" * 3000}]}, "messages", "2048"),
