@@ -22,6 +22,14 @@ class UnknownModel(InvalidRequest):
     """The fleet has no such model."""
 
 
+class AdapterRefused(InvalidRequest):
+    """The adapter's files cannot be served."""
+
+    @classmethod
+    def because(cls, name: str, cause: str) -> "AdapterRefused":
+        return cls(f"adapter '{name}' cannot be served: {cause}", "model", "adapter_refused")
+
+
 class PromptTooLong(InvalidRequest):
     """`tokens` is an estimate when the text was too long to tokenise."""
 

@@ -40,8 +40,8 @@ class Gpt(TextReplica[GptSpec]):
         """A digest of all that shapes the reply, if the same request would get it again."""
         sampling = replace(self.spec.default_sampling(), **request.sampling)
         repeatable = sampling.temperature == 0 or sampling.seed is not None
-        # Logprobs would make an entry thousands of times larger.
-        if not repeatable or request.resume_ids or request.logprobs is not None:
+        # Logprobs would make an entry thousands of times larger. An adapter's files may change.
+        if not repeatable or request.resume_ids or request.logprobs is not None or request.adapter:
             return None
         essence = replace(request, sampling={}, stream=True, deadline=None), sampling
         return hashlib.sha256(repr(essence).encode()).digest()

@@ -10,11 +10,19 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
+from deployments.adapters.listing import sources_of
 from deployments.backends.loading import load_model
 from deployments.errors import EngineFailure, InvalidRequest
 from deployments.files.sources import Source
 from deployments.media.image_files import Picture, image_of
-from deployments.protocol.messages import Conversation, Delta, GenerateRequest, Prompt, merge
+from deployments.protocol.messages import (
+    AdapterRef,
+    Conversation,
+    Delta,
+    GenerateRequest,
+    Prompt,
+    merge,
+)
 from deployments.protocol.specs import ChatSpec, GptSpec
 from deployments.sizing.backend_descriptor import descriptors
 from deployments.sizing.shares import standalone_share
@@ -64,9 +72,10 @@ class LLM:
         top_p: float = 0.95,
         seed: int | None = None,
         images: Sequence[Picture] = (),
+        adapter: str | None = None,
     ) -> Generation:
         """Applies the chat template where the model has one. `images` come before the prompt."""
-        settings = system_prompt, max_tokens, temperature, top_p, seed
+        settings = system_prompt, max_tokens, temperature, top_p, seed, adapter
         return self._wait(self._complete(self._request(prompt, images, *settings)))
 
     def batch(
@@ -78,11 +87,12 @@ class LLM:
         top_p: float = 0.95,
         seed: int | None = None,
         images: Sequence[Sequence[Picture]] | None = None,
+        adapter: str | None = None,
     ) -> list[Generation]:
         """`generate` for each prompt, all at once, in order. `images` has a list for each."""
         if isinstance(prompts, str):
             raise InvalidRequest("prompts must be a list of strings", "prompts")
-        settings = system_prompt, max_tokens, temperature, top_p, seed
+        settings = system_prompt, max_tokens, temperature, top_p, seed, adapter
         images = [()] * len(prompts) if images is None else images
         if not isinstance(images, list | tuple) or len(images) != len(prompts):
             raise InvalidRequest("images must hold one list for each prompt", "images")
@@ -101,10 +111,11 @@ class LLM:
         top_p: float = 0.95,
         seed: int | None = None,
         images: Sequence[Picture] = (),
+        adapter: str | None = None,
     ) -> Iterator[str]:
         """The reply's text as it comes. Closing the iterator stops the reply."""
-        request = self._request(prompt, images, system_prompt, max_tokens, temperature, top_p, seed)
-        deltas = self._counted(request)
+        settings = system_prompt, max_tokens, temperature, top_p, seed, adapter
+        deltas = self._counted(self._request(prompt, images, *settings))
         try:
             while delta := self._wait(anext(deltas, None)):
                 if delta.text:
@@ -131,6 +142,8 @@ class LLM:
     def close(self) -> None:
         if self._thread.is_alive():
             self._model.engine.close()
+            if self._model.adapters:
+                self._model.adapters.close()
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
 
@@ -149,6 +162,7 @@ class LLM:
         temperature: float,
         top_p: float,
         seed: int | None,
+        adapter: str | None,
         where: str = "images",
     ) -> GenerateRequest:
         valid = {
@@ -168,7 +182,14 @@ class LLM:
             system = [{"role": "system", "content": system_prompt}] if system_prompt else []
             prompt = Conversation([*system, {"role": "user", "content": content}])
         sampling = {"temperature": temperature, "top_p": top_p, "seed": seed}
-        return GenerateRequest(prompt, sampling, max_tokens)
+        return GenerateRequest(prompt, sampling, max_tokens, adapter=self._adapter(adapter))
+
+    def _adapter(self, name: str | None) -> AdapterRef | None:
+        if name is None:
+            return None
+        if (source := sources_of(self._spec.adapters or {})[0].get(name)) is None:
+            raise InvalidRequest(f"'{name}' is not among this model's `adapters`", "adapter")
+        return AdapterRef(name, source)
 
     async def _counted(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
         started_s = time.monotonic()

@@ -17,6 +17,7 @@ import psutil
 from ray import serve
 from ray.serve import metrics
 
+from deployments.adapters.loader import AdapterLoader
 from deployments.backends.loading import AnyModel, Loaded, load_model
 from deployments.engine.interfaces import Engine, LoadedModel
 from deployments.errors import LoadError, Unavailable
@@ -24,6 +25,7 @@ from deployments.files.pins import MappedFiles, Pin
 from deployments.files.replica_log import log_at_once
 from deployments.protocol.messages import (
     Activity,
+    AdapterRef,
     Delta,
     GenerateRequest,
     Prompt,
@@ -136,7 +138,7 @@ class Replica(ABC, Generic[Spec, Model, Info]):
         """Serve's hook. By this, `/health` tells the replicas of an old version from the new."""
         return {"version": self.version}
 
-    async def record_routing_stats(self) -> dict[str, bool]:
+    async def record_routing_stats(self) -> dict[str, object]:
         return {"asleep": self._cycle.phase != "awake", "crowded": not self._cycle.has_room}
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
@@ -266,7 +268,27 @@ class TextReplica(Replica[Text, LoadedModel, TextInfo]):
         return self.model.engine
 
     def stop(self) -> None:
+        if self._adapters:
+            self._adapters.close()
         del self.model
+
+    @property
+    def _adapters(self) -> AdapterLoader | None:
+        return self.model.adapters if hasattr(self, "model") else None
+
+    async def record_routing_stats(self) -> dict[str, object]:
+        held = self._adapters.held() if self._adapters else frozenset()
+        return await super().record_routing_stats() | {"adapters": sorted(held)}
+
+    def __del__(self) -> None:
+        super().__del__()
+        if self._adapters:
+            self._adapters.close()
+
+    async def _sleep(self) -> None:
+        if self._adapters:
+            self._adapters.pool.clear_idle()
+        await super()._sleep()
 
     async def reconfigure(self, user_config: Mapping[str, object]) -> None:
         await super().reconfigure(user_config)
@@ -298,14 +320,16 @@ class TextReplica(Replica[Text, LoadedModel, TextInfo]):
         """`generate` as the ingress calls it: a unary call, with the deltas on the step stream."""
         await self._steps.deliver(self.generate(request), address)
 
-    async def tokenize(self, prompt: Prompt, add_bos: bool) -> list[int]:
-        async with self.awake():
-            return await asyncio.to_thread(self.model.tokenize, prompt, add_bos)
+    async def tokenize(
+        self, prompt: Prompt, add_bos: bool, adapter: AdapterRef | None = None
+    ) -> list[int]:
+        async with self.awake(), self.model.adapted(adapter) as model:
+            return await asyncio.to_thread(model.tokenize, prompt, add_bos)
 
     async def detokenize(self, ids: Sequence[int]) -> str:
         async with self.awake():
             return await asyncio.to_thread(self.model.detokenize, ids)
 
-    async def tokenizer_info(self) -> Mapping[str, object]:
-        async with self.awake():
-            return self.model.tokenizer_info()
+    async def tokenizer_info(self, adapter: AdapterRef | None = None) -> Mapping[str, object]:
+        async with self.awake(), self.model.adapted(adapter) as model:
+            return model.tokenizer_info()

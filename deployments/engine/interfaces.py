@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
     from torch import Tensor
 
+    from deployments.adapters.loader import AdapterHost
     from deployments.engine.distribution import NucleusSearch
 
 STEP_TOKENS = {"cpu": 256, "cuda": 2048}
@@ -182,3 +183,4 @@ class LoadedModel:
     info: TextInfo = field(default_factory=TextInfo)
     held: Callable[[], Iterable[object]] = tuple  # the weights that sleep moves: see `Held`
     vision: Vision | None = None  # if None, `info` says why
+    adapters: AdapterHost | None = None

@@ -37,9 +37,9 @@ class LongRopeRunner(Runner):
                 self._pools[chunk.slot].truncate(chunk.slot, chunk.start)
         for chunk in chunks:
             if chunk.start + len(chunk.tokens) > self._short_tokens:
-                self._move(chunk.slot, self._long)
+                self._move(chunk, self._long)
             elif chunk.num_logits or not chunk.start:  # a long prompt's prefix may stay long
-                self._move(chunk.slot, self._short)
+                self._move(chunk, self._short)
         logits: dict[int, Tensor] = {}
         for pool in (self._short, self._long):
             if members := [chunk for chunk in chunks if self._pools[chunk.slot] is pool]:
@@ -62,10 +62,11 @@ class LongRopeRunner(Runner):
         self._short.release()
         self._long.release()
 
-    def _move(self, slot: int, pool: Pool) -> None:
-        if self._pools[slot] is pool:
+    def _move(self, chunk: Chunk, pool: Pool) -> None:
+        if self._pools[slot := chunk.slot] is pool:
             return
         self._pools[slot].free(slot)
         self._pools[slot], tokens = pool, self._tokens[slot]
         for start in range(0, len(tokens), self._step_tokens):
-            pool.forward([Chunk(slot, start, tokens[start : start + self._step_tokens], 0)])
+            own = tokens[start : start + self._step_tokens]
+            pool.forward([Chunk(slot, start, own, 0, chunk.input)])

@@ -5,9 +5,9 @@ through a fork is one path, and equal tokens that were computed twice are two. A
 which pins its path, or idle, and then only keeps a prefix until it is evicted.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 Tokens = NDArray[np.int64]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class _Node:
     parent: "_Node | None" = None
     tokens: Tokens = field(default_factory=lambda: np.empty(0, np.int64))
@@ -55,13 +55,14 @@ class PrefixCache:
         self.tokens = 0
         self.pinned_tokens = 0
         self.idle: dict[int, None] = {}  # slots, least recently used first
-        self._roots: defaultdict[str, _Node] = defaultdict(_Node)
+        # A root lasts while a slot leads to it, since namespaces come and go with adapters.
+        self._roots: WeakValueDictionary[str, _Node] = WeakValueDictionary()
         self._leaves: dict[int, _Node] = {}  # by slot: the node at which it ends
 
     def match(self, namespace: str, tokens: Tokens, whole_only: bool = False) -> Match:
         """The slot with the longest prefix of `tokens`; with `whole_only`, one that ends there."""
         best, common = Match(), 0
-        stack = [(self._roots[namespace], 0)]
+        stack = [(self._roots.get(namespace, _Node()), 0)]
         while stack:
             parent, pinned_above = stack.pop()
             if parent.end == len(tokens):
@@ -85,7 +86,8 @@ class PrefixCache:
 
     def open(self, slot: int, namespace: str | None) -> None:
         """An empty slot starts running. With no namespace, nothing will match it."""
-        self._leaves[slot] = _Node() if namespace is None else self._roots[namespace]
+        root = _Node()
+        self._leaves[slot] = root if namespace is None else self._roots.setdefault(namespace, root)
 
     def share(self, source: int, target: int, length: int) -> None:
         """An empty slot starts running on the first `length` cells of another."""

@@ -52,6 +52,7 @@ class SequenceInput:
     embedded: Sequence[Embedded] = ()  # in the prompt's order
     # By digest. The engine keeps them here from their encoding until the prompt has been read.
     vectors: dict[bytes, Tensor] = field(default_factory=dict, compare=False, repr=False)
+    adapter: object = None  # its weights, as the backend loaded them; the namespace names them
 
     def cache_keys(self, tokens: Sequence[int]) -> NDArray[np.int64]:
         """A token is its own key. An image's get 63 bits of a hash each, as negative numbers.

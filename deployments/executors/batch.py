@@ -18,6 +18,7 @@ from deployments.engine.sequence_input import Embedded
 from deployments.executors.attention import Attention, AttentionOptions, BatchSequence
 from deployments.executors.attention.plain import PlainAttention
 from deployments.executors.kv_pool import Cells, KvPool
+from deployments.executors.low_rank import Segment
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Batch:
     embedded: Sequence[tuple[int, Tensor]] = ()  # from these rows on, in place of the tokens' own
     deepstack: Tensor | None = None  # [layers, tokens, width]: added to the first layers' outputs
     grid_offsets: Tensor | None = None  # [tokens, 3]: M-RoPE adds these to the positions
+    adapters: Sequence[Segment] = ()
 
     def attend(
         self,

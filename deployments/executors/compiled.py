@@ -12,11 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deployments.adapters.lora import Lora
 from deployments.executors.attention.cpu import layout_of
 from deployments.executors.batch import Batch
 from deployments.executors.checkpoint import Checkpoint
 from deployments.executors.executor import Executor, Layer
+from deployments.executors.low_rank import AdapterWeights
 from deployments.executors.packed_linear import PackedLinear, Packer
+from deployments.executors.packed_low_rank import AdapterPacker, step_fields
 from deployments.executors.torch_layers import bias_by_distance
 from deployments.executors.weight_memory import Held
 from deployments.kernels.cpu.attention import FORMATS
@@ -40,6 +43,7 @@ class CompiledExecutor(Executor):
     def __init__(self, checkpoint: Checkpoint, packer: Packer, slots: int = 0) -> None:
         self._packer, self._kernels = packer, packer.kernels
         self._packed: dict[d.Matrix, PackedLinear] = {}
+        self._indexes: dict[d.Matrix, int] = {}  # of the blocks' matrices, in the order of use
         super().__init__(checkpoint, torch.float32, "cpu", slots)
         description = self.description
         self._structs: list[Any] = []  # C holds only their addresses
@@ -64,10 +68,17 @@ class CompiledExecutor(Executor):
         self._widths = scratch_widths(description)
         self._bound_count = sum(len(each.mlps) + 1 for each in description.bodies(d.Experts))
         self._idle_scratch: list[dict[str, Tensor]] = []
+        self._adapters = AdapterPacker(self._kernels, self._indexes, checkpoint.dtype)
 
     def held(self) -> Iterable[Held]:
         scratch = (tensor for each in self._idle_scratch for tensor in each.values())
         return [self._packer.memory, *self._files, *scratch]
+
+    def adapter_bytes(self, lora: Lora) -> int:
+        return self._adapters.size_bytes(lora)
+
+    def load_adapter(self, lora: Lora) -> AdapterWeights:
+        return self._adapters.pack(lora)
 
     def _linear(self, checkpoint: Checkpoint, matrix: d.Matrix) -> Layer:
         return self._pack(checkpoint, matrix).forward
@@ -99,6 +110,8 @@ class CompiledExecutor(Executor):
         tensors = {"x": x, "wanted": batch.logit_rows, "per_layer_inputs": per_layer}
         if batch.deepstack is not None:
             tensors["deepstack"], step.deepstack_layers = batch.deepstack, len(batch.deepstack)
+        if batch.adapters:
+            tensors |= step_fields(batch.adapters, len(x), batch.logit_rows)
         if pool := batch.pool:
             layers = {i: pool.layer(i, like, like) for i, like in self._like_keys.items()}
             cache = {2 * i + j: each for i, both in layers.items() for j, each in enumerate(both)}
@@ -135,7 +148,8 @@ class CompiledExecutor(Executor):
 
         match part:
             case d.Matrix():
-                return self._pack(checkpoint, part).struct
+                index = self._indexes.setdefault(part, len(self._indexes))
+                return self._pack(checkpoint, part).struct | {"index": index}
             case d.Vector():
                 return keep(checkpoint.vector(part))
             case d.Rotary():

@@ -7,6 +7,8 @@ from functools import partial
 import numpy as np
 import torch
 
+from deployments.adapters.base import AdapterBase
+from deployments.adapters.loader import AdapterHost
 from deployments.engine.interfaces import STEP_TOKENS, Runner
 from deployments.engine.longrope import LongRopeRunner
 from deployments.executors.batch import whole_batch
@@ -29,8 +31,10 @@ from deployments.executors.verify import (
 from deployments.executors.weight_memory import Held
 from deployments.models.description import Experts, require
 from deployments.models.sample import sample
-from deployments.protocol.specs import Share
+from deployments.protocol.specs import Share, TextSpec
+from deployments.sizing.adapter_memory import pool_bytes
 from deployments.sizing.execution import Execution
+from deployments.sizing.model_shape import ModelShape
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,17 @@ class Served:
     execution: Execution
     held: Callable[[], Iterable[Held]]
     batching_obstacle: str | None = None
+    executor: Executor | None = None  # None on transformers' modules
+
+    def adapter_host(self, spec: TextSpec, shape: ModelShape, share: Share) -> AdapterHost | None:
+        if self.executor is None:
+            return None
+        return AdapterHost(
+            AdapterBase(spec, self.executor.description),
+            pool_bytes(spec, shape, share),
+            self.executor.adapter_bytes,
+            self.executor.load_adapter,
+        )
 
 
 @torch.inference_mode()
@@ -97,4 +112,4 @@ def described_runner(
     elif (short_tokens := description.short_tokens) and share.max_context > short_tokens:
         long = paged.with_model(partial(executor, long_rope=True))
         runner = LongRopeRunner(paged, long, short_tokens, STEP_TOKENS[share.device])
-    return Served(runner, execution, executor.held)
+    return Served(runner, execution, executor.held, executor=executor)

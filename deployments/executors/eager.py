@@ -1,7 +1,6 @@
 """The torch executor: for a GPU, for a CPU without the C kernels, and as their reference."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +9,12 @@ from torch import Tensor, nn
 from deployments.executors.batch import Batch
 from deployments.executors.checkpoint import Checkpoint
 from deployments.executors.executor import Executor, Layer
+from deployments.executors.low_rank import joined
 from deployments.executors.quantization import quantized_linear
 from deployments.executors.torch_layers import (
     Context,
     Linear,
+    Projection,
     TorchAttention,
     TorchExperts,
     TorchMlp,
@@ -33,7 +34,10 @@ class TorchExecutor(Executor):
         checkpoint = replace(checkpoint, dtype=torch.float32) if expands else checkpoint
         self._tied: dict[d.Matrix, Tensor] = {}
         super().__init__(checkpoint, checkpoint.dtype, device, slots)
-        linear = partial(self._merged, checkpoint)
+
+        def linear(*matrices: d.Matrix) -> Projection:
+            return Projection(self._merged(checkpoint, *matrices), matrices)
+
         blocks = self.description.blocks
         self.blocks = nn.ModuleList(_Block(b, checkpoint, linear).to(device) for b in blocks)
         self.norm = norm_module(self.description.norm, checkpoint).to(device)
@@ -80,7 +84,7 @@ class TorchExecutor(Executor):
     ) -> Tensor:
         pairs: list[Any] = [each.to(x.dtype).split(1, dim=1) for each in rotations]
         by_rotary = {key: pairs[index] for key, index in self._rotary_indexes.items()}
-        context = Context(batch, self.states, by_rotary, per_layer)
+        context = Context(batch, self.states, by_rotary, per_layer, joined(batch.adapters))
         for index, block in enumerate(self.blocks):
             x = block(x, context)
             if batch.deepstack is not None and index % 2 and index // 2 < len(batch.deepstack):

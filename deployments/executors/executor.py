@@ -6,8 +6,17 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, nn
 
+from deployments.adapters.lora import Lora
+from deployments.adapters.modules import head_of
 from deployments.executors.batch import Batch
 from deployments.executors.checkpoint import Checkpoint
+from deployments.executors.low_rank import (
+    AdapterWeights,
+    add_embedding_updates,
+    add_updates,
+    among,
+    torch_factors,
+)
 from deployments.executors.packed_linear import held_by
 from deployments.executors.states import StatePool
 from deployments.executors.torch_layers import TorchNorm
@@ -43,7 +52,10 @@ class Executor(nn.Module, ABC):
 
     def forward(self, batch: Batch, long_rope: bool = False) -> Tensor:
         assert self._head
-        logits = self._head(self.hidden(batch, long_rope))
+        logits = self._head(hidden := self.hidden(batch, long_rope))
+        if batch.adapters:
+            segments = among(batch.adapters, batch.logit_rows)
+            add_updates(logits, hidden, head_of(self.description), segments)
         if cap := self.description.logit_softcap:
             return logits.div_(cap).tanh_().mul_(cap)
         return logits
@@ -56,6 +68,13 @@ class Executor(nn.Module, ABC):
 
     def held(self) -> Iterable[Held]:
         return held_by(self)
+
+    def adapter_bytes(self, lora: Lora) -> int:
+        return sum(r * (m.inputs + m.outputs) for m, r in lora.ranks()) * self.dtype.itemsize
+
+    def load_adapter(self, lora: Lora) -> AdapterWeights:
+        """Any thread may call it, while a step runs."""
+        return AdapterWeights(torch_factors(lora.factors(), self.dtype, self.device))
 
     @abstractmethod
     def _linear(self, checkpoint: Checkpoint, matrix: Matrix) -> Layer: ...
@@ -76,6 +95,7 @@ class Executor(nn.Module, ABC):
 
     def _embed(self, batch: Batch) -> Tensor:
         x = self._tokens(batch.token_ids).to(self.dtype)
+        add_embedding_updates(x, batch.token_ids, self.description.embedding.tokens, batch.adapters)
         if (scale := self.description.embedding.scale) != 1:
             x *= scale
         for row, vectors in batch.embedded:
@@ -92,7 +112,8 @@ class Executor(nn.Module, ABC):
         if not self._per_layer or not (inputs := self.description.per_layer_inputs):
             return None
         (table, projection, norm), by_layer = self._per_layer, (-1, inputs.norm.size)
-        projected = norm((projection(x) * x.shape[1] ** -0.5).unflatten(1, by_layer))
+        projected = add_updates(projection(x), x, inputs.projection, batch.adapters)
+        projected = norm((projected * x.shape[1] ** -0.5).unflatten(1, by_layer))
         own = table(batch.token_ids).to(x.dtype).unflatten(1, by_layer) * inputs.norm.size**0.5
         return ((projected + own) * 0.5**0.5).transpose(0, 1).contiguous()
 

@@ -13,6 +13,7 @@ from deployments.executors.attention.cpu import CpuAttention
 from deployments.executors.attention.plain import PlainAttention
 from deployments.executors.batch import Batch, add_images, lay_out
 from deployments.executors.kv_pool import KvPool
+from deployments.executors.low_rank import adapter_segments
 
 Forward = Callable[[Batch], Tensor]
 
@@ -46,6 +47,7 @@ class PagedRunner(Runner):
         tensors = uploaded.split([len(each) for each in indexes])
         batch = Batch(self.pool, self._attention(sequences), sequences, *tensors)
         add_images(batch, chunks)
+        batch.adapters = adapter_segments(chunks)
         return self._model(batch).float()
 
     def with_model(self, model: Forward) -> "PagedRunner":

@@ -1,7 +1,7 @@
 """The parts of a description as torch modules, for any device. Activations are [rows, width]."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from deployments.executors.batch import Batch
 from deployments.executors.checkpoint import Checkpoint
+from deployments.executors.low_rank import Segment, add_updates, among
 from deployments.executors.states import StatePool
 from deployments.models import description as d
 
@@ -22,9 +23,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
 }
 
-Linear = Callable[..., nn.Module]
-"""From some matrices that read the same input to one layer, whose outputs lie side by side."""
-
 
 @dataclass(frozen=True)
 class Context:
@@ -34,6 +32,27 @@ class Context:
     states: StatePool
     rotations: dict[int, tuple[Tensor, Tensor]]  # by the id of a Rotary: [rows, 1, pairs] twice
     per_layer_inputs: Tensor | None
+    adapters: Sequence[Segment] = ()
+
+
+class Projection(nn.Module):
+    """Some matrices that read the same input, as one layer. Their outputs lie side by side."""
+
+    def __init__(self, merged: nn.Module, matrices: Sequence[d.Matrix]) -> None:
+        super().__init__()
+        self.merged, self._matrices = merged, matrices
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        y: Tensor = self.merged(x)
+        start = 0
+        for matrix in self._matrices if context.adapters else ():
+            add_updates(
+                y[:, start : (start := start + matrix.outputs)], x, matrix, context.adapters
+            )
+        return y
+
+
+Linear = Callable[..., Projection]
 
 
 class TorchNorm(nn.Module):
@@ -84,7 +103,7 @@ class TorchAttention(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         a = self._a
-        query, *key_value = self.qkv(x).split(self._sizes, dim=1)
+        query, *key_value = self.qkv(x, context).split(self._sizes, dim=1)
         query = query.unflatten(1, (a.heads, -1))  # [rows, heads, size], and the gates
         gate, query = query[..., a.size :], self.query_norm(query[..., : a.size])
         query = _rotated(query, a.query_rotary or a.rotary, context)
@@ -99,7 +118,7 @@ class TorchAttention(nn.Module):
             "bias": self.bias,
         }
         out = context.batch.attend(a.cache, query, key, value, a.scale, a.window, **options)
-        return self.output((out * gate.sigmoid() if a.gated else out).flatten(1))
+        return self.output((out * gate.sigmoid() if a.gated else out).flatten(1), context)
 
 
 def _rotated(x: Tensor, rotary: d.Rotary | None, context: Context) -> Tensor:
@@ -122,14 +141,14 @@ class TorchMlp(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         mlp = self._mlp
-        gate, *up = self.gate_up(x).split(mlp.gate.outputs, dim=1)
+        gate, *up = self.gate_up(x, context).split(mlp.gate.outputs, dim=1)
         inner = ACTIVATIONS[mlp.activation](gate)
         if up:
             inner *= up[0].clamp(-7, 7) + 1 if mlp.activation == "clamped_silu" else up[0]
         if mlp.per_layer_input is not None and context.per_layer_inputs is not None:
             inner *= context.per_layer_inputs[mlp.per_layer_input]
-        out: Tensor = self.down(inner)
-        return out * self.output_gate(x).sigmoid() if self.output_gate else out
+        out: Tensor = self.down(inner, context)
+        return out * self.output_gate(x, context).sigmoid() if self.output_gate else out
 
 
 class TorchExperts(nn.Module):
@@ -144,16 +163,18 @@ class TorchExperts(nn.Module):
         self.register_buffer("gains", checkpoint.optional(experts.gains))
 
     def forward(self, x: Tensor, context: Context, residual: Tensor) -> Tensor:
-        logits = self.router(self.router_norm(residual) if self.router_norm else x)
+        logits = self.router(self.router_norm(residual) if self.router_norm else x, context)
         weights, chosen = logits.float().softmax(-1).topk(self._experts.top_k)  # [rows, top_k]
         if self._experts.renormalizes:
             weights /= weights.sum(-1, keepdim=True)
         if self.gains is not None:
             weights *= self.gains[chosen]
-        order = chosen.flatten().argsort()
-        groups = x[order // self._experts.top_k].split(chosen.flatten().bincount().tolist())
+        order = chosen.flatten().argsort(stable=True)
+        groups = (order // self._experts.top_k).split(chosen.flatten().bincount().tolist())
         results = [
-            mlp(own, context) for mlp, own in zip(self.mlps, groups, strict=False) if len(own)
+            mlp(x[rows], replace(context, adapters=among(context.adapters, rows)))
+            for mlp, rows in zip(self.mlps, groups, strict=False)
+            if len(rows)
         ]
         by_choice = torch.cat(results)[order.argsort()].unflatten(0, chosen.shape)
         return (by_choice * weights[..., None]).sum(1).to(x.dtype)

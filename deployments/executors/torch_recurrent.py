@@ -60,8 +60,8 @@ class TorchShortConv(nn.Module):
         self.convolution = _Convolution(mixer.convolution, mixer.state, checkpoint)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        before, after, x = self.input(x).chunk(3, dim=1)
-        out: Tensor = self.output(after * self.convolution(before * x, context))
+        before, after, x = self.input(x, context).chunk(3, dim=1)
+        out: Tensor = self.output(after * self.convolution(before * x, context), context)
         return out
 
 
@@ -81,11 +81,11 @@ class TorchDeltaNet(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         net = self._net
-        qkv, gate = self.input(x).split([net.qkv.outputs, net.gate.outputs], dim=1)
-        mixed = torch.cat([F.silu(self.convolution(qkv, context)), self.scalars(x)], dim=1)
+        qkv, gate = self.input(x, context).split([net.qkv.outputs, net.gate.outputs], dim=1)
+        mixed = torch.cat([F.silu(self.convolution(qkv, context)), self.scalars(x, context)], dim=1)
         shape = net.value_heads, net.key_size, net.value_size
         heads = _scan(mixed, context, 2 * net.state + 1, shape, self._delta_rule)
-        out: Tensor = self.output(self.norm(heads).flatten(1) * F.silu(gate))
+        out: Tensor = self.output(self.norm(heads).flatten(1) * F.silu(gate), context)
         return out
 
     def _delta_rule(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

@@ -28,6 +28,7 @@ from deployments.executors.batch import Batch, StepIndexes, add_images, images_i
 from deployments.executors.cell_tables import CellTables, upload
 from deployments.executors.cuda_graphs import GraphRecorder, Step, bucket_sizes
 from deployments.executors.kv_pool import Cells
+from deployments.executors.low_rank import adapter_segments
 from deployments.executors.runner import Forward, PagedRunner
 from deployments.kernels.cuda.paged_attention import SHORT_SPAN_TOKENS
 
@@ -66,7 +67,8 @@ class TritonRunner(PagedRunner):
         width = self._tables.tensor.shape[1]
         firsts = [table * width + each.start - each.rows.start for each, table in placed]
         entries = np.repeat(firsts, [len(chunk.tokens) for chunk in chunks]) + np.arange(rows)
-        if bucket and not any(map(images_in, chunks)):
+        adapters = adapter_segments(chunks)
+        if bucket and not adapters and not any(map(images_in, chunks)):
             inputs, replay = self._graphs[bucket]
             spans = plan_spans(placed, SHORT_SPAN_TOKENS)
             upload(self._pack_padded(spans, entries, indexes, bucket), inputs)
@@ -79,6 +81,7 @@ class TritonRunner(PagedRunner):
         upload(packed, inputs)
         batch = self._batch(inputs, len(spans), rows, launches, sequences)
         add_images(batch, chunks)
+        batch.adapters = adapters
         if any(each.both_ways for each in sequences):  # the kernel is causal
             batch.attention = PlainAttention(sequences)
         return self._model(batch).float()

@@ -11,6 +11,8 @@ VOCABULARY_FILES = (
     *("sentencepiece.bpe.model", "tekken.json", "tiktoken.model"),
 )
 ADAPTER_CONFIG = "adapter_config.json"
+# Trainers and early versions of peft write these into it. They concern training alone.
+TRAINING_KEYS = frozenset({"merge_weights", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"})
 MODULES_FILE = "modules.json"  # sentence-transformers' list of pooling and dense layers
 TEMPLATES_FOLDER = "additional_chat_templates"  # those beside the default, such as `tool_use`
 

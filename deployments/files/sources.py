@@ -185,12 +185,16 @@ class Source:
             raise LoadError(f"{name} in {self} does not hold a {expected.__name__}")
         return content
 
+    def fetch_own(self) -> Path:
+        """Its own folder: of an adapter, without the base model."""
+        return self._own_folder() or self._download()
+
     def fetch(self) -> Path:
         """The folder with the weights, config and tokenizer. A named `file` lies within it.
 
         For an adapter, it is the folder that `adapters` describes.
         """
-        folder = self._own_folder() or self._download()
+        folder = self.fetch_own()
         if base := self.base(self._sizes(folder)):
             base_folder = base.fetch()
             key = _digest([str(folder), str(base_folder), self.identity()])

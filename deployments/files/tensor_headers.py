@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
+from operator import index
 from typing import IO, Any
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -38,7 +39,7 @@ class TensorInfo:
     shape: tuple[int, ...]  # slowest axis first, as in torch
     dtype: str  # the file's name for it, such as BF16 or Q8_0
     size_bytes: int
-    offset_bytes: int = field(default=0, compare=False)  # in GGUF, from the start of the data
+    offset_bytes: int = field(default=0, compare=False)  # from the start of the data
 
     @property
     def elements(self) -> int:
@@ -49,7 +50,7 @@ class TensorInfo:
 class Header:
     tensors: dict[str, TensorInfo]
     metadata: dict[str, Any] = field(default_factory=dict)
-    data_offset_bytes: int = 0  # of a GGUF file on disk
+    data_offset_bytes: int = 0  # of a GGUF file, only if it is on disk
 
 
 def has_shape(found: Sequence[int], wanted: Sequence[int]) -> bool:
@@ -119,16 +120,13 @@ def _scalar(stream: IO[bytes], code: str) -> Any:
 
 
 def _parse_safetensors(stream: IO[bytes]) -> Header:
-    entries = json.loads(_take(stream, _scalar(stream, "Q")))
-    return Header(
-        {
-            name: TensorInfo(
-                tuple(e["shape"]), e["dtype"], e["data_offsets"][1] - e["data_offsets"][0]
-            )
-            for name, e in dict(entries).items()
-            if name != "__metadata__"
-        }
-    )
+    entries, tensors = json.loads(_take(stream, size_bytes := _scalar(stream, "Q"))), {}
+    for name, entry in dict(entries).items():
+        if name != "__metadata__":
+            start, end = map(index, entry["data_offsets"])
+            shape = tuple(map(index, entry["shape"]))
+            tensors[name] = TensorInfo(shape, str(entry["dtype"]), end - start, start)
+    return Header(tensors, data_offset_bytes=8 + size_bytes)
 
 
 def parse_gguf(stream: IO[bytes]) -> Header:

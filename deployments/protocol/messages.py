@@ -85,6 +85,13 @@ Prompt = str | Sequence[int] | Conversation | GameState
 
 
 @dataclass(frozen=True)
+class AdapterRef:
+    name: str
+    source: str  # a folder, or a hub id
+    revision: str | None = None  # the commit of the second
+
+
+@dataclass(frozen=True)
 class GenerateRequest:
     prompt: Prompt
     sampling: Mapping[str, Any] = field(default_factory=dict)  # `Sampling` fields to override
@@ -104,6 +111,8 @@ class GenerateRequest:
     skip_special_tokens: bool = True  # if not, control tokens stay in the reply's text
     add_special_tokens: bool | None = None  # None: before a bare prompt, and not before a template
     truncate_prompt_tokens: int | None = None  # keep this many of the last; -1 is all that fit
+    adapter: AdapterRef | None = None
+    adapter_digest: str | None = None  # of the weights that a resumed reply began with
 
     def samples(self, count: int) -> list["GenerateRequest"]:
         """Requests for independent replies. With a seed, each gets the next one."""
@@ -131,6 +140,7 @@ class Opening:
     in_reasoning: bool = False  # the prompt ends inside the reasoning
     from_cache: bool | None = None  # None: no response cache was asked
     version: str = ""  # of its deployment; a reply resumes only on the same
+    adapter_digest: str | None = None  # likewise
 
 
 class ReplyEvent(NamedTuple):

@@ -29,11 +29,17 @@ else:
     Backend = Literal[*BACKEND_PACKAGES]
     _BackendOrAuto = Literal["auto", Backend]
 
+_Source = Annotated[str, Field(min_length=1)]
+
 Device = Literal["cpu", "cuda"]
 Dtype = Literal["float32", "float16", "bfloat16"]
 Quantization = Literal["int8", "int4", "gptq", "awq", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
 RerankerFamily = Literal["cross_encoder", "qwen3", "kalm"]
 EncoderChunkSize = Literal[1, 2, 4, 8, 16, 32]
+
+ALIAS = r"[A-Za-z0-9][\w.:/@-]*"
+ALIAS_RULE = "may hold only letters, digits and . _ : / @ -"
+"""Of an adapter's name too."""
 
 _ACTION_CONTEXT = 512
 _PAIR_TEMPLATE_TOKENS = 512  # a reranker's fixed text and instruction
@@ -59,6 +65,10 @@ class BaseSpec(Settings):
     """A hub id, a hub id with a file (`org/repo/file.gguf`), or a local path."""
     aliases: tuple[str, ...] = ()
     """More names for the model."""
+    adapters: dict[str, _Source] | _Source | None = None
+    """LoRAs that this model's replicas serve too: sources by name, or a folder of them."""
+    adapter_memory: Bytes | None = None
+    """Each replica's pool of loaded adapters. By default, sized from the model."""
     revision: str | None = None
     """The hub branch, tag or commit."""
     backend: Annotated[_BackendOrAuto, AnyCase] = "auto"

@@ -101,6 +101,10 @@ class BackendDescriptor:
             return "OpenLLM and nanoGPT checkpoints need `kind: gpt` and `backend: native`"
         return None
 
+    def adapters_obstacle(self, spec: ModelSpec, shape: ModelShape, share: Share) -> str | None:
+        """Why it cannot run `adapters` beside this model."""
+        return "it has no way to mix them in a batch"
+
     def auto_dtype(self, shape: ModelShape) -> Dtype | None:
         """What `dtype: auto` means on every device, if it has one answer."""
         return None

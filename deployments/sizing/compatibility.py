@@ -1,8 +1,17 @@
 """Whether a model runs on a backend, in a quantisation, on a device. Descriptors have the facts."""
 
+from dataclasses import replace
+
 from deployments.files.gguf_types import GGUF_ALIASES
 from deployments.files.transformers_catalog import has_head, is_known
-from deployments.protocol.specs import Backend, Device, ModelSpec, RerankerFamily, RerankerSpec
+from deployments.protocol.specs import (
+    Backend,
+    Device,
+    ModelSpec,
+    RerankerFamily,
+    RerankerSpec,
+    Share,
+)
 from deployments.scoring.family import family_of
 from deployments.sizing.backend_descriptor import (
     CHECKPOINT_TYPES,
@@ -41,8 +50,10 @@ def refusal(spec: ModelSpec, shape: ModelShape, backend: Backend, device: Device
     if shape.is_adapter and not descriptor.merges_adapters:
         able = [each.name for each in descriptors() if each.merges_adapters]
         return f"{backend} cannot merge a PEFT adapter. Use {' or '.join(able)}"
-    return descriptor.refusal(spec, shape, device) or _quantization_refusal(
-        spec, shape, descriptor, device
+    return (
+        descriptor.refusal(spec, shape, device)
+        or _quantization_refusal(spec, shape, descriptor, device)
+        or _adapters_refusal(spec, shape, descriptor, device)
     )
 
 
@@ -59,6 +70,31 @@ def architecture_refusal(spec: ModelSpec, shape: ModelShape) -> str | None:
     if is_known(model_type):
         return f"transformers cannot generate text with a {model_type} model"
     return f"the installed transformers does not know the model type '{model_type}'"
+
+
+def _adapters_refusal(
+    spec: ModelSpec, shape: ModelShape, backend: BackendDescriptor, device: Device
+) -> str | None:
+    if spec.adapters is None:
+        return None
+    merged = "each adapter as a model of its own, which merges it"
+    if spec.task != "generate":
+        return f"`adapters` is for models that generate text. List {merged}"
+    context = spec.max_context or shape.context_limit
+
+    def obstacle(each: BackendDescriptor) -> str | None:
+        gpus = spec.gpu_fraction or 0
+        share = Share(each.name, device, "float32", context, 1, context, num_gpus=gpus)
+        return each.adapters_obstacle(spec, shape, replace(share, kernels=spec.kernels))
+
+    if not (cause := obstacle(backend)):
+        return None
+    base = spec.model_copy(update={"adapters": None})
+    able = [
+        d.name for d in descriptors() if not (refusal(base, shape, d.name, device) or obstacle(d))
+    ]
+    remedy = f"Use {' or '.join(able)}" if able else "Use the base model's safetensors"
+    return f"{backend.name} cannot run `adapters` here: {cause}. {remedy}, or list {merged}"
 
 
 def _quantization_refusal(

@@ -11,6 +11,7 @@ from typing import assert_never
 from deployments.models.scratch import scratch_widths
 from deployments.protocol.budgets import KALM_CACHE_BYTES
 from deployments.protocol.specs import ModelSpec, Share
+from deployments.sizing.adapter_memory import pool_bytes
 from deployments.sizing.backend_descriptor import descriptor_of, step_tokens
 from deployments.sizing.compatibility import reranker_family
 from deployments.sizing.model_shape import ModelShape
@@ -25,10 +26,11 @@ class Footprint:
     kv_bytes: int
     working_bytes: int  # activations, or what loading takes for a moment if that is more
     runtime_bytes: int
+    adapter_bytes: int = 0  # the pool
 
     @property
     def total_bytes(self) -> int:
-        return self.weights_bytes + self.kv_bytes + self.working_bytes + self.runtime_bytes
+        return sum(vars(self).values())
 
 
 def estimate(spec: ModelSpec, shape: ModelShape, share: Share) -> Footprint:
@@ -44,9 +46,9 @@ def estimate(spec: ModelSpec, shape: ModelShape, share: Share) -> Footprint:
         working_bytes = max(working_bytes, loading_bytes - weights_bytes - kv_bytes)
     runtime_bytes = backend.runtime_bytes[share.device] * gpus
     tower_bytes, image_bytes = vision_bytes(spec, shape, share)
-    return Footprint(
-        weights_bytes + tower_bytes, kv_bytes, working_bytes + image_bytes, runtime_bytes
-    )
+    weights_bytes, working_bytes = weights_bytes + tower_bytes, working_bytes + image_bytes
+    adapter_bytes = 0 if spec.adapters is None else pool_bytes(spec, shape, share)
+    return Footprint(weights_bytes, kv_bytes, working_bytes, runtime_bytes, adapter_bytes)
 
 
 def _kv_bytes(spec: ModelSpec, shape: ModelShape, share: Share) -> int:

@@ -79,6 +79,11 @@ def model_defaults(spec: GenerativeSpec) -> ModelDefaults:
     except LoadError as error:
         logger.warning("The sampling defaults of %s are not used: %s", spec.source, error)
         return ModelDefaults()
+    return stated_defaults(stated, spec, f"{file} in {source}")
+
+
+def stated_defaults(stated: Mapping[str, Any], spec: GenerativeSpec, where: str) -> ModelDefaults:
+    """From the keys of a generation_config.json. Raises LoadError likewise."""
     stated = {key: value for key, value in stated.items() if value not in (None, [], "")}
     refused = [key for key, off in NOT_APPLIED.items() if (stated.get(key) or off) != off]
     try:
@@ -87,7 +92,7 @@ def model_defaults(spec: GenerativeSpec) -> ModelDefaults:
         refused.append(str(error.errors()[0]["loc"][0]))
     if refused:
         raise LoadError(
-            f"{file} in {source} sets {refused[0]} to {str(stated[refused[0]])[:80]}, which "
+            f"{where} sets {refused[0]} to {str(stated[refused[0]])[:80]}, which "
             "Fleetserve cannot apply. To serve the model without it, remove the key in a local "
             "copy, and give that as the `source`"
         )

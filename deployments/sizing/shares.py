@@ -69,6 +69,8 @@ def explain_backend(
     readers = [b.name for b in installed if b is not faster and b.reads(spec, shape)]
     readers = readers or [installed[0].name]
     usual = next((b for b in readers if not refusal(spec, shape, b, device)), None)
+    if not usual and faster and not refusal(spec, shape, faster.name, device):
+        return faster.name, None
     if usual and faster and device == "cpu":
         if obstacle := refusal(spec, shape, faster.name, device) or runtimes.slow_kernels:
             return usual, f"it runs on {usual}, because {obstacle.partition('. Use ')[0]}"
@@ -109,6 +111,8 @@ def _runs_badly(
         return f"its {shape.quant_method} layers run on another library's kernels"
     if spec.kernels == "plain" or not isinstance(descriptor, TorchBackend):
         return None
+    if spec.adapters is not None:
+        return "its adapters have no fused kernel"
     if obstacle := graph_obstacle(shape, descriptor.execution(spec, shape, share).is_described):
         return f"it gets no CUDA graphs ({obstacle})"
     return "its experts have no fused kernel" if shape.expert_parameters else None

@@ -37,6 +37,10 @@ class TorchBackend(BackendDescriptor):
         is_described = self.execution(spec, shape, share).is_described
         return None if is_described else ON_MODULES
 
+    def adapters_obstacle(self, spec: ModelSpec, shape: ModelShape, share: Share) -> str | None:
+        execution = self.execution(spec, shape, share)
+        return None if execution.is_described else "; ".join(execution.reasons)
+
     def recurrent_states(self, shape: ModelShape, share: Share) -> int:
         return share.max_concurrency + snapshot_slots(shape, share)
 

@@ -2,19 +2,26 @@
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, Hashable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from cachetools import LRUCache
+
+from deployments.adapters.loader import Adapter, AdapterLoader
+from deployments.adapters.lora import OwnText
+from deployments.adapters.peft_config import OWN_MODEL
 from deployments.engine.interfaces import ImagePrompt, Job, LoadedModel
 from deployments.engine.reply import Reply
 from deployments.engine.sequence_input import SequenceInput
-from deployments.errors import InvalidRequest, PromptTooLong
+from deployments.errors import AdapterRefused, InvalidRequest, PromptTooLong
 from deployments.protocol.messages import (
     PARSED_BY_REPLICA,
+    AdapterRef,
     Constraint,
     Conversation,
     Delta,
@@ -29,10 +36,13 @@ from deployments.protocol.specs import ActionSpec, ChatSpec, Share, TextSpec
 from deployments.sizing.model_sampling import model_defaults
 from deployments.text.constraints import build_grammar, holds_calls, loosened, unenforceable_tool
 from deployments.text.control_token_escape import ControlTokenEscape, last_characters, unmark
+from deployments.text.own_tokenizer import own_tokenizer
 from deployments.text.response_template import TemplateParser
 from deployments.text.template import ChatTemplate, Rendered
 
 MAX_CHARS_PER_TOKEN = 32  # a text longer than this allows is refused without being tokenised
+
+_MOST_TEMPLATES = 16  # of adapters, that are kept ready
 
 Started = tuple[AsyncGenerator[Delta, None], Delta, TemplateParser | None]  # the rest, the first
 
@@ -46,33 +56,70 @@ class TextModel:
         self._worker = worker
         self._bos = self.tokenizer.encode("", add_bos=True)[:1]
         self._own = model_defaults(spec)
+        self.adapters = AdapterLoader(loaded.adapters, spec) if loaded.adapters else None
+        self._adapter: Adapter | None = None  # in a copy that `adapted` makes
+        self._vision, self.vision_reason = loaded.vision, loaded.info.vision_reason
+        self._image_threads = ThreadPoolExecutor(2, "images")  # so that they never hold up text
+        self._read_template(spec)
+        self.reconfigure(spec)
+
+    def _read_template(self, spec: TextSpec) -> None:
         self.template: ChatTemplate | None = None
         if source := spec.chat_template or self.tokenizer.chat_template:
-            image_tokens = loaded.vision.tokens if loaded.vision else ()
+            image_tokens = self._vision.tokens if self._vision else ()
             self.template = ChatTemplate(source, self.tokenizer, image_tokens)
-        self._vision, self.vision_reason = loaded.vision, loaded.info.vision_reason
-        if loaded.vision and not (self.template and self.template.shows_images):
+        if self._vision and not (self.template and self.template.shows_images):
             self._vision, self.vision_reason = None, "it has no chat template that shows images"
-        self._image_threads = ThreadPoolExecutor(2, "images")  # so that they never hold up text
         self._escape = self.template.escape if self.template else ControlTokenEscape(self.tokenizer)
         self.reply_format = self.template.format_name if self.template else None
         self.reply_format_reason = self.template.format_reason if self.template else None
-        self.reconfigure(spec)
 
     def reconfigure(self, spec: TextSpec) -> None:
         """Apply the sampling defaults and limits of `spec` to the requests from now on."""
         self._spec = spec
         self._defaults = spec.default_sampling(self._own.sampling)
         self._eos_ids = self.tokenizer.eos_ids | set(spec.eos_token_ids)
+        self._by_text: LRUCache[str, TextModel] = LRUCache(_MOST_TEMPLATES)
+
+    @asynccontextmanager
+    async def adapted(
+        self, ref: AdapterRef | None, digest: str | None = None
+    ) -> AsyncIterator["TextModel"]:
+        """This model with an adapter, which stays loaded meanwhile."""
+        if ref is None:
+            yield self
+            return
+        if self.adapters is None:
+            raise AdapterRefused.because(ref.name, f"its model's backend runs none. {OWN_MODEL}")
+        async with self.adapters.lease(ref, digest) as adapter:
+            by_text, text = self._by_text, adapter.lora.text
+            if (model := by_text.get(repr(text))) is None:
+                model = by_text[repr(text)] = await asyncio.to_thread(self._with_text, ref, text)
+            model = copy(model)
+            model._adapter = adapter
+            if adapter.lora.layout.adapts_tower:
+                model._vision = None
+                model.vision_reason = "an adapter runs without its changes to the vision tower"
+            yield model
+
+    def _with_text(self, ref: AdapterRef, text: OwnText) -> "TextModel":
+        model = copy(self)
+        model.tokenizer = own_tokenizer(self.tokenizer, ref, text)
+        model._own = text.defaults or self._own
+        if model.tokenizer is not self.tokenizer:
+            model._read_template(self._spec)
+        model.reconfigure(self._spec)
+        return model
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
         """The reply's deltas. The first carries the Opening. Closing the generator aborts."""
         try:
-            deltas, first, parser = await self._start_with_tools(request)
-            async with aclosing(deltas):
-                yield parser.with_events(first) if parser else first
-                async for delta in deltas:
-                    yield parser.with_events(delta) if parser else delta
+            async with self.adapted(request.adapter, request.adapter_digest) as model:
+                deltas, first, parser = await model._start_with_tools(request)
+                async with aclosing(deltas):
+                    yield parser.with_events(first) if parser else first
+                    async for delta in deltas:
+                        yield parser.with_events(delta) if parser else delta
         except InvalidRequest as error:
             if error.field is None and error.code == "bad_grammar":  # the engine cannot know
                 error.field = request.constraint.field if request.constraint else "tools"
@@ -155,7 +202,11 @@ class TextModel:
             reply_format = PARSED_BY_REPLICA
             parser = TemplateParser(rendered.response_template, rendered.text, prompt.tools)
             parser.feed(self._resumed_text(job), final=False)
-        return job, Opening(self._worker, echo, reply_format, rendered.in_reasoning), parser
+        opening = Opening(self._worker, echo, reply_format, rendered.in_reasoning)
+        if adapter := self._adapter:
+            job = replace(job, input=adapter.applied_to(job.sequence_input))
+            opening = replace(opening, adapter_digest=adapter.digest)
+        return job, opening, parser
 
     def _job(
         self,

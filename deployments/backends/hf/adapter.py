@@ -20,11 +20,9 @@ from torch import Tensor, nn
 from deployments.errors import LoadError
 from deployments.executors.verify import SHORT_TOKENS, mismatch
 from deployments.files.model_config import TOWER
-from deployments.files.names import ADAPTER_CONFIG
+from deployments.files.names import ADAPTER_CONFIG, TRAINING_KEYS
 from deployments.files.sources import Source
 
-# Trainers and early versions of peft write these. They concern training alone.
-_HARMLESS_KEYS = {"merge_weights", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"}
 # These change the base weights by the training data, which the adapter does not hold.
 _DATA_INITS = ("corda", "astra", "lora_ga")
 # peft saves a resized embedding, and a tied head's new rows, under a second name too.
@@ -71,7 +69,7 @@ def _read_config(source: Source) -> Any:
             f"{where} sets peft_type to {stated.get('peft_type')}, which the installed peft does "
             f"not know. {_MERGE_IT}"
         )
-    known = {field.name for field in fields(config_class)} | _HARMLESS_KEYS
+    known = {field.name for field in fields(config_class)} | TRAINING_KEYS
     for key, value in stated.items():
         if value and key not in known and not key.startswith("unsloth_"):
             raise LoadError(

@@ -47,7 +47,8 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
     cache_bytes = vision.cache_bytes if vision else 0
     engine = BatchingEngine(served.runner, tokenizer, share, image_cache_bytes=cache_bytes)
     reader = vision.reader if vision else None
-    return LoadedModel(engine, tokenizer, served.runner.vocab_size, info, held, reader)
+    adapters = served.adapter_host(spec, shape, share)
+    return LoadedModel(engine, tokenizer, served.runner.vocab_size, info, held, reader, adapters)
 
 
 def load_runner(spec: TextSpec, share: Share) -> tuple[Served, ModelShape]:

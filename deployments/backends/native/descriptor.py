@@ -39,6 +39,11 @@ class Native(TorchBackend):
             return f"native on {device} has no {spec.quantization}, only int4, int8"
         return None
 
+    def adapters_obstacle(self, spec: ModelSpec, shape: ModelShape, share: Share) -> str | None:
+        if shape.is_bare_gpt:
+            return "peft has no names for the layers of this checkpoint"
+        return super().adapters_obstacle(spec, shape, share)
+
     def auto_dtype(self, shape: ModelShape) -> Dtype | None:
         """A GGUF file's weights stay as they are, so this is its KV cache's, as on llama.cpp."""
         if shape.format != "gguf":

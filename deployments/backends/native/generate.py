@@ -14,7 +14,7 @@ from deployments.files.stored_tensors import checkpoint_files, refuse_adapter_be
 from deployments.protocol.model_info import TextInfo
 from deployments.protocol.specs import Share, TextSpec
 from deployments.sizing.execution import choose_execution
-from deployments.sizing.model_shape import from_config
+from deployments.sizing.model_shape import from_config, read_shape
 from deployments.tokenization.hf import HfTokenizer
 from deployments.tokenization.sentence_piece import SentencePieceTokenizer
 
@@ -32,7 +32,10 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
         return gguf.load(spec, share, [folder / name for name in names])
     served, tokenizer, info = load_parts(spec, share)
     engine = BatchingEngine(served.runner, tokenizer, share)
-    return LoadedModel(engine, tokenizer, served.runner.vocab_size, info, served.held)
+    adapters = served.adapter_host(spec, read_shape(spec), share)
+    return LoadedModel(
+        engine, tokenizer, served.runner.vocab_size, info, served.held, adapters=adapters
+    )
 
 
 def load_parts(spec: TextSpec, share: Share) -> tuple[Served, Tokenizer, TextInfo]:

@@ -38,7 +38,10 @@ def load(spec: TextSpec, share: Share, parts: Sequence[Path]) -> LoadedModel:
         **served.execution.info(),
     )
     engine = BatchingEngine(served.runner, tokenizer, share)
-    return LoadedModel(engine, tokenizer, served.runner.vocab_size, info, served.held)
+    adapters = served.adapter_host(spec, shape, share)
+    return LoadedModel(
+        engine, tokenizer, served.runner.vocab_size, info, served.held, adapters=adapters
+    )
 
 
 def load_runner(spec: TextSpec, share: Share, parts: Sequence[Path]) -> tuple[Served, ModelShape]:

@@ -52,6 +52,10 @@ class Vllm(BackendDescriptor):
             return f"vllm on {device} has no kernel for {fault}. Use transformers"
         return super().refusal(spec, shape, device)
 
+    def adapters_obstacle(self, spec: ModelSpec, shape: ModelShape, share: Share) -> str | None:
+        is_unknown = shape.quant_method and not shape.description
+        return "the shapes of its quantised layers are not known" if is_unknown else None
+
     def auto_dtype(self, shape: ModelShape) -> Dtype | None:
         """Its GPTQ and AWQ layers take no float32, even on a CPU."""
         if shape.quant_method not in CHECKPOINT_TYPES:

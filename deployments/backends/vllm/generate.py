@@ -7,10 +7,13 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
+from weakref import WeakSet
 
+from deployments.adapters.peft_config import OWN_MODEL
 from deployments.backends.vllm import launch
+from deployments.backends.vllm.adapters import VllmAdapter, VllmAdapters
 from deployments.backends.vllm.checks import check_files
 from deployments.backends.vllm.images import ProcessedInput, VllmVision, image_arguments
 from deployments.backends.vllm.quantized import side_file_arguments
@@ -19,6 +22,7 @@ from deployments.engine.grammar_compiler import GrammarCompiler
 from deployments.engine.interfaces import STEP_TOKENS, Job, LoadedModel, Tokenizer
 from deployments.engine.step_health import STALL_S
 from deployments.errors import (
+    AdapterRefused,
     DeadlineExceeded,
     EngineFailure,
     FleetError,
@@ -42,6 +46,8 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
     tokenizer = HfTokenizer.load(folder, spec.trust_remote_code)
     tokenizer.piece(0)  # builds a table, which would later block the event loop
     own_arguments = generating_arguments(spec, share) | side_file_arguments(source)
+    adapters = None if spec.adapters is None else VllmAdapters(spec, share)
+    own_arguments |= adapters.engine_arguments() if adapters else {}
     steps = StepLog(share.kv_tokens)
 
     def start(more: Mapping[str, Any]) -> Any:
@@ -63,7 +69,8 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
     engine = VllmEngine(llm, tokenizer, vocab_size, steps)
     info = TextInfo(**vision_info(spec, shape, reason))
     vision = None if reason else VllmVision(llm.renderer, tokenizer)
-    return LoadedModel(engine, tokenizer, vocab_size, info, vision=vision)
+    host = adapters.host if adapters else None
+    return LoadedModel(engine, tokenizer, vocab_size, info, vision=vision, adapters=host)
 
 
 def generating_arguments(spec: TextSpec, share: Share) -> dict[str, Any]:
@@ -116,6 +123,7 @@ class VllmEngine:
         self._priorities = FairPriorities()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._aborted = 0
+        self._adapters: WeakSet[VllmAdapter] = WeakSet()  # that vLLM has loaded once
 
     async def generate(self, job: Job) -> AsyncGenerator[Delta, None]:
         if job.grammar and job.resume_ids:
@@ -199,9 +207,29 @@ class VllmEngine:
             # Marked as ready, it is checked on this loop. Otherwise that happens on vLLM's thread,
             # which suits a grammar, and where this job would queue behind one.
             prompt["type"] = "token"
+        lora = await self._added(job.sequence_input.adapter)
         if not self._llm.get_num_unfinished_requests():
             self._steps.progress_s = time.monotonic()  # idle time is not a stall
-        return await self._llm.add_request(request_id, prompt, params, priority=priority)
+        return await self._llm.add_request(
+            request_id, prompt, params, priority=priority, lora_request=lora
+        )
+
+    async def _added(self, adapter: object) -> Any:
+        """If vLLM met an adapter that it cannot load only in a step, its engine would end."""
+        if not isinstance(adapter, VllmAdapter):
+            return None
+        from vllm.lora.request import LoRARequest
+
+        lora = LoRARequest(**asdict(adapter))
+        if adapter not in self._adapters:
+            try:
+                await self._llm.add_lora(lora)
+            except Exception as error:  # its process sends back the text of any
+                logger.warning("vLLM cannot load an adapter: %s", error)
+                message = f"vLLM cannot load this adapter; the log says why. {OWN_MODEL}"
+                raise AdapterRefused(message, "model", "adapter_refused") from None
+            self._adapters.add(adapter)
+        return lora
 
     async def _abort(self, request_id: str) -> None:
         with suppress(Exception):  # a dead engine has nothing to abort

@@ -19,7 +19,18 @@ typedef struct {
     const int32_t *order;       // the input that each column multiplies; may be null
     int64_t inputs, outputs, row_bytes, block_weights;
     Format format;
+    int64_t index; // among its model's matrices
 } Weights;
+
+enum { RANK_GROUP = 4 };
+
+// One adapter's update of one matrix, in F32 or BF16. A line is as many numbers as a panel is wide.
+typedef struct {
+    const void *a, *b; // [rank group][line of inputs][RANK_GROUP][line] and [panel][rank][line]
+    int64_t rank;      // padded to whole groups; 0 for no update
+    float scale;
+    Format format;
+} LowRank;
 
 typedef struct {
     const float *weight, *bias; // the first is the whole gain
@@ -155,6 +166,11 @@ typedef struct {
     const int64_t *new_cells;
     int64_t cache_cells;
     Format cache_format;
+
+    // Each row's adapter, or null: a LowRank for each matrix. Null if no row has one.
+    const LowRank *const *adapters, *const *wanted_adapters;
+    const int64_t *ranks; // of each matrix, the highest among them
+    float *shrunk;        // room for [rows, any of those]
 
     // Scratch, as executors/compiled.py sizes it.
     float *normed, *result, *branch, *wide, *inner, *room;

@@ -11,7 +11,7 @@ void run_mlp(Pass *pass, const Mlp *mlp, const float *x, Finish finish, float *y
     const Step *step = pass->step;
     Worker *worker = pass->worker;
     int64_t rows = pass->rows, size = mlp->gate.outputs;
-    Input input = {x, rows, step->room};
+    Input input = input_of(pass, x), inner = input_of(pass, step->inner);
     multiply(worker, &mlp->gate, &input, mlp->activation, step->inner, size);
     if (mlp->output_gate.data) multiply(worker, &mlp->output_gate, &input, STORE, step->wide, 1);
     await(worker);
@@ -23,8 +23,7 @@ void run_mlp(Pass *pass, const Mlp *mlp, const float *x, Finish finish, float *y
             for (int64_t i = 0; i < size; i++)
                 step->inner[r * size + i] *= inputs[(pass->kept ? pass->kept[r] : r) * size + i];
     }
-    multiply(worker, &mlp->down, &(Input){step->inner, rows, step->room},
-             mlp->output_gate.data ? STORE : finish, y, mlp->down.outputs);
+    multiply(worker, &mlp->down, &inner, mlp->output_gate.data ? STORE : finish, y, mlp->down.outputs);
     await(worker);
     if (!mlp->output_gate.data) return;
     FOR_TASKS(worker, r, rows) { // only a branch of a parallel block has one, so `finish` is STORE
@@ -76,7 +75,8 @@ static Routes route(Pass *pass, const Experts *e, const float *x) {
         FOR_TASKS(worker, r, rows) normalise(&e->router_norm, step->x + r * width, step->wide + r * width);
         x = step->wide;
     }
-    multiply(worker, &e->router, &(Input){x, rows, step->room}, STORE, step->inner, e->count);
+    Input input = input_of(pass, x);
+    multiply(worker, &e->router, &input, STORE, step->inner, e->count);
     await(worker);
     FOR_TASKS(worker, r, rows) {
         int64_t first = r * e->top_k;
@@ -107,9 +107,11 @@ void run_experts(Pass *pass, const Experts *e, const float *x, Finish finish, fl
     int64_t room_words = CEIL_DIV(MAX(width, size), CHUNK) * CHUNK;
     Input outer[e->count], inner[e->count];
     for (int64_t i = 0; i < e->count; i++) {
-        int64_t first = routes.bounds[i], rows = routes.bounds[i + 1] - first;
-        outer[i] = (Input){x, rows, step->room + first * room_words, routes.row + first};
-        inner[i] = (Input){step->inner + first * size, rows, outer[i].room};
+        int64_t first = routes.bounds[i];
+        Input own = input_of(pass, step->inner + first * size);
+        own.rows = routes.bounds[i + 1] - first, own.room += first * room_words;
+        own.origins = routes.row + first, inner[i] = own;
+        own.x = x, own.picked = own.origins, outer[i] = own;
     }
     multiply_each(pass, e, offsetof(Mlp, gate), outer, &routes, e->mlps->activation, step->inner);
     multiply_each(pass, e, offsetof(Mlp, up), outer, &routes, factor_of(e->mlps), step->inner);

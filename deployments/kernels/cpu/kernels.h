@@ -86,6 +86,10 @@ typedef struct {
     float *room;           // shared, for x in the order of use: [rows, inputs padded to chunks]
     const int32_t *picked; // which rows of x; null for the first ones
     const Weights *staged_for;
+
+    const Step *step;               // for its adapters' ranks and room
+    const LowRank *const *adapters; // of each row; null for none
+    const int32_t *origins;         // each row's index into those; null for its own
 } Input;
 
 int is_staged(const Weights *w, const Input *input);
@@ -93,6 +97,14 @@ void stage(Worker *worker, const Weights *w, Input *input);
 // x W^T + bias, into rows of y that are `stride` apart. It stages x if need be.
 void multiply(Worker *worker, const Weights *w, Input *input, Finish finish, float *y,
               int64_t stride);
+
+// low_rank.c
+
+// Writes each row's scale × A x to the step's `shrunk`.
+void shrink(Worker *worker, const Weights *w, const Input *input);
+// Adds B times that to the sums of one panel, whose first row is `start`.
+void expand(const Weights *w, const Input *input, int64_t column, int64_t start, int64_t end,
+            float (*sums)[CHUNK]);
 
 // attention.c
 
@@ -109,6 +121,12 @@ typedef struct {
     const int64_t *kept;     // then, the row of the step that each one was
     int32_t *expert_bounds;  // the next block of experts writes here
 } Pass;
+
+INLINE Input input_of(const Pass *pass, const float *x) {
+    const Step *step = pass->step;
+    return (Input){x, pass->rows, step->room, .step = step,
+                   .adapters = pass->kept ? step->wanted_adapters : step->adapters};
+}
 
 void normalise(const Norm *norm, const float *x, float *y);
 

@@ -147,6 +147,10 @@ static void multiply_floats(const Weights *w, int64_t column, int has_twin, cons
     }
 }
 
+static int is_adapted(const Weights *w, const Input *input) {
+    return input->adapters && input->step->ranks[w->index];
+}
+
 // The rows from `start` to `end`, times one panel, or with `has_twin` two.
 static void multiply_panel(const Weights *w, int64_t column, int has_twin, const Input *input,
                            int64_t start, int64_t end, Finish finish, float *y, int64_t stride) {
@@ -158,14 +162,21 @@ static void multiply_panel(const Weights *w, int64_t column, int has_twin, const
             multiply_integers(w, column + at, (const Rounded *)x, rows, sums[0] + at);
     else
         multiply_floats(w, column, has_twin, x, rows, tile_height(w, input->rows), sums);
-    for (int i = 0; i <= has_twin; i++)
+    for (int i = 0; i <= has_twin; i++) {
+        if (is_adapted(w, input)) expand(w, input, column + i * COLUMNS, start, end, sums + i * rows);
         finish_rows(w, column + i * COLUMNS, sums + i * rows, rows, finish, y + start * stride, stride);
+    }
 }
 
 void multiply(Worker *worker, const Weights *w, Input *input, Finish finish, float *y,
               int64_t stride) {
     if (!input->rows) return;
-    if (!is_staged(w, input)) await(worker), stage(worker, w, input), await(worker);
+    if (!is_staged(w, input) || is_adapted(w, input)) {
+        await(worker);
+        if (!is_staged(w, input)) stage(worker, w, input);
+        if (is_adapted(w, input)) shrink(worker, w, input);
+        await(worker);
+    }
     int64_t height = tile_height(w, input->rows), tiles = CEIL_DIV(input->rows, height);
     int64_t row_bytes = CEIL_DIV(w->inputs, CHUNK) * STAGED_WORDS(w->format) * 4;
     int64_t most_rows = MIN(MOST_BLOCK_ROWS, MAX(BLOCK_BYTES / row_bytes, LEAST_BLOCK_ROWS));

@@ -54,7 +54,7 @@ static void run_mixer(Pass *pass, const Block *block, int is_last, const float *
         await(pass->worker);
         pass->rows = step->wanted_count, pass->kept = step->wanted;
     }
-    Input input = {step->inner, pass->rows, step->room};
+    Input input = input_of(pass, step->inner);
     multiply(pass->worker, output, &input, finish, y, output->outputs);
     await(pass->worker);
 }

@@ -64,7 +64,8 @@ void mix_short_conv(Pass *pass, const ShortConv *layer, const float *x) {
     const Step *step = pass->step;
     int64_t width = layer->convolution.channels;
     float *bcx = step->wide;
-    multiply(pass->worker, &layer->input, &(Input){x, step->rows, step->room}, STORE, bcx, 3 * width);
+    Input input = input_of(pass, x);
+    multiply(pass->worker, &layer->input, &input, STORE, bcx, 3 * width);
     await(pass->worker);
     Convolved io = {bcx + 2 * width, bcx, bcx + width, 3 * width, step->inner, width};
     convolve(pass, &layer->convolution, layer->state, io);
@@ -133,7 +134,7 @@ void mix_delta_net(Pass *pass, const DeltaNet *net, const float *x) {
     const Step *step = pass->step;
     const Weights *projections[] = {&net->qkv, &net->gate, &net->beta, &net->decay};
     int64_t stride = net->qkv.outputs + net->gate.outputs + 2 * net->value_heads;
-    Input input = {x, step->rows, step->room};
+    Input input = input_of(pass, x);
     for (int64_t i = 0, column = 0; i < 4; column += projections[i++]->outputs)
         multiply(pass->worker, projections[i], &input, STORE, step->wide + column, stride);
     await(pass->worker);

@@ -56,7 +56,7 @@ void mix_attention(Pass *pass, const Attention *a, const float *x) {
     Worker *worker = pass->worker;
     int64_t queries = a->query.outputs, keys = a->kv_heads * a->size, stride = queries + 2 * keys;
     float *qkv = step->wide;
-    Input input = {x, step->rows, step->room};
+    Input input = input_of(pass, x);
     multiply(worker, &a->query, &input, STORE, qkv, stride);
     if (a->key.data) multiply(worker, &a->key, &input, STORE, qkv + queries, stride);
     if (a->value.data) multiply(worker, &a->value, &input, STORE, qkv + queries + keys, stride);

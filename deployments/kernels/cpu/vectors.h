@@ -63,6 +63,13 @@ INLINE floats largest(floats x) {
     return x;
 }
 
+// The sum of the lanes, in every lane.
+INLINE floats lane_sum(floats x) {
+    UNROLLED for (int step = LANES / 2; step; step /= 2)
+        x += __builtin_shuffle(x, (ints){LANE_INDEXES} ^ step);
+    return x;
+}
+
 // a0 b0 a1 b1 ..., from the first or the second half of both.
 INLINE ints interleave(ints a, ints b, int half) {
     ints lane = {LANE_INDEXES};

@@ -1,0 +1,1 @@
+"""LoRA adapters that run unmerged: their files, their fit to a base model, and a replica's pool."""
