@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError, field_validator
 
 from deployments.errors import FleetError
 from deployments.protocol.settings import Settings, refuse_unknown_keys
-from deployments.protocol.specs import ModelSpec
+from deployments.protocol.specs import ALIAS, ALIAS_RULE, ModelSpec
 from serve_app.planning.nodes import ClusterSpec
 
 IMPORT_PATH = "serve_app.graph:build"
@@ -96,16 +96,16 @@ class FleetConfig(Settings):
                 raise ValueError(f"the name '{INGRESS}' is taken by the fleet's own deployment")
             if not re.fullmatch(r"[A-Za-z0-9][\w.:-]*", name, re.ASCII):
                 raise ValueError(f"the name '{name}' may hold only letters, digits and . _ : -")
-            for alias in spec.aliases:
-                if not re.fullmatch(r"[A-Za-z0-9][\w.:/@-]*", alias, re.ASCII):
+            named = [("alias", alias) for alias in spec.aliases]
+            named += [("adapter", each) for each in _named_adapters(spec.adapters)]
+            for what, other in named:
+                if not re.fullmatch(ALIAS, other, re.ASCII):
+                    raise ValueError(f"the {what} '{other}' of '{name}' {ALIAS_RULE}")
+                if other in owners and (owners[other] != name or what == "adapter"):
                     raise ValueError(
-                        f"the alias '{alias}' of '{name}' may hold only letters, digits and "
-                        ". _ : / @ -"
+                        f"the {what} '{other}' of '{name}' is taken by '{owners[other]}'"
                     )
-                if owners.setdefault(alias, name) != name:
-                    raise ValueError(
-                        f"the alias '{alias}' of '{name}' is taken by '{owners[alias]}'"
-                    )
+                owners[other] = name
         return models
 
 
@@ -191,6 +191,10 @@ def read_document(path: Path) -> dict[str, Any]:
     folder = path.expanduser().absolute().parent
     for model in args["models"].values():
         model["source"] = _locate(model["source"], folder)
+        if isinstance(adapters := model.get("adapters"), str):
+            model["adapters"] = _locate(adapters, folder, is_path=True)
+        for name, source in _named_adapters(adapters).items():
+            model["adapters"][name] = _locate(source, folder, is_path=source.startswith("."))
     if args.get("api_keys_file"):
         args["api_keys_file"] = _locate(args["api_keys_file"], folder)
     return document
@@ -245,10 +249,14 @@ def json_schema() -> dict[str, Any]:
     }
 
 
-def _locate(text: str, folder: Path) -> str:
+def _named_adapters(adapters: dict[str, str] | str | None) -> dict[str, str]:
+    return adapters if isinstance(adapters, dict) else {}
+
+
+def _locate(text: str, folder: Path, is_path: bool = False) -> str:
     """Ray's workers have another home and may have another working directory."""
     path = Path(text).expanduser()
     for candidate in (folder / path, path.absolute()):
         if candidate.exists() or path.is_absolute():
             return str(candidate)
-    return text
+    return str(folder / path) if is_path else text

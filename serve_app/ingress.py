@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from fastapi import FastAPI
@@ -16,6 +17,8 @@ from serve_app.dialects import AT_ROOT, PER_MODEL
 from serve_app.http.app import apply_config, create_app
 from serve_app.http.heap import keep_heap_trimmed
 from serve_app.routing.model_table import Fleet
+
+_SCAN_WAIT_S = 20  # for the adapters, before a new ingress takes requests
 
 
 @serve.ingress()
@@ -36,6 +39,8 @@ class Ingress:
         table = FleetTable.model_validate(user_config)
         apply_config(self._api, table.config, table.has_keys)
         self._fleet.update(table)
+        with suppress(TimeoutError):  # the scan goes on
+            await asyncio.wait_for(asyncio.shield(self._fleet.adapters.refresh()), _SCAN_WAIT_S)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api

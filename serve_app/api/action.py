@@ -61,7 +61,7 @@ routes.routes += _query.routes
 async def stats(request: Request) -> Json:
     """`num_workers` is how many queries the running replicas work on at once."""
     model, fleet = model_for(request, "action"), fleet_of(request)
-    replicas = (await fleet.healths())[model.name].replicas
+    replicas = (await fleet.healths())[model.deployment].replicas
     (view,) = await fleet.views([model.name])
     return Json(
         {

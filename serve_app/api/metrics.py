@@ -1,6 +1,6 @@
 """`/metrics` for Prometheus: the whole fleet from any one ingress. Nothing here wakes a model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -57,14 +57,18 @@ def _asks_for_prometheus(headers: Headers) -> bool:
 async def prometheus_metrics(request: Request) -> Response:
     fleet = fleet_of(request)
     names = [name for name in fleet.visible() if name in fleet.models]
+    names += (adapters := fleet.visible_adapters())
     views = dict(zip(names, await fleet.views(names), strict=True))
+    # There may be hundreds, so an adapter's series start with its first request.
+    views = {name: view for name, view in views.items() if view.by_client or name not in adapters}
     encode, content_type = choose_encoder(request.headers["accept"])
-    return Response(encode(_Collector(views, current_caller())), media_type=content_type)
+    return Response(encode(_Collector(views, adapters, current_caller())), media_type=content_type)
 
 
 @dataclass(frozen=True)
 class _Collector:
     views: Mapping[str, ModelView]
+    adapters: Collection[str]  # their gauges are their base models'
     caller: Caller
 
     def collect(self) -> Iterator[Metric]:
@@ -95,6 +99,8 @@ class _Collector:
     def _gauge(self, name: str) -> Metric:
         family = GaugeMetricFamily(f"fleetserve_{name}", _GAUGES[name], labels=("model",))
         for model, view in self.views.items():
+            if model in self.adapters:
+                continue
             values = {"replicas": view.reporting, "in_flight": view.in_flight}
             family.add_metric((model,), (values | vars(view.activity))[name])
         return family

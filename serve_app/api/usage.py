@@ -28,6 +28,7 @@ async def usage(request: Request) -> Json:
     """
     fleet, caller = fleet_of(request), current_caller()
     names = [name for name in fleet.visible() if name in fleet.models]
+    names += fleet.visible_adapters()
     views = dict(zip(names, await fleet.views(names), strict=True))
 
     def counts(client: str) -> dict[str, dict[str, int]]:

@@ -138,7 +138,7 @@ def plan(
 ) -> None:
     """Print what each model would get, without loading any weights."""
     from serve_app.cli.plan_against import plan_against
-    from serve_app.cli.plan_view import render_changes, render_plan
+    from serve_app.cli.plan_view import render_adapters, render_changes, render_plan
     from serve_app.cli.status_view import fetch_plan
     from serve_app.cli.target import find_target
     from serve_app.config import fleet_application, parse_args, read_document
@@ -166,7 +166,9 @@ def plan(
         extra = {} if changes is None else {"changes": {n: vars(c) for n, c in changes.items()}}
         typer.echo(json.dumps(made.model_dump(mode="json") | extra, indent=2))
     else:
-        console.print(render_plan(made), soft_wrap=False)
+        console.print(
+            render_plan(made), *render_adapters(made, fleet.models), sep="\n", soft_wrap=False
+        )
         if changes:
             console.print("", render_changes(changes), soft_wrap=False)
     raise typer.Exit(1 if made.failed else 0)

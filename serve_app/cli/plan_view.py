@@ -8,6 +8,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from deployments.adapters.listing import describe_local
+from deployments.protocol.budgets import MIB
+from deployments.protocol.specs import ModelSpec
 from serve_app.deploying.changes import ModelChange
 from serve_app.planning.model_needs import gib
 from serve_app.planning.plan import ModelPlan, Plan, PoolPlan
@@ -40,6 +43,19 @@ def render_plan(plan: Plan) -> RenderableType:
     parts += describe_turns(plan)
     parts += [Text(f"{name} cannot load: {why}", "red") for name, why in plan.failed.items()]
     return Group(*parts)
+
+
+def render_adapters(plan: Plan, specs: Mapping[str, ModelSpec]) -> list[Text]:
+    lines = []
+    for name, model in plan.models.items():
+        if specs[name].adapters is not None:
+            count, problems = describe_local(name, specs[name])
+            pool = f"a pool of {model.adapter_bytes / MIB:.0f} MiB in each replica"
+            lines += [
+                Text(f"{name}: {count} adapters, and {pool}"),
+                *(Text(p, "red") for p in problems),
+            ]
+    return lines
 
 
 def render_changes(changes: Mapping[str, ModelChange]) -> RenderableType:

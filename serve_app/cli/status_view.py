@@ -10,6 +10,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from deployments.adapters.listing import adapter_problem
 from deployments.errors import FleetError
 
 
@@ -39,6 +40,8 @@ def list_problems(plan: dict[str, Any]) -> list[str]:
             problems.append(
                 f"{name} serves its old version, because the new one cannot load: {why}"
             )
+        for adapter, why in model.get("adapters", {}).get("errors", {}).items():
+            problems.append(adapter_problem(name, adapter, why))
     leads = {
         "deploy_error": "The latest deploy failed",
         "keys_error": "API keys",
@@ -64,6 +67,8 @@ def render_status(plan: dict[str, Any]) -> RenderableType:
         cells = ("-" if value is None else f"{value:.0f}" for value in values)
         status = model["status"] + (", updating" if model.get("updating") else "")
         table.add_row(name, status, replicas, *cells)
+        if "adapters" in model:
+            notes.append(Text(f"{name}: {model['adapters']['served']} adapters"))
         if model.get("sleep_after_s") is not None:
             notes.append(Text(f"{name}: {_describe_sleep(model)}"))
     for name, each in {**plan["models"], "ingress": plan.get("ingress", {})}.items():

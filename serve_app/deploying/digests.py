@@ -16,6 +16,7 @@ from serve_app.planning.plan import ModelPlan
 
 IN_PLACE_KEYS = frozenset(
     {
+        "adapters",
         "aliases",
         "deadline_ms",
         "language",

@@ -6,6 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from deployments.files.pins import Pin
+from deployments.sizing.backend_descriptor import descriptor_of
+from deployments.sizing.memory_estimate import estimate
+from deployments.sizing.torch_memory import TorchBackend
 from serve_app.deploying.digests import model_version, settings_digest
 from serve_app.deploying.rollout import choose_rollouts
 from serve_app.planning.model_needs import KeptModel, SizedModel
@@ -26,8 +29,9 @@ def plan_over(
     old = running.models if running else {}
     models = [replace(model, running=old.get(model.name)) for model in models]
     unchanged = [m for m in models if m.running and m.running.load_digest == load_digests[m.name]]
+    keepable = list(filter(None, map(_with_adapter_pool, unchanged)))
     ingress_cpus = running.ingress.num_cpus if running else None
-    fleet, ingress_cpus = _keep_most(models, unchanged, cluster, ingress_cpus)
+    fleet, ingress_cpus = _keep_most(models, keepable, cluster, ingress_cpus)
     # An unchanged model that cannot be kept must restart to free its place, even on an equal plan.
     salts = {m.name: old[m.name].version for m in unchanged} | dict(failed_versions)
 
@@ -53,6 +57,25 @@ def plan_over(
         frugal = attempt(is_frugal=True)
         return frugal if _count_outages(frugal, old) < outages else plan
     return plan
+
+
+def _with_adapter_pool(model: SizedModel) -> SizedModel | None:
+    """A running model that gets its first adapters. None if only a restart can give it the pool.
+
+    Our executors need nothing but the memory, and only a GPU's or a node's own is reserved.
+    """
+    assert model.running
+    running, share = model.running, model.running.share
+    if model.spec.adapters is None or running.adapter_bytes:
+        return model
+    is_reserved = running.num_gpus or running.reserves_ram or running.claim
+    is_ours = isinstance(descriptor_of(share.backend), TorchBackend)
+    if is_reserved or not is_ours or share.backend != model.wanted[0].backend:
+        return None
+    pool_bytes = estimate(model.spec, model.shape, share).adapter_bytes
+    added = 0 if model.spec.memory else pool_bytes
+    grown = {name: getattr(running, name) + added for name in ("memory_bytes", "ram_bytes")}
+    return replace(model, running=running.model_copy(update=grown | {"adapter_bytes": pool_bytes}))
 
 
 def _keep_most(

@@ -7,7 +7,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
-from deployments.errors import InvalidRequest
+from deployments.errors import InvalidRequest, UnknownModel
 from deployments.protocol.specs import Kind
 from serve_app.http.body import ValidatedRequest
 from serve_app.http.errors import Json, Problem, detail_error, to_problem
@@ -33,6 +33,13 @@ def dialect(
                     if self.body_field:
                         request = ValidatedRequest(request.scope, request.receive)
                         await request.read(self.body_field.field_info.annotation)
+                    try:
+                        return await handle(request)
+                    except UnknownModel:  # its adapter may have come a moment ago
+                        adapters = fleet_of(request).adapters
+                        if not (self.body_field and adapters.are_configured):
+                            raise
+                    await adapters.refresh()
                     return await handle(request)
                 except ClientDisconnect:
                     return Response(status_code=499)
@@ -65,7 +72,7 @@ def model_for(request: Request, *kinds: Kind, name: str | None = None) -> Model:
 
 
 def may_use(request: Request, model_name: str) -> bool:
-    return current_caller().client.may_use(model_name, fleet_of(request).specs[model_name])
+    return current_caller().client.may_use(model_name, fleet_of(request).specs.get(model_name))
 
 
 def require_key() -> None:

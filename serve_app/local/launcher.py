@@ -12,6 +12,7 @@ import httpx
 from rich.console import Console
 from rich.markup import escape
 
+from deployments.adapters.listing import describe_local
 from deployments.errors import FleetError, LoadError
 from deployments.files.sources import Source
 from deployments.protocol.kinds import KINDS
@@ -176,6 +177,8 @@ class _Launch:
                     source.fetch()
             for note in model.notes:
                 self._console.print(f"[dim]{name}: {escape(note)}[/]")
+            for problem in describe_local(name, self._config.models[name])[1]:
+                self._console.print(f"[yellow]Warning:[/] {escape(problem)}")
         self._check_any_left()
 
     def _look(self, ray: LocalRay) -> list[str]:

@@ -71,6 +71,7 @@ class ModelPlan(_DeploymentPlan):
     vision: bool | None = None
     vision_reason: str | None = None
     sleep_after_s: float | None = None
+    adapter_bytes: int = 0  # the pool, which `memory_bytes` includes
     claim: Claim | None = None  # on its node's ledger, where sleepers take turns
     pin: Pin | None = None  # the files that its replicas must load
 

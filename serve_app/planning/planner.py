@@ -12,6 +12,7 @@ from typing import Any
 
 from deployments.protocol.budgets import USABLE_MEMORY
 from deployments.protocol.specs import ModelSpec
+from deployments.sizing.memory_estimate import estimate
 from deployments.sizing.shares import PlanError, expected_info, share_notes
 from serve_app.planning.booking import OWN_CORES, Booking, book, kv_cap_for_ram
 from serve_app.planning.gpu_packing import Pool, explain_shortage, label_selector, pack
@@ -234,6 +235,7 @@ def _model_plan(
         execution=expected.execution,
         vision=expected.vision,
         vision_reason=expected.vision_reason,
+        adapter_bytes=estimate(spec, model.shape, share).adapter_bytes,
         **_scaling(spec, most, notes),
     )
 

@@ -37,6 +37,9 @@ class Call:
         self.client = client
         self.prefix = prefix  # calls with the same one prefer the same replica
         self.version: str | None = None  # of the replica that a resumed stream started on
+        self.adapter: str | None = None  # its name
+        self.adapter_digest: str | None = None  # of the weights that a resumed stream started on
+        self.is_cold = False  # its adapter has not answered lately
         self.pack_to = 0  # if set, a replica gets this many calls before the next gets any
         self.replica: str | None = None  # set by the replica router
         self.was_isolated = False  # when it failed

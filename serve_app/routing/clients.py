@@ -47,9 +47,10 @@ class Client:
         self.limits, self.tokens.per_minute = limits, limits.tokens_per_minute or 0
         self.audio_s.per_minute = limits.audio_seconds_per_minute or 0
 
-    def may_use(self, name: str, spec: ModelSpec) -> bool:
-        allowed = self.limits.models
-        return allowed is None or any(each in allowed for each in (name, *spec.aliases))
+    def may_use(self, name: str, spec: ModelSpec | None = None) -> bool:
+        """An adapter has no spec, and does not come with its base model."""
+        allowed, aliases = self.limits.models, spec.aliases if spec else ()
+        return allowed is None or any(each in allowed for each in (name, *aliases))
 
     @contextmanager
     def admitted(self) -> Iterator[None]:
@@ -147,7 +148,7 @@ class Caller:
     failed: bool = False  # even if it was answered with 200, as a stream is
     _reserved_tokens: int = 0  # that it has not used yet
 
-    def may_see(self, name: str, spec: ModelSpec) -> bool:
+    def may_see(self, name: str, spec: ModelSpec | None = None) -> bool:
         return self.is_admin or (self.is_known and self.client.may_use(name, spec))
 
     @contextmanager

@@ -15,14 +15,15 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from deployments.errors import InvalidRequest, Unavailable, UnknownModel
+from deployments.errors import AdapterRefused, InvalidRequest, Unavailable, UnknownModel
 from deployments.protocol.kinds import KINDS, kinds_of
 from deployments.protocol.specs import Kind, ModelSpec
 from serve_app import ray_private
 from serve_app.deploying import kuberay
 from serve_app.deploying.table import FleetTable, ModelVersion
+from serve_app.routing.adapters import AdapterModel, Adapters
 from serve_app.routing.clients import Client, Forbidden, current_caller
-from serve_app.routing.health import FleetHealth, ModelHealth, read_health
+from serve_app.routing.health import FleetHealth, ModelHealth, hide_paths, read_health
 from serve_app.routing.own_view import own_status, own_view
 from serve_app.routing.router import Model
 from serve_app.telemetry.stats_actor import ModelStatus, ModelView, Scaling, StatsClient
@@ -45,6 +46,7 @@ class Fleet:
         self.models: dict[str, Model] = {}
         self._handles = dict(handles)
         self._aliases: dict[str, str] = {}
+        self.adapters = Adapters()
         self._warming: set[str] = set()  # added by a deploy, and not yet able to serve
         self._context = serve.get_replica_context()
         self._stats = StatsClient()
@@ -55,6 +57,7 @@ class Fleet:
         self.config = table.config
         self.update(table)
         self._posting = asyncio.create_task(self._keep_posting())
+        self._watching = asyncio.create_task(self.adapters.keep_watching())
 
     def update(self, table: FleetTable) -> None:
         """Take a deploy's table. Open requests go on, those of a removed model too."""
@@ -80,11 +83,26 @@ class Fleet:
         caller = current_caller()
         return {name: spec for name, spec in self.specs.items() if caller.may_see(name, spec)}
 
+    def visible_adapters(self) -> dict[str, AdapterModel]:
+        caller = current_caller()
+        return {n: each for n, each in self.adapters.served.items() if caller.may_see(n)}
+
+    def shown(self) -> dict[str, str]:
+        """The client's models, with its adapters of other models. Each gives whose state it has."""
+        own = self.visible()
+        others = {n: each.deployment for n, each in self.visible_adapters().items()}
+        return {name: name for name in own} | {n: d for n, d in others.items() if d not in own}
+
+    def spec_of(self, name: str) -> ModelSpec:
+        return self.specs[name] if name in self.specs else self.adapters.served[name].spec
+
     def find(self, name: str | None, kinds: Sequence[Kind]) -> Model:
         """The model that `resolve` names, if the client may use it."""
         name, client = self.resolve(name, kinds), current_caller().client
-        if not client.may_use(name, self.specs[name]):
+        if not client.may_use(name, self.spec_of(name)):
             raise _forbidden(client)
+        if name not in self.specs:
+            return self.adapters.served[name]
         if name not in self.models:
             raise Unavailable(f"model '{name}' could not be loaded")
         return self.models[name]
@@ -97,20 +115,30 @@ class Fleet:
         caller = current_caller()
         if not name:
             meant = {n: spec for n, spec in self.specs.items() if spec.kind in kinds}
+            if not any(caller.client.may_use(n, spec) for n, spec in meant.items()):
+                adapters = self.visible_adapters().items()
+                meant |= {n: each.spec for n, each in adapters if each.base.spec.kind in kinds}
         elif (owner := self._aliases.get(name, name)) in self.specs:
             meant = {owner: self.specs[owner]}
+        elif name in self.adapters.served:
+            meant = {name: self.adapters.served[name].spec}
         else:
             meant = {n: spec for n, spec in self.specs.items() if public_source(spec) == name}
         if not meant:
+            for fault in self.adapters.faults:
+                if fault.name == name and caller.may_see(name):
+                    raise AdapterRefused.because(name, hide_paths(fault.cause))
             message = "unknown model" if name else f"this fleet has no {kinds[0]} model"
             if name and caller.is_known:
                 message += f" '{name[:100]}'; the models are: {', '.join(self.visible())}"
+                if count := len(self.visible_adapters()):
+                    message += f", and {count} adapters that /v1/models lists"
             raise UnknownModel(message, "model", "model_not_found")
         own = {n: spec for n, spec in meant.items() if caller.client.may_use(n, spec)}
         if not (own or caller.is_admin):
             raise _forbidden(caller.client)
         name = self._first_of(kinds, own) or next(iter(own or meant))
-        if (kind := self.specs[name].kind) not in kinds:
+        if (kind := meant[name].kind) not in kinds:
             raise InvalidRequest(
                 f"model '{name}' is of kind {kind}: use {KINDS[kind].routes}", "model"
             )
@@ -189,6 +217,7 @@ class Fleet:
         }
         for name, version in serving.items():
             self.models[name].update(version.spec, version.plan, self.config.start_wait_s)
+        self.adapters.configure(self.models, self.config.models)
         # An alias that moves to a new model stays with the old one until that is warm.
         self._aliases = {
             alias: before if name in self._warming and before in self.models else name
@@ -235,6 +264,7 @@ class Fleet:
 
     async def _post_counts(self) -> None:
         counts = {name: model.meter.take(model.in_flight) for name, model in self.models.items()}
+        counts |= self.adapters.take_counts()
         ingress = self._context.replica_id.unique_id
         planned_at, self._statuses = await self._stats.call("post_counts", ingress, counts)
         if planned_at < self.table.planned_at:

@@ -74,6 +74,8 @@ class ReplicaRouter(RequestRouter):
         if call and call.version:
             same = [r for r in usable if r.replica_metadata.get("version") == call.version]
             usable = same or usable
+        if call and call.adapter_digest:
+            usable = [r for r in usable if _holds(r, call.adapter_digest)] or usable
         if len(usable) > 1:
             own = Counter(each.replica for each in self._running())
             # Serve's count includes other ingresses' requests, but lags behind a burst.
@@ -83,6 +85,11 @@ class ReplicaRouter(RequestRouter):
             if call and call.pack_to:
                 crowded = {_name(r) for r in usable if r.routing_stats.get("crowded")}
                 order = pack_replicas(loads, asleep, call.pack_to, crowded)
+            elif call and call.adapter:
+                # One that none holds yet goes by its name, so that it is loaded once.
+                holders = {_name(r) for r in usable if _holds(r, call.adapter)}
+                key = (len(holders) > 1 and call.prefix) or call.adapter.encode()
+                order = rank_replicas(loads, asleep, key, holders)
             else:
                 order = rank_replicas(loads, asleep, call.prefix if call else b"")
             usable.sort(key=lambda replica: order.index(_name(replica)))
@@ -91,14 +98,20 @@ class ReplicaRouter(RequestRouter):
     def _fulfill_next_pending_request(
         self, replica: RunningReplica, request_metadata: Any = None
     ) -> None:
-        """Give a free slot to the client that holds the fewest, in place of Serve's FIFO order."""
+        """Give a free slot to the client that holds the fewest, in place of Serve's FIFO order.
+
+        Within that, the calls for cold adapters count as one more client.
+        """
         if not (waiting := self._waiting()):
             return
-        held = Counter(call.client for call in self._running())
+        running = self._running()
+        held = Counter(call.client for call in running)
+        by_warmth = Counter((call.client, call.is_cold) for call in running)
         pending, call = min(
             waiting,
             key=lambda pair: (
                 held[pair[1].client] if pair[1] else 0,
+                by_warmth[pair[1].client, pair[1].is_cold] if pair[1] else 0,
                 pair[0].metadata is not request_metadata,  # the replica was chosen for this one
             ),
         )
@@ -157,19 +170,22 @@ class ReplicaRouter(RequestRouter):
             self._frozen.discard(_name(replica))
 
 
-def rank_replicas(loads: dict[str, int], asleep: set[str], prefix: bytes) -> list[str]:
+def rank_replicas(
+    loads: dict[str, int], asleep: set[str], prefix: bytes, holders: Collection[str] = ()
+) -> list[str]:
     """Awake replicas first, in the order of the prefix's hash, with the clearly busier ones last.
 
     This is rendezvous hashing with bounded loads, so every ingress comes to the same order.
+    `holders` have the call's adapter, and come before the others that are no busier.
     """
     least = min((load for name, load in loads.items() if name not in asleep), default=0)
 
-    def rank(name: str) -> tuple[bool, int, bytes]:
+    def rank(name: str) -> tuple[bool, int, bool, bytes]:
         if not prefix:
-            return name in asleep, loads[name], random.randbytes(4)
+            return name in asleep, loads[name], False, random.randbytes(4)
         is_busier = loads[name] > _BUSIER_RATIO * least + 1
         weight = hashlib.blake2b(prefix + name.encode(), digest_size=8).digest()
-        return name in asleep, loads[name] if is_busier else 0, weight
+        return name in asleep, loads[name] if is_busier else 0, name not in holders, weight
 
     return sorted(loads, key=rank)
 
@@ -183,6 +199,11 @@ def pack_replicas(
 
 def _name(replica: RunningReplica) -> str:
     return replica.replica_id.unique_id
+
+
+def _holds(replica: RunningReplica, adapter: str) -> bool:
+    """By its name or its digest, as of the replica's last report."""
+    return adapter in replica.routing_stats.get("adapters", ())
 
 
 def _call_of(pending: PendingRequest) -> Call | None:

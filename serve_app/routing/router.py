@@ -15,6 +15,7 @@ from ray.serve.handle import DeploymentHandle
 from deployments.errors import FleetError, InvalidRequest, Unavailable
 from deployments.protocol.kinds import KINDS
 from deployments.protocol.messages import (
+    AdapterRef,
     ClassifyRequest,
     Conversation,
     Delta,
@@ -51,11 +52,17 @@ from serve_app.telemetry.request_metrics import Meter, Timing
 logger = logging.getLogger(__name__)
 
 
+_BY_ADAPTER = ("tokenize", "tokenizer_info")  # the methods whose answer its template changes
+
+
 class Model:
+    adapter: AdapterRef | None = None  # that its requests run with
+
     def __init__(
         self, name: str, spec: ModelSpec, plan: ModelPlan, handle: DeploymentHandle
     ) -> None:
         self.name = name
+        self.deployment = name  # for an adapter, its base model
         self.spec = spec
         self.plan = plan
         self.meter = Meter(name)
@@ -71,6 +78,11 @@ class Model:
     @property
     def in_flight(self) -> int:
         return self.admission.in_flight
+
+    @property
+    def is_cold(self) -> bool:
+        """Whether a request will probably wait for weights to be loaded beside those of others."""
+        return False
 
     async def generate(
         self, requests: Sequence[GenerateRequest], deadline_ms: float | None = None
@@ -217,6 +229,7 @@ class Model:
     ) -> Any:
         """Each attempt is added to `calls`."""
         self._losses.check(request)
+        args += (self.adapter,) if self.adapter and method in _BY_ADAPTER else ()
         for attempt in count(1):
             calls.append(call := Call(self.name, caller.client.name))
             with self._attempt(call, request, attempt, deadline):
@@ -225,6 +238,7 @@ class Model:
 
     async def _reply(self, request: GenerateRequest, caller: Caller) -> AsyncGenerator[Delta, None]:
         """One unbroken reply. If its replica is lost, another goes on from the tokens so far."""
+        request = replace(request, adapter=self.adapter) if self.adapter else request
         prefix = _prefix(request) if KINDS[self.spec.kind].routes_by_prefix else b""
         sent_ids: list[int] = []
         opening: Opening | None = None
@@ -236,9 +250,12 @@ class Model:
                 endpoint = await self._steps.endpoint()
                 call = Call(self.name, request.client, prefix)
                 call.version = opening.version if opening else None
+                call.adapter_digest = digest = opening.adapter_digest if opening else None
                 call.on_answer = timing.saw
                 address = StreamAddress(endpoint, call.id)
-                rest = replace(request, stream=streamed, resume_ids=tuple(sent_ids))
+                rest = replace(
+                    request, stream=streamed, resume_ids=tuple(sent_ids), adapter_digest=digest
+                )
                 with self._attempt(call, request, attempt, request.deadline):
                     self._send(call, "deliver", (rest, address), attempt, streamed=True)
                     while True:
@@ -259,6 +276,8 @@ class Model:
             raise Unavailable(self.admission.refusal)
         if self.spec.sleep_after_s is not None:  # spreading calls would keep every replica awake
             call.pack_to = self.plan.share.max_concurrency
+        call.adapter = self.adapter.name if self.adapter else None
+        call.is_cold = self.is_cold
         handle = self._handle.options(method_name=method, session_id=call.id)
         isolation = self._losses.isolation if attempt > 1 else None
         call.start(lambda: handle.remote(*args), streamed, isolation)

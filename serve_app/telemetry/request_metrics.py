@@ -1,5 +1,6 @@
 """Counts a model's requests as they pass the ingress, for Prometheus and for the stats actor."""
 
+import math
 import time
 from collections.abc import Callable
 from functools import cache
@@ -45,8 +46,14 @@ def _instruments() -> tuple[dict[str, metrics.Counter], dict[str, metrics.Histog
 
 class Meter:
     def __init__(self, model: str) -> None:
+        self.open_calls = 0
+        self.answered_s = -math.inf  # when it last counted a generated token
         self._model = model
         self._counts = Counts()
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._counts.by_client)
 
     def add(self, name: str, amount: int = 1, client: str = "") -> None:
         self._counts.by_client[client, name] += amount
@@ -87,11 +94,13 @@ class Timing:
 
     def __enter__(self) -> Self:
         self._add("requests")
+        self._meter.open_calls += 1
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception):  # a client that hangs up is no error, and raises none
             self._add("errors")
+        self._meter.open_calls -= 1
         self._add("busy_us", round(1e6 * self.elapsed_s))
 
     @property
@@ -120,6 +129,8 @@ class Timing:
         self._generated_tokens += tokens
         meter.add("generated_tokens", tokens, self._client)
         self._charge(0, tokens)
+        if tokens:
+            meter.answered_s = time.monotonic()
         if not self._prompt_is_counted and delta.prompt_tokens:
             self._count_prompt(delta.prompt_tokens)
         if delta.opening and delta.opening.from_cache is not None:

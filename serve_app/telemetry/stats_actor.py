@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 # The actor is detached, so it outlives an upgrade, and it unpickles its arguments by module path.
 # Raise this when its methods or their types change: the old actor is then left to exit by itself.
-_INTERFACE = 6
+_INTERFACE = 7
 _SILENCE_S = 5  # a replica that has not posted for this long is taken to be gone
 _RATE_WINDOW_S = 10
 _LATENCY_WINDOW_S = 60
@@ -47,6 +47,7 @@ class Counts:
     by_client: Counter[tuple[str, str]] = field(default_factory=Counter)  # client, counter
     observations_s: dict[str, list[float]] = field(default_factory=dict)  # by histogram
     in_flight: int = 0
+    parent: str | None = None  # an adapter's base model, whose totals and rates include these
 
 
 @dataclass
@@ -138,12 +139,14 @@ class StatsActor:
                 histogram = self._histograms[model].setdefault(name, Histogram())
                 for seconds in observations_s:
                     histogram.add(seconds)
-            recent = self._recent[model]
+            if new.parent:
+                self._totals[new.parent].update(new.totals)
+            recent = self._recent[new.parent or model]
             recent.append((now_s, ingress, new))
             while recent[0][0] < now_s - _LATENCY_WINDOW_S:
                 recent.popleft()
         self._reports = {w: r for w, r in self._reports.items() if r[0] > now_s - _SILENCE_S}
-        return self._planned_at, {model: self._status(model) for model in counts}
+        return self._planned_at, {m: self._status(m) for m, new in counts.items() if not new.parent}
 
     async def exchange_client_loads(
         self, ingress: str, loads: Mapping[str, ClientLoad]
@@ -186,7 +189,8 @@ class StatsActor:
         activity: Counter[str] = Counter()
         for report in reports:
             activity.update(asdict(report.activity))
-        latest = {name: each for at_s, name, each in self._recent[model] if at_s > since_s}
+        own = (posted for posted in self._recent[model] if not posted[2].parent)
+        latest = {name: each for at_s, name, each in own if at_s > since_s}
         in_flight = sum(counts.in_flight for counts in latest.values())
         info = self._infos.get(model, ModelInfo())
         return ModelStatus(info, len(reports), Activity(**activity), in_flight)

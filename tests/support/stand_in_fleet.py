@@ -17,6 +17,7 @@ from deployments.protocol.step_stream import StepSender
 from serve_app.config import parse_args
 from serve_app.http.app import apply_config
 from serve_app.ingress import build_api
+from serve_app.routing.adapters import Adapters
 from serve_app.routing.clients import Clients
 from serve_app.routing.model_table import Fleet
 from serve_app.routing.replica_router import ReplicaRouter
@@ -137,6 +138,7 @@ class StandInFleet(Fleet):
         self.models = {model.name: model for model in models}
         self.specs = {model.name: model.spec for model in models}
         self.started_at, self._aliases, self._warming = 0, {}, set()
+        self.adapters = Adapters()
         self.table = SimpleNamespace(planned_at=0)
         self._context = SimpleNamespace(replica_id=ReplicaID("ingress", DEPLOYMENT))
         actor = StatsActor()

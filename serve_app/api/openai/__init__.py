@@ -25,7 +25,7 @@ async def list_models(request: Request) -> Json:
     fleet = fleet_of(request)
     cards = [
         _model_card(fleet, model, name)
-        for model in fleet.models.values()
+        for model in (*fleet.models.values(), *fleet.adapters.served.values())
         if may_use(request, model.name)
         for name in (model.name, *model.spec.aliases)
     ]
@@ -69,7 +69,7 @@ def _model_card(fleet: Fleet, model: Model, name: str) -> dict[str, Any]:
         "created": int(fleet.started_at),
         "owned_by": "fleetserve",
         "root": public_source(model.spec),
-        "parent": None if name == model.name else model.name,
+        "parent": None if name == model.deployment else model.deployment,
         "kind": model.spec.kind,
         "max_model_len": model.plan.share.max_context,
     }

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import Request
 
 from deployments.errors import Unavailable
-from serve_app.api.status.states import model_state, problems
+from serve_app.api.status.states import adapters_state, model_state, problems
 from serve_app.config import INGRESS
 from serve_app.http.dialect import dialect, fleet_of
 from serve_app.http.errors import Json
@@ -51,6 +51,7 @@ async def plan(request: Request) -> Json:
         document |= {"pools": {}, "scalings": [], "dashboard_url": None}
     for name, entry in document["models"].items():
         entry |= model_state(found.models[name], serving[name], views.get(name))
+        entry |= adapters_state(fleet, name)
         entry["aliases"] = table.config.models[name].aliases
         if view := views.get(name):
             load = _load(view)

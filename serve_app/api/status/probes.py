@@ -9,7 +9,7 @@ from fastapi.responses import RedirectResponse
 
 from deployments.protocol.kinds import KINDS
 from deployments.protocol.model_info import ModelInfo
-from serve_app.api.status.states import model_state, problems
+from serve_app.api.status.states import adapters_state, model_state, problems
 from serve_app.http.dialect import dialect, fleet_of, model_for, require_key
 from serve_app.http.errors import Json
 from serve_app.http.openapi import OPTIONAL_KEY
@@ -59,14 +59,18 @@ async def health(request: Request) -> Json:
     """
     fleet, is_known = fleet_of(request), current_caller().is_known
     found = await fleet.known_health()
-    visible = fleet.visible() if is_known else found.models
-    states = {name: state for name, state in found.models.items() if name in visible}
+    shown = fleet.shown() if is_known else {name: name for name in found.models}
+    states = {name: found.models[own] for name, own in shown.items() if own in found.models}
     ready = all(state.ready for state in states.values())
     failed = any(state.status == "failed" for state in states.values())
     body: dict[str, Any] = {"status": "healthy" if ready else "degraded" if failed else "starting"}
     if is_known:
         plans = {name: each.plan for name, each in found.serving.items()}
-        models = {n: model_state(s, plans.get(n), fleet.status_of(n)) for n, s in states.items()}
+        models = {
+            name: model_state(state, plans.get(shown[name]), fleet.status_of(shown[name]))
+            | adapters_state(fleet, name)
+            for name, state in states.items()
+        }
         body |= {"model_loaded": ready, "models": models} | problems(request, found)
     return Json(body, 200 if ready else 503)
 
@@ -85,7 +89,7 @@ async def describe(request: Request) -> Response:
 @routes.get("/models/{name}/")
 async def describe_model(name: str, request: Request) -> Json:
     model = model_for(request, *KINDS)
-    state = (await fleet_of(request).healths())[model.name]
+    state = (await fleet_of(request).healths())[model.deployment]
     return Json(
         {
             "name": model.name,
@@ -104,13 +108,15 @@ async def model_health(name: str, request: Request) -> Json:
     fleet, caller = fleet_of(request), current_caller()
     found = await fleet.known_health()
     name = fleet.resolve(name, tuple(KINDS))
-    state, spec = found.models.get(name, ModelHealth("starting")), fleet.specs[name]
+    model = fleet.models.get(name) or fleet.adapters.served.get(name)
+    own = model.deployment if model else name
+    state, spec = found.models.get(own, ModelHealth("starting")), fleet.spec_of(name)
     status = state.status if not state.ready else "ok" if spec.kind == "reranker" else "healthy"
     body: dict[str, Any] = {"status": status}
     if caller.is_known:
         caller.model, body["model_loaded"] = name, state.ready
-    if caller.is_known and (model := fleet.models.get(name)):
-        load = fleet.status_of(name)
+    if caller.is_known and model:
+        load = fleet.status_of(own)
         info, running = (load.info, load.activity.running) if load else (ModelInfo(), 0)
         queued = max(0, load.in_flight - running) if load else 0
         body |= {"active_workers": running, "queue_size": queued, **_capacity(model, state)}

@@ -8,6 +8,7 @@ from deployments.protocol.model_info import ModelInfo
 from serve_app.planning.plan import ModelPlan
 from serve_app.routing.clients import current_caller
 from serve_app.routing.health import FleetHealth, ModelHealth, hide_paths
+from serve_app.routing.model_table import Fleet
 from serve_app.telemetry.stats_actor import ModelStatus
 
 
@@ -35,6 +36,17 @@ def model_state(
     if state.is_updating:
         entry["updating"] = True
     return entry | {key: hide_paths(text) for key, text in reasons.items() if text}
+
+
+def adapters_state(fleet: Fleet, model: str) -> dict[str, Any]:
+    """Of the client's own. One that serves has an error while its new files are at fault."""
+    if model not in fleet.specs or fleet.config.models[model].adapters is None:
+        return {}
+    served = sum(each.deployment == model for each in fleet.visible_adapters().values())
+    faults = (
+        f for f in fleet.adapters.faults if f.base == model and current_caller().may_see(f.name)
+    )
+    return {"adapters": {"served": served, "errors": {f.name: hide_paths(f.cause) for f in faults}}}
 
 
 def problems(request: Request, found: FleetHealth) -> dict[str, str]:

@@ -7,10 +7,12 @@ from collections import Counter
 import pytest
 
 from deployments.errors import DeadlineExceeded, InvalidRequest, Overloaded, Unavailable
-from deployments.protocol.messages import Conversation, GenerateRequest, ScoreRequest
+from deployments.protocol.messages import AdapterRef, Conversation, GenerateRequest, ScoreRequest
 from serve_app.routing import replica_router
+from serve_app.routing.adapters import AdapterModel
 from serve_app.routing.call import Call
 from serve_app.routing.clients import CALLER, Caller, Client
+from serve_app.telemetry.request_metrics import Meter
 from tests.support.stand_in_fleet import CountingReplica, model_on, until
 
 TEN = "".join(f"{n} " for n in range(10))
@@ -230,3 +232,32 @@ async def test_a_stopping_model_finishes_its_requests_until_it_is_aborted():
     with pytest.raises(Unavailable, match="stopped at once"):
         await reply
     assert model.in_flight == 0
+
+
+def with_adapter(model, name):
+    return AdapterModel(model, AdapterRef(name, f"/loras/{name}"), Meter(name))
+
+
+async def test_an_adapter_goes_to_the_replica_that_holds_it():
+    model = model_on(*(replicas := [CountingReplica(name) for name in "abcd"]))
+    for index in range(6):
+        await start(with_adapter(model, "new"), opening_with(str(index)))
+    assert sorted(len(each.requests) for each in replicas) == [0, 0, 0, 6]
+    for holder in replicas:
+        holder.routing_stats, holder.requests = {"adapters": [holder.replica_id.unique_id]}, []
+    for holder in replicas:
+        await start(with_adapter(model, holder.replica_id.unique_id))
+        assert [each.adapter.name for each in holder.requests] == [holder.replica_id.unique_id]
+
+
+async def test_a_warm_adapter_does_not_wait_behind_a_flood_of_cold_ones():
+    model = model_on(replica := CountingReplica("a", slots=2))
+    await start(warm := with_adapter(model, "warm"))
+    replica.hold_at, replica.requests = 3, []
+    tasks = [start(with_adapter(model, f"cold-{index}")) for index in range(30)]
+    await until(lambda: model.in_flight == 30 and len(replica.requests) == 2)
+    tasks.append(start(warm))
+    await until(lambda: len(model._handle.router._waiting()) == 29)
+    replica.hold_at = None
+    await asyncio.gather(*tasks)
+    assert [each.adapter.name for each in replica.requests].index("warm") < 15

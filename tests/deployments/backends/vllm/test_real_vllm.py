@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from tests.support import quantized_checkpoints, tiny_embedders
 from tests.support import tiny_rerankers as tiny
+from tests.support.adapters import save_lora
 from tests.support.fleet import running_fleet, wait_for
 from tests.support.models import (
     MINILM,
@@ -36,7 +37,12 @@ def qwen3(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def fleet(qwen3, tmp_path_factory):
+def loras(tmp_path_factory):
+    return tmp_path_factory.mktemp("loras")
+
+
+@pytest.fixture(scope="module")
+def fleet(qwen3, loras, tmp_path_factory):
     if not (PYTHON.parents[1] / "stamp").exists():
         pytest.fail("These tests need real vLLM. Run tests/support/install_vllm.sh", pytrace=False)
     for source in (SMOL, MINILM, tiny_embedders.ALL_MINILM):
@@ -52,6 +58,7 @@ def fleet(qwen3, tmp_path_factory):
         "embedder": {"kind": "embedding", "source": tiny_embedders.ALL_MINILM, "backend": "vllm"}
         | common,
     }
+    models["chat"] |= {"adapters": str(loras), "adapter_memory": "200MiB"}  # two slots
     with running_fleet(models, python=str(PYTHON)) as running:
         yield running
         processes = psutil.Process(running.process.pid).children(recursive=True)
@@ -102,6 +109,27 @@ def test_every_model_runs_on_vllm(fleet):
     assert all(is_alive(engine_of(fleet, name)) for name in ("chat", "minilm", "qwen3"))
     facts = fleet.http.get("/models/minilm/health").json()
     assert (facts["max_model_len"], facts["tensor_parallel_size"]) == (512, 1)
+
+
+def test_adapters_equal_peft_in_one_batch_and_after_a_replacement(fleet, model, loras):
+    def save(name, seed, **settings):
+        adapted = save_lora(model, loras / name, seed, size=0.03, **settings)
+        return greedy_text(adapted, hub_tokenizer(SMOL).encode(PROMPT), 6)
+
+    def ask(name):
+        return complete(fleet, model=name, max_tokens=6).choices[0].text
+
+    patterns = {"rank_pattern": {"q_proj": 20}, "alpha_pattern": {"up_proj": 2}}
+    expected = {"a": save("a", 0), "b": save("b", 1, use_rslora=True, **patterns)}
+    expected |= {"c": save("c", 2, target_modules=["v_proj"], lora_alpha=64), "chat": ask("chat")}
+    assert len({*expected.values()}) == 4
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(ask, expected)) == list(expected.values())
+    replaced = save("a", 3, lora_alpha=16)
+    assert ask("a") == replaced != expected["a"]
+    save("a-wide", 4, r=65, target_modules=["q_proj"])
+    with pytest.raises(openai.BadRequestError, match="max_lora_rank"):
+        ask("a-wide")
 
 
 def test_minilm_gives_the_reference_margins(fleet):
