@@ -57,7 +57,7 @@ def _fleet(side_by_side: bool = False, **models: tuple[Mapping[str, Any], Work])
     return Server(command, loads, side_by_side=side_by_side, files=files)
 
 
-def _vllm(
+def vllm_server(
     folder: Weights, name: str, workloads: Work, dtype: str, *flags: object, by_default: bool = True
 ) -> Server:
     """Compiled, bound to all the cores and on Intel's OpenMP, as its CPU guide asks."""
@@ -89,7 +89,7 @@ def _vllm_in_each_dtype(
     usual = usual or ("bfloat16" if has_bfloat16_instructions() else "float32")
     flags = "--max-model-len", _CONTEXT
     return {
-        f"vllm-{name}-{dtype}": _vllm(
+        f"vllm-{name}-{dtype}": vllm_server(
             folder, name, workloads, dtype, *flags, by_default=dtype == usual
         )
         for dtype in ("bfloat16", "float32")
@@ -98,7 +98,7 @@ def _vllm_in_each_dtype(
 
 def _vllm_encoder(source: str, name: str, workload: work.Workload) -> Server:
     folder = partial(weights.folder, source)
-    return _vllm(folder, name, [workload], "float32", "--runner", "pooling")
+    return vllm_server(folder, name, [workload], "float32", "--runner", "pooling")
 
 
 def _vllm_family(family: str, usual: str | None = None) -> dict[str, Server]:

@@ -58,7 +58,7 @@ class Workload:
         )
 
 
-async def _chat(work: Workload, client: Client, model: str, rng: Random) -> Sample:
+async def chat(work: Workload, client: Client, model: str, rng: Random) -> Sample:
     # Without a system message the template adds its own, the same for all, and a server that
     # caches by the token would skip half of a short prompt where a block cache cannot.
     system = prompts.passage(Random(work.name), work.shared_sentences) or prompts.tag(rng)
@@ -103,10 +103,10 @@ async def _query_llama_server(_: Workload, client: Client, _model: str, rng: Ran
     return await client.act("/completion", body, "content")
 
 
-SHORT_1 = Workload("short-1", _chat, "tokens", 1, sentences=2, new_tokens=64)
-SHORT_16 = Workload("short-16", _chat, "tokens", 16, 16, sentences=2, new_tokens=48)
-RETRIEVAL_8 = Workload("retrieval-8", _chat, "tokens", 8, sentences=40, new_tokens=48)
-LONG_1 = Workload("long-1", _chat, "tokens", 1, 0, sentences=143, new_tokens=32)
+SHORT_1 = Workload("short-1", chat, "tokens", 1, sentences=2, new_tokens=64)
+SHORT_16 = Workload("short-16", chat, "tokens", 16, 16, sentences=2, new_tokens=48)
+RETRIEVAL_8 = Workload("retrieval-8", chat, "tokens", 8, sentences=40, new_tokens=48)
+LONG_1 = Workload("long-1", chat, "tokens", 1, 0, sentences=143, new_tokens=32)
 GREEDY = (SHORT_1, SHORT_16, RETRIEVAL_8, LONG_1)
 SAMPLED = tuple(
     replace(
@@ -115,16 +115,16 @@ SAMPLED = tuple(
     for each in GREEDY
 )
 SHARED_24 = Workload(
-    "shared-24", _chat, "tokens", 24, sentences=1, shared_sentences=155, new_tokens=32
+    "shared-24", chat, "tokens", 24, sentences=1, shared_sentences=155, new_tokens=32
 )
-SHORT_4 = Workload("short-4", _chat, "tokens", 4, sentences=2, new_tokens=24)
-PROMPTS_6 = Workload("prompts-6", _chat, "tokens", 6, sentences=52, new_tokens=4)  # 620 words
-SHORT_12 = Workload("short-12", _chat, "tokens", 12, 12, sentences=2, new_tokens=32)
-PROMPT_1 = Workload("prompt-1", _chat, "tokens", 1, 0, sentences=143, new_tokens=4)
+SHORT_4 = Workload("short-4", chat, "tokens", 4, sentences=2, new_tokens=24)
+PROMPTS_6 = Workload("prompts-6", chat, "tokens", 6, sentences=52, new_tokens=4)  # 620 words
+SHORT_12 = Workload("short-12", chat, "tokens", 12, 12, sentences=2, new_tokens=32)
+PROMPT_1 = Workload("prompt-1", chat, "tokens", 1, 0, sentences=143, new_tokens=4)
 FAMILY = (SHORT_1, SHORT_12, PROMPT_1)
-BRIEF_1 = Workload("brief-1", _chat, "tokens", 1, sentences=1, new_tokens=36)
-BRIEF_6 = Workload("brief-6", _chat, "tokens", 6, 0, sentences=1, new_tokens=20)
-PAGE_1 = Workload("page-1", _chat, "tokens", 1, 0, sentences=37, new_tokens=4)  # 500 tokens
+BRIEF_1 = Workload("brief-1", chat, "tokens", 1, sentences=1, new_tokens=36)
+BRIEF_6 = Workload("brief-6", chat, "tokens", 6, 0, sentences=1, new_tokens=20)
+PAGE_1 = Workload("page-1", chat, "tokens", 1, 0, sentences=37, new_tokens=4)  # 500 tokens
 Q4_K_M = (BRIEF_1, BRIEF_6, PAGE_1)
 BOTS_20 = Workload("bots-20", _query, "actions", 20, 20, requests=2)
 BOTS_20_ON_LLAMA_SERVER = replace(BOTS_20, send=_query_llama_server)
