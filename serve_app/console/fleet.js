@@ -1,7 +1,6 @@
 // The Fleet tab: draws each answer of /plan.
 
 import { duration, element, figures, update } from "./dom.js";
-import { modelsOf } from "./model_picker.js";
 
 export const PLAN = { path: "plan" };
 
@@ -9,6 +8,7 @@ const COLOURS = ["blue", "teal", "orange", "violet", "pink", "green", "brown", "
 const GENERATING = ["chat", "gpt", "action"];
 const TREND_POINTS = 40;
 const SCALINGS_SHOWN = 8;
+const FAULTS_SHOWN = 3;
 const SVG = "http://www.w3.org/2000/svg";
 
 const gib = (bytes) => `${(bytes / 2 ** 30).toFixed(1)} GiB`;
@@ -29,9 +29,7 @@ export function mount(panel) {
     const models = Object.entries(plan.models).map(([name, model], index) => {
       const past = trends.get(name) ?? [];
       trends.set(name, [...past, model.load?.requests_per_s ?? 0].slice(-TREND_POINTS));
-      const adapterCount = modelsOf(plan, model.kind).get(name).length;
-      const colour = COLOURS[index % COLOURS.length];
-      return { ...model, name, adapterCount, colour, trend: trends.get(name) };
+      return { ...model, name, colour: COLOURS[index % COLOURS.length], trend: trends.get(name) };
     });
     const unread = Object.keys(plan.failed).filter((name) => !(name in plan.models));
     const replicas = models.reduce((total, model) => total + model.replicas, 0);
@@ -145,11 +143,12 @@ function loadFigures({ kind, load }) {
 
 function modelCard(model, failure, rivals) {
   const load = model.load;
+  const traits = [model.kind, model.vision && "sees", model.backend, model.share.device];
   const bounds = element("small", "muted", ` of ${model.min_replicas}–${model.max_replicas}`);
   const values = {
     Replicas: element("span", "", model.replicas, bounds),
     ...loadFigures(model),
-    ...(model.adapterCount > 0 && { Adapters: model.adapterCount }),
+    ...(model.adapters && { Adapters: model.adapters.served }),
     ...(model.sleep_after_s != null && {
       Awake: load ? Math.max(0, model.replicas - load.asleep) : "–",
       "Wakes in": duration(model.wake_s == null ? null : 1000 * model.wake_s),
@@ -159,12 +158,20 @@ function modelCard(model, failure, rivals) {
     "article",
     `card ${model.colour}`,
     heading(model.name, statusOf(model)),
-    element("p", "muted", `${model.kind} · ${model.backend} · ${model.share.device}`),
+    element("p", "muted", traits.filter(Boolean).join(" · ")),
     load && !("requests_per_s" in load) ? "" : trendLine(model.trend),
     element("dl", "figures", ...figures(values)),
     element("p", "muted", rivals.length ? `Takes turns with ${rivals.join(", ")}` : ""),
+    element("p", "muted", model.vision_reason ? `Reads no images: ${model.vision_reason}` : ""),
     element("p", "error", failure ?? ""),
+    element("p", "error text", adapterFaults(model.adapters?.errors ?? {})),
   );
+}
+
+function adapterFaults(errors) {
+  const lines = Object.entries(errors).map(([name, cause]) => `Adapter “${name}”: ${cause}`);
+  const more = lines.length > FAULTS_SHOWN ? [`/health has all ${lines.length}.`] : [];
+  return [...lines.slice(0, FAULTS_SHOWN), ...more].join("\n");
 }
 
 function failedCard(name, failure) {

@@ -3,7 +3,7 @@
 import { send } from "./api.js";
 import { element } from "./dom.js";
 
-const ADAPTERS_MAX_AGE_MS = 5000;
+const ADAPTERS_MAX_AGE_MS = 10000;
 const SEARCHABLE_FROM = 12;
 
 let known = { client: undefined, atMs: -Infinity, cards: [] };
@@ -13,9 +13,10 @@ export async function readAdapters(plan, signal) {
   const client = JSON.stringify(plan.client);
   if (client !== known.client) known = { client, atMs: -Infinity, cards: [] };
   const own = known;
-  if (performance.now() - own.atMs > ADAPTERS_MAX_AGE_MS) {
+  const counts = String(Object.values(plan.models).map((model) => model.adapters?.served));
+  if (counts !== own.counts || performance.now() - own.atMs > ADAPTERS_MAX_AGE_MS) {
     const answer = await send({ path: "v1/models" }, signal).catch(() => null);
-    if (answer) Object.assign(own, { atMs: performance.now(), cards: answer.data });
+    if (answer) Object.assign(own, { counts, atMs: performance.now(), cards: answer.data });
   }
   const isAdapter = ({ id, parent }) => parent && !plan.models[parent]?.aliases?.includes(id);
   return new Map(own.cards.filter(isAdapter).map((card) => [card.id, card]));

@@ -16,8 +16,10 @@ def test_hundreds_of_adapters_are_counted_listed_under_their_base_and_found(page
     plan["models"]["chat"] |= {"aliases": ["latest"], "status": "asleep"}
     fleet.cards += [card("chat", None), card("latest"), card("poems", "gpt", "gpt")]
     fleet.cards += [card(f"shop-{n}") for n in reversed(range(500))]
+    plan["models"]["chat"]["adapters"] = {"served": 500, "errors": {"torn": "it has no weights"}}
     page.goto("/index")
-    expect(figure(page.locator(".models article"), "Adapters")).to_have_text(["500", "1"])
+    expect(page.locator(".models article").first).to_contain_text("“torn”: it has no weights")
+    expect(figure(page.locator(".models article"), "Adapters")).to_have_text(["500"])
     page.get_by_role("tab", name="Chat").click()
     options = page.locator("#chat optgroup[label='Adapters of chat'] option")
     expect(options).to_have_text([f"shop-{n}" for n in range(500)])
