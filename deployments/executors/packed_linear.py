@@ -14,7 +14,7 @@ from deployments.executors.verify import mismatch, verify
 from deployments.executors.weight_memory import Held, WeightMemory
 from deployments.executors.weights import FLOAT_FORMATS, Weights, to_int4, to_int8
 from deployments.kernels.cpu.build import Kernels, ffi, load_kernels, pointer, why_no_kernels
-from deployments.models.formats import GROUP, INT8
+from deployments.models.formats import GROUP, INT8, INT16
 from deployments.protocol.specs import Share
 from deployments.sizing.execution import Execution
 
@@ -30,7 +30,7 @@ class Packer:
     def pack(self, weights: Weights) -> "PackedLinear":
         """Floats and int8 become panels. Blocks stay in rows, and a mapped file where it is."""
         data, name, inputs = weights.data, weights.format.name, weights.inputs
-        in_rows = not (weights.is_float or weights.format is INT8)
+        in_rows = not (weights.is_float or weights.format in (INT8, INT16))
         if weights.is_mapped and data.is_contiguous() and not inputs % GROUP:
             in_rows = True
         elif in_rows:
@@ -85,12 +85,16 @@ class PackedLinear(nn.Module):
         *leading, inputs = x.shape
         if inputs != self.in_features or x.dtype not in FLOAT_FORMATS or not x.is_cpu:
             raise ValueError(f"expected float rows of {self.in_features}, on the CPU")
-        wide, rows = x.float().contiguous(), x.numel() // inputs
-        room = wide.new_empty(rows, inputs + -inputs % GROUP)
-        y = wide.new_empty((*leading, self.out_features))
-        addresses = map(pointer, (wide, room, y))
-        self.packer.kernels.linear(self._weights, *addresses, rows, torch.get_num_threads())
+        y = x.new_empty((*leading, self.out_features), dtype=torch.float32)
+        self.multiply(x.float().contiguous(), y)
         return y.to(x.dtype)
+
+    def multiply(self, x: Tensor, y: Tensor, finish: str = "STORE") -> None:
+        """Both are contiguous float32. `finish` names what abi.h does with each result."""
+        kernels, inputs = self.packer.kernels, self.in_features
+        room = x.new_empty(rows := x.numel() // inputs, inputs + -inputs % GROUP)
+        arguments = *map(pointer, (x, room, y)), rows, getattr(kernels, finish)
+        kernels.linear(self._weights, *arguments, torch.get_num_threads())
 
     def rows(self, ids: Tensor) -> Tensor:
         """Of float panels, so that a tied embedding needs no copy of its own."""

@@ -13,6 +13,7 @@ from deployments.models.formats import (
     GROUP,
     INT4,
     INT8,
+    INT16,
     ZERO_POINT_BITS,
     Format,
     zero_point_format,
@@ -34,7 +35,7 @@ class Weights:
     data: Tensor  # floats or int8 as [outputs, inputs]; blocks as uint8 [outputs, row bytes]
     inputs: int
     bias: Tensor | None = None
-    scales: Tensor | None = None  # INT8's, for each output
+    scales: Tensor | None = None  # INT8's and INT16's, for each output
     order: Tensor | None = None  # the input that each column multiplies
     is_mapped: bool = False  # `data` is a view of a file, which other processes share
 
@@ -87,6 +88,13 @@ def to_int8(
         scales[rows] = (slab.abs().amax(dim=1) / 127).clamp(min=1e-12).bfloat16()
         codes[rows] = (slab / scales[rows, None]).round_().clamp_(-127, 127)
     return Weights(INT8, codes, weight.shape[1], bias, scales)
+
+
+def to_int16(weight: Tensor, bias: Tensor | None, length: int) -> Weights:
+    """As vectors, the rows of codes are at most that long."""
+    weight = weight.float()
+    scales = (weight.abs().amax(1) / 32767).maximum(weight.norm(dim=1) / length).clamp(min=1e-30)
+    return Weights(INT16, (weight / scales[:, None]).round_().short(), weight.shape[1], bias, scales)
 
 
 def search_4_bits(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

@@ -31,6 +31,8 @@ GGUF_FORMATS = {
 
 INT8 = Format("INT8", 1, 1)
 """`quantization: int8`: signed codes, with one scale for each row."""
+INT16 = Format("INT16", 1, 2)
+"""A vision tower's in a 16-bit dtype: the same, with about the precision of float16."""
 INT4 = GGUF_FORMATS["Q4_1"]
 """`quantization: int4`."""
 

@@ -133,7 +133,7 @@ class _Layer(nn.Module):
         super().__init__()
         a, mlp = layer.attention.body, layer.mlp.body
         assert isinstance(a, Attention) and a.key and a.value and isinstance(mlp, Mlp)
-        self.heads, self._scale, self._attend = a.heads, a.scale, builder.operations.attend
+        self.heads, self._scale, self._operations = a.heads, a.scale, builder.operations
         self.attention_norm = builder.norm(layer.attention.norm_in)
         self.qkv, self.output = builder.linear(a.query, a.key, a.value), builder.linear(a.output)
         self.mlp_norm, self._activation = builder.norm(layer.mlp.norm_in), mlp.activation
@@ -152,9 +152,9 @@ class _Layer(nn.Module):
         heads[2] = projected[2]
 
     def update(self, x: Tensor, heads: Tensor, spans: list[Span]) -> None:
-        x += self.output(self._attend(heads, spans, self._scale))
-        inner = ACTIVATIONS[self._activation](self.gate(normed := self.mlp_norm(x)))
-        x += self.down(inner.mul_(self.up(normed)) if self.up else inner)
+        do = self._operations
+        do.add(self.output, do.attend(heads, spans, self._scale), x)
+        do.add(self.down, do.activate(self.gate, self.up, self._activation, self.mlp_norm(x)), x)
 
 
 class _Merger(nn.Module):

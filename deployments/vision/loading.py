@@ -1,7 +1,8 @@
 """Builds a model's image reader, on the C kernels if they match plain torch at load."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,20 +52,19 @@ def load_vision(
         require(token in tokenizer.added_tokens, f"its tokenizer has no image token {token!r}")
     # The C executor takes vectors in float32.
     operations = TorchOperations(torch.float32 if uses_kernels else checkpoint.dtype, share.device)
-    packer, fault = _verified_packer(tower, checkpoint, processor) if uses_kernels else (None, None)
-    if packer:
-        operations, fault = KernelOperations(packer), None
-    # As much as the chunk of a prompt that is read beside other streams.
-    slice_flops = STEP_TOKENS[share.device] // 2 * _token_flops(checkpoint.description)
+    fast, fault = _verified_kernels(tower, checkpoint, processor) if uses_kernels else (None, None)
+    if fast:
+        operations, fault = fast(), None
+    slice_flops = STEP_TOKENS[share.device] * _token_flops(checkpoint.description)
     encoder = Encoder(tower, checkpoint, processor, operations, slice_flops)
     slow_reason = fault and f"its vision tower runs on torch: {fault}"
     reader = ImageReader(processor, encoder, tower.token_id)
     return LoadedVision(reader, encoder, cache_bytes(tower, share), slow_reason)
 
 
-def _verified_packer(
+def _verified_kernels(
     tower: Tower, checkpoint: Checkpoint, processor: Processor
-) -> tuple[Packer | None, str | None]:
+) -> tuple[Callable[[], KernelOperations] | None, str | None]:
     """On a layer of each kind, and a tile of noise."""
     kinds = {(each.in_windows, each.deepstack is None): each for each in tower.layers}
     small, merge = replace(tower, layers=tuple(kinds.values())), tower.merge
@@ -81,12 +81,17 @@ def _verified_packer(
 
     expected = vectors(TorchOperations(torch.float32, "cpu"))
 
-    def fault(packer: Packer) -> str | None:
-        found = vectors(KernelOperations(Packer(packer.kernels, packer.dot_products)))
-        return mismatch(found, expected, checkpoint.dtype is torch.float32, "image vectors")
+    best, is_exact = new_packer(checkpoint.dtype), checkpoint.dtype is torch.float32
 
-    best = new_packer(checkpoint.dtype)
-    return verify([best, Packer(best.kernels)] if best.dot_products else [best], fault)
+    def operations(dot_products: bool = False, in_int16: bool = False) -> KernelOperations:
+        return KernelOperations(Packer(best.kernels, dot_products), in_int16)
+
+    candidates: list[Callable[[], KernelOperations]] = [operations]
+    if best.dot_products:
+        candidates.insert(0, partial(operations, dot_products=True))
+    elif best.kernels.has_int16_dot and not is_exact:
+        candidates.insert(0, partial(operations, in_int16=True))
+    return verify(candidates, lambda own: mismatch(vectors(own()), expected, is_exact, "vectors"))
 
 
 def _token_flops(description: Description) -> float:

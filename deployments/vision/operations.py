@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from deployments.executors.packed_linear import Packer
-from deployments.executors.weights import Weights
+from deployments.executors.torch_layers import ACTIVATIONS
+from deployments.executors.weights import Weights, to_int16
 from deployments.kernels.cpu.attention import Layout
+from deployments.models.description import Activation
 
 
 class Span(NamedTuple):
@@ -47,6 +49,15 @@ class TorchOperations:
             module.bias = self._parameter(bias)
         return module
 
+    def add(self, linear: Any, x: Tensor, y: Tensor) -> None:
+        """y += linear(x)"""
+        y += linear(x)
+
+    def activate(self, gate: Any, up: Any, activation: Activation, x: Tensor) -> Tensor:
+        """activation(gate(x)), times up(x) if there is that."""
+        inner = ACTIVATIONS[activation](gate(x))
+        return inner.mul_(up(x)) if up else inner
+
     def attend(self, heads: Tensor, spans: Sequence[Span], scale: float) -> Tensor:
         """From [query, key and value, heads, patches, size] to [the spans' patches, width]."""
         results = []
@@ -66,12 +77,23 @@ class TorchOperations:
 
 
 class KernelOperations(TorchOperations):
-    def __init__(self, packer: Packer) -> None:
+    def __init__(self, packer: Packer, in_int16: bool = False) -> None:
         super().__init__(torch.float32, "cpu")
-        self._packer = packer
+        self._packer, self._in_int16 = packer, in_int16
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
+        if self._in_int16:
+            return self._packer.pack(to_int16(weight, bias, self._packer.kernels.INT16_LENGTH))
         return self._packer.pack(Weights.of_floats(weight, bias))
+
+    def add(self, linear: Any, x: Tensor, y: Tensor) -> None:
+        linear.multiply(x, y, "ADD")
+
+    def activate(self, gate: Any, up: Any, activation: Activation, x: Tensor) -> Tensor:
+        gate.multiply(x, inner := x.new_empty(len(x), gate.out_features), activation.upper())
+        if up:
+            up.multiply(x, inner, "SCALE")
+        return inner
 
     def attend(self, heads: Tensor, spans: Sequence[Span], scale: float) -> Tensor:
         query, keys, values = heads.transpose(1, 2)

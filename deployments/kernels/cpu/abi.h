@@ -4,18 +4,20 @@
 // says what they mean. A part that is absent is all zeros.
 
 // BF16_DOT is stored as BF16, but the other operand is rounded to bfloat16 too, for `dot_pairs`.
-// From Q4_0 on, products are taken in integers.
+// With INT16 it is rounded to such integers. From Q4_0 on, it is rounded to 8 bits.
 typedef enum {
-    F32, F16, BF16, BF16_DOT, INT8,
+    F32, F16, BF16, BF16_DOT, INT16, INT8,
     Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4, U4, U8
 } Format;
+
+enum { INT16_LENGTH = 46000 }; // of a row of such integers, as a vector, before its rounding
 
 // What is done with each result while it is at hand: y = it, y += it, y *= it, or y = f(it).
 typedef enum { STORE, ADD, SCALE, CLAMPED_SCALE, SILU, GELU, GELU_TANH, CLAMPED_SILU } Finish;
 
 typedef struct {
     const void *data;           // packed as panels, or with `row_bytes` in rows as a file has them
-    const float *bias, *scales; // may be null; padded to whole panels. Only INT8 has scales
+    const float *bias, *scales; // may be null; padded to whole panels. INT8 and INT16 have scales
     const int32_t *order;       // the input that each column multiplies; may be null
     int64_t inputs, outputs, row_bytes, block_weights;
     Format format;
@@ -177,8 +179,9 @@ typedef struct {
     int32_t *routes, *expert_bounds;
 } Step;
 
-extern int panel_columns, has_bfloat16_dot;
+extern int panel_columns, has_bfloat16_dot, has_int16_dot;
 
-void linear(const Weights *w, const float *x, float *room, float *y, int64_t rows, int threads);
+void linear(const Weights *w, const float *x, float *room, float *y, int64_t rows, Finish finish,
+            int threads);
 void attention(const Attention *layer, const Operands *operands, int threads);
 void run_model(const Model *model, const Step *step, int threads);

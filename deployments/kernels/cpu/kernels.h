@@ -18,6 +18,7 @@
 #define LINE_BYTES 64
 
 #define IS_INTEGER(format) ((format) >= Q4_0)
+#define IN_PAIRS(format) ((format) == BF16_DOT || (format) == INT16) // x is staged in 16 bits
 #define IS_K_QUANT(format) ((format) >= Q4_K && (format) <= Q6_K)
 #define K_CHUNKS 8 // in a block of those
 #define ELEMENT_BYTES(format) ((format) == F32 ? 4 : (format) == INT8 ? 1 : 2) // of the others
@@ -31,7 +32,7 @@ typedef struct __attribute__((may_alias)) {
 
 // The size of a staged chunk.
 #define STAGED_WORDS(format) \
-    (IS_INTEGER(format) ? (int)sizeof(Rounded) / 4 : (format) == BF16_DOT ? CHUNK / 2 : CHUNK)
+    (IS_INTEGER(format) ? (int)sizeof(Rounded) / 4 : IN_PAIRS(format) ? CHUNK / 2 : CHUNK)
 
 // tile.c
 
@@ -45,6 +46,7 @@ typedef struct {
     int64_t ahead_step;
     const float *kept;    // each row's factor for what `sums` holds; if null, it is overwritten
     float (*sums)[CHUNK]; // the first COLUMNS of each row
+    const float *scales;  // of each row of x, for INT16
 } Tile;
 
 void multiply_tile(Format format, int rows, const Tile *tile);

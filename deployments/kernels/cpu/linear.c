@@ -82,7 +82,34 @@ static int64_t tile_height(const Weights *w, int64_t rows) {
 int is_staged(const Weights *w, const Input *input) {
     const Weights *last = input->staged_for;
     return last && STAGED_WORDS(last->format) == STAGED_WORDS(w->format) &&
-           IS_K_QUANT(last->format) == IS_K_QUANT(w->format) && last->order == w->order;
+           IS_K_QUANT(last->format) == IS_K_QUANT(w->format) && last->order == w->order &&
+           (last->format == INT16) == (w->format == INT16);
+}
+
+// An INT16 input's scales follow its rows, which take only half of the room.
+static float *row_scales(const Weights *w, const Input *input) {
+    return input->room + input->rows * CEIL_DIV(w->inputs, CHUNK) * STAGED_WORDS(INT16);
+}
+
+// Rounds a row to a length of at most INT16_LENGTH, in chunks `stride` apart. Returns its scale.
+// The weights' rows are as short, so by Cauchy and Schwarz their product fits 32 bits.
+static float round_row(const float *x, int64_t count, float *to, int64_t stride) {
+    floats peak = {0}, squares = {0};
+    for (int64_t i = 0; i < count; i += LANES) {
+        floats own = load_some(x + i, count - i);
+        peak = maximum(peak, maximum(own, -own)), squares += own * own;
+    }
+    float sum = 0;
+    for (int lane = 0; lane < LANES; lane++) sum += squares[lane];
+    float scale = MAX(largest(peak)[0] / INT16_MAX, sqrtf(sum) / INT16_LENGTH); // NaN if x has one
+    float inverse = 1 / MAX(scale, 1e-30f);
+    for (int64_t k = 0; k < count; k += CHUNK, to += stride) {
+        _Alignas(64) float scaled[CHUNK];
+        stage_chunk(F32, x + k, count - k, inverse, scaled);
+#pragma omp simd
+        for (int i = 0; i < CHUNK; i++) ((half_word *)to)[i] = (int32_t)__builtin_rintf(scaled[i]);
+    }
+    return scale;
 }
 
 // Writes x to its room, a tile after another.
@@ -96,6 +123,10 @@ void stage(Worker *worker, const Weights *w, Input *input) {
             int64_t top = r / height * height, rows = MIN(height, input->rows - top);
             const float *row = input->x + (input->picked ? input->picked[r] : r) * w->inputs;
             float *to = input->room + (top * chunks + r - top) * words, ordered[CHUNK];
+            if (w->format == INT16) {
+                row_scales(w, input)[r] = round_row(row, w->inputs, to, rows * words);
+                continue;
+            }
             for (int64_t k = 0; k < w->inputs; k += count * CHUNK, to += count * rows * words) {
                 for (int i = 0; w->order && i < CHUNK; i++) ordered[i] = row[w->order[k + i]];
                 if (IS_INTEGER(w->format))
@@ -122,13 +153,13 @@ static void transpose_slab(const Weights *w, int64_t column, int64_t first, int6
 
 // `rows` of staged x, in tiles of `height`, times the panel that starts at `column`.
 static void multiply_floats(const Weights *w, int64_t column, int has_twin, const float *x,
-                            int64_t rows, int64_t height, float (*sums)[CHUNK]) {
+                            const float *scales, int64_t rows, int64_t height, float (*sums)[CHUNK]) {
     static const float ones[12] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
     _Alignas(64) floats transposed[2 * SLAB], widened[2 * SLAB];
     int64_t inputs = CEIL_DIV(w->inputs, CHUNK) * CHUNK, words = STAGED_WORDS(w->format);
     int64_t input_bytes = COLUMNS * ELEMENT_BYTES(w->format), tiles = CEIL_DIV(rows, height);
     const char *panel = (const char *)w->data + column / COLUMNS * inputs * input_bytes;
-    int widens = tiles >= WIDENING_TILES && w->format != F32 && w->format != BF16_DOT;
+    int widens = tiles >= WIDENING_TILES && w->format != F32 && !IN_PAIRS(w->format);
     int64_t slab = widens || w->row_bytes ? SLAB : inputs;
     Tile tile = {.ahead_step = CEIL_DIV(2 * input_bytes, tiles)}; // each tile fetches its part
     tile.twin = has_twin * inputs * input_bytes;
@@ -141,7 +172,7 @@ static void multiply_floats(const Weights *w, int64_t column, int has_twin, cons
         for (int64_t top = 0; top < rows; top += height, tile.ahead += tile.ahead_step * count / 2) {
             int own = MIN(height, rows - top);
             tile.x = x + (top * inputs + k * own) / CHUNK * words, tile.chunk_stride = own * words;
-            tile.sums = sums + top;
+            tile.sums = sums + top, tile.scales = scales + top;
             multiply_tile(widens ? F32 : w->format, own, &tile);
         }
     }
@@ -161,7 +192,8 @@ static void multiply_panel(const Weights *w, int64_t column, int has_twin, const
         for (int at = 0; at < COLUMNS; at += LANES)
             multiply_integers(w, column + at, (const Rounded *)x, rows, sums[0] + at);
     else
-        multiply_floats(w, column, has_twin, x, rows, tile_height(w, input->rows), sums);
+        multiply_floats(w, column, has_twin, x, row_scales(w, input) + start, rows,
+                        tile_height(w, input->rows), sums);
     for (int i = 0; i <= has_twin; i++) {
         if (is_adapted(w, input)) expand(w, input, column + i * COLUMNS, start, end, sums + i * rows);
         finish_rows(w, column + i * COLUMNS, sums + i * rows, rows, finish, y + start * stride, stride);
@@ -184,7 +216,7 @@ void multiply(Worker *worker, const Weights *w, Input *input, Finish finish, flo
     if (input->rows >= 2 * LEAST_BLOCK_ROWS * worker->queues) // then each thread has its own rows
         blocks = MIN(tiles, CEIL_DIV(blocks, worker->queues) * worker->queues);
     int twins = input->rows <= TWIN_ROWS && !IS_INTEGER(w->format) && !w->row_bytes;
-    twins &= w->format != BF16_DOT;
+    twins &= !IN_PAIRS(w->format);
     int64_t width = COLUMNS << twins, panels = CEIL_DIV(w->outputs, width);
     FOR_TASKS(worker, task, blocks * panels) {
         int64_t first = task / panels * tiles / blocks, last = (task / panels + 1) * tiles / blocks;
@@ -194,6 +226,7 @@ void multiply(Worker *worker, const Weights *w, Input *input, Finish finish, flo
     }
 }
 
-void linear(const Weights *w, const float *x, float *room, float *y, int64_t rows, int threads) {
-    IN_TEAM(threads, multiply(worker, w, &(Input){x, rows, room}, STORE, y, w->outputs))
+void linear(const Weights *w, const float *x, float *room, float *y, int64_t rows, Finish finish,
+            int threads) {
+    IN_TEAM(threads, multiply(worker, w, &(Input){x, rows, room}, finish, y, w->outputs))
 }

@@ -9,6 +9,13 @@ int has_bfloat16_dot = 0;
 #define dot_pairs(sums, a, b) ((void)(a), sums) // never reached
 #endif
 
+#ifdef add_pairs
+int has_int16_dot = 1;
+#else
+int has_int16_dot = 0;
+#define add_pairs(sums, a, b) ((ints)((uints)(sums) + (uints)pair_products(a, b)))
+#endif
+
 #define PAIR_BYTES(format) (2 * COLUMNS * ELEMENT_BYTES(format))
 
 // The weights of input 0 or 1 of a pair, for one half of the panel's columns.
@@ -74,9 +81,33 @@ INLINE void tile(Format format, int rows, int panels, int lines, const Tile *t) 
         sums[r * CHUNK / LANES] = low[r], sums[r * CHUNK / LANES + 1] = high[r];
 }
 
+// Both operands are scaled so that no whole sum overflows. One may wrap around on its way there.
+INLINE void int16_tile(int rows, const Tile *t) {
+    const ints *pair = t->panel;
+    const char *ahead = t->ahead;
+    ints low[TILE_ROWS], high[TILE_ROWS];
+    UNROLLED for (int r = 0; r < rows; r++) low[r] = high[r] = (ints){0};
+    for (int64_t chunk = 0; chunk < t->chunks; chunk++) {
+        const float *x = t->x + chunk * t->chunk_stride;
+#pragma GCC unroll 1
+        for (int k = 0; k < CHUNK / 2; k++, pair += 2, ahead += t->ahead_step) {
+            __builtin_prefetch(ahead, 0, 2);
+            UNROLLED for (int r = 0; r < rows; r++) {
+                ints both = broadcast(x + r * STAGED_WORDS(INT16) + k);
+                low[r] = add_pairs(low[r], both, pair[0]), high[r] = add_pairs(high[r], both, pair[1]);
+            }
+        }
+    }
+    UNROLLED for (int r = 0; r < rows; r++) {
+        floats *sums = (floats *)t->sums[r];
+        sums[0] = to_floats(low[r]) * t->scales[r], sums[1] = to_floats(high[r]) * t->scales[r];
+    }
+}
+
 #define ROWS(n)                                                                     \
     case n:                                                                         \
-        if (n <= TWIN_ROWS && t->twin) tile(format, MIN(n, TWIN_ROWS), 2, lines, t); \
+        if (format == INT16) int16_tile(MIN(n, TILE_ROWS), t);                      \
+        else if (n <= TWIN_ROWS && t->twin) tile(format, MIN(n, TWIN_ROWS), 2, lines, t); \
         else if (n <= TILE_ROWS) tile(format, MIN(n, TILE_ROWS), 1, lines, t);      \
         break;
 
@@ -94,7 +125,7 @@ INLINE void tile_of_any_rows(Format format, int rows, int lines, const Tile *t) 
 void multiply_tile(Format format, int rows, const Tile *t) {
     if (format == F32 && t->ahead_step <= LINE_BYTES) return tile_of_any_rows(F32, rows, 1, t);
     switch (format) {
-        FORMAT(F32) FORMAT(F16) FORMAT(BF16) FORMAT(INT8)
+        FORMAT(F32) FORMAT(F16) FORMAT(BF16) FORMAT(INT16) FORMAT(INT8)
 #ifdef HAS_DOT_PAIRS
         FORMAT(BF16_DOT)
 #endif

@@ -11,7 +11,8 @@
 //   pair_products(a, b)     a.low × b.low + a.high × b.high, for a pair of int16s in each lane
 // For each lane's four unsigned bytes times four signed ones, it has `add_quads`, or else
 // `byte_pairs`, `magnitudes` and `with_signs`. It may have `dot_pairs`, which is
-// sums + a.high × b.high + a.low × b.low for a pair of bfloat16s in each lane.
+// sums + a.high × b.high + a.low × b.low for a pair of bfloat16s in each lane. It has `add_pairs`,
+// which is sums + pair_products(a, b), if that is faster than two multiply-adds of floats.
 #include <stdint.h>
 #include <string.h>
 

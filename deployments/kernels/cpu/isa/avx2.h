@@ -30,7 +30,9 @@ INLINE ints pair_products(ints a, ints b) { return (ints)_mm256_madd_epi16((__m2
 
 #ifdef __AVXVNNI__
 #define add_quads(sums, a, b) (ints) _mm256_dpbusd_avx_epi32((__m256i)(sums), (__m256i)(a), (__m256i)(b))
+#define add_pairs(sums, a, b) (ints) _mm256_dpwssd_avx_epi32((__m256i)(sums), (__m256i)(a), (__m256i)(b))
 #else
+#define add_pairs(sums, a, b) ((ints)((uints)(sums) + (uints)pair_products(a, b)))
 #define byte_pairs(a, b) (shorts) _mm256_maddubs_epi16((__m256i)(a), (__m256i)(b))
 #define magnitudes(a) (ints) _mm256_abs_epi8((__m256i)(a))
 #define with_signs(a, signs) (ints) _mm256_sign_epi8((__m256i)(a), (__m256i)(signs))

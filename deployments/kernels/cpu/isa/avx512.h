@@ -30,6 +30,7 @@ INLINE ints pair_products(ints a, ints b) { return (ints)_mm512_madd_epi16((__m5
 
 #ifdef __AVX512VNNI__
 #define add_quads(sums, a, b) (ints) _mm512_dpbusd_epi32((__m512i)(sums), (__m512i)(a), (__m512i)(b))
+#define add_pairs(sums, a, b) (ints) _mm512_dpwssd_epi32((__m512i)(sums), (__m512i)(a), (__m512i)(b))
 #else
 #define byte_pairs(a, b) (shorts) _mm512_maddubs_epi16((__m512i)(a), (__m512i)(b))
 #define magnitudes(a) (ints) _mm512_abs_epi8((__m512i)(a))

@@ -69,8 +69,8 @@ def test_float32_never_uses_dot_products(stand_in):
 def test_dot_products_that_fail_their_check_give_way_to_widening(stand_in, monkeypatch, caplog):
     faulty = type("Kernels", (), {"__getattr__": lambda _, key: getattr(stand_in, key)})()
 
-    def linear(weights, x, room, y, rows, threads):
-        stand_in.linear(weights, x, room, y, rows, threads)
+    def linear(weights, x, room, y, *more):
+        stand_in.linear(weights, x, room, y, *more)
         if weights.format == stand_in.BF16_DOT:
             build.ffi.memmove(y, bytes(4 * weights.outputs), 4 * weights.outputs)
 
