@@ -94,7 +94,9 @@ def to_int16(weight: Tensor, bias: Tensor | None, length: int) -> Weights:
     """As vectors, the rows of codes are at most that long."""
     weight = weight.float()
     scales = (weight.abs().amax(1) / 32767).maximum(weight.norm(dim=1) / length).clamp(min=1e-30)
-    return Weights(INT16, (weight / scales[:, None]).round_().short(), weight.shape[1], bias, scales)
+    return Weights(
+        INT16, (weight / scales[:, None]).round_().short(), weight.shape[1], bias, scales
+    )
 
 
 def search_4_bits(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

@@ -50,7 +50,6 @@ def vision_bytes(spec: ModelSpec, shape: ModelShape, share: Share) -> tuple[int,
     """The tower's weights; and its activations, the vectors that wait, and the caches."""
     if not shape.tower or why_blind(spec, shape, share):
         return 0, 0
-    assert isinstance(spec, ChatSpec)
     weights_bytes = shape.tower.parameters * DTYPE_BYTES[share.dtype]
     host_bytes = PREPARED_BYTES + _DECODING_BYTES if share.device == "cpu" else 0
     if not (tower := shape.tower.description):
@@ -60,7 +59,7 @@ def vision_bytes(spec: ModelSpec, shape: ModelShape, share: Share) -> tuple[int,
     widest = max(each.outputs for each in parts(tower.layers, Matrix))
     # Of every patch: its state, query, key and value, and its angles. Of a piece: its products.
     elements = max(patches, piece) * 5 * tower.width + piece * 4 * (tower.width + widest)
-    unread = _vector_bytes(tower, share, spec.max_images * tower.most_tokens)
+    unread = _vector_bytes(tower, share, share.max_context)
     tower_bytes = elements * descriptor_of(share.backend).activation_width(share)
     return weights_bytes, host_bytes + tower_bytes + unread + cache_bytes(tower, share)
 

@@ -3,8 +3,11 @@
 The size and the tokens follow from the header alone. The pixels go through the family's Pillow
 processor from transformers, after the first resize that it would make itself: made here, that
 spares three copies of a large photo. They stay bytes until the tower scales them.
+
+No torch runs here: it would give the decoding thread an OpenMP team, and slow the engine's.
 """
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -15,11 +18,15 @@ from typing import Any
 
 import numpy as np
 import PIL.Image
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from deployments.files.transformers_catalog import config_defaults
+from deployments.models.description import Inexact
 from deployments.models.tower import Tower
+
+logger = logging.getLogger(__name__)
+
+Patches = NDArray[np.uint8]
 
 _MOST_RATIO = 200  # Qwen's processor refuses a longer image
 
@@ -32,8 +39,12 @@ class Geometry:
     tiling: tuple[int, int] = (0, 0)  # the rows and columns of tiles, besides the whole image's
 
     @property
+    def tiles(self) -> int:
+        return 1 + math.prod(self.tiling)
+
+    @property
     def tokens(self) -> int:
-        return (1 + math.prod(self.tiling)) * math.prod(self.grid)
+        return self.tiles * math.prod(self.grid)
 
 
 def within_ratio(first: int, second: int) -> tuple[int, int]:
@@ -72,13 +83,13 @@ class Processor(ABC):
     def text(self, geometry: Geometry) -> str:
         """What takes the placeholder's place."""
 
-    def patches(self, picture: PIL.Image.Image, geometry: Geometry) -> Tensor:
-        """uint8 [tiles, patches, channels × pixels × pixels]. A token's patches are neighbours."""
-        pixels = torch.from_numpy(self._process(picture, geometry)).flatten(0, -4)
+    def patches(self, picture: PIL.Image.Image, geometry: Geometry) -> Patches:
+        """[tiles, patches, channels × pixels × pixels]. A token's patches are neighbours."""
         (rows, columns), merge, side = geometry.grid, self._tower.merge, self._tower.patch_pixels
+        pixels = self._process(picture, geometry)
         pixels = pixels[..., : rows * self._token_pixels, : columns * self._token_pixels]
-        cut = pixels.unflatten(3, (columns, merge, side)).unflatten(2, (rows, merge, side))
-        return cut.permute(0, 2, 5, 3, 6, 1, 4, 7).flatten(5).flatten(1, 4)
+        cut = pixels.reshape(geometry.tiles, 3, rows, merge, side, columns, merge, side)
+        return cut.transpose(0, 2, 5, 3, 6, 1, 4, 7).reshape(geometry.tiles, -1, 3 * side**2)
 
     def _process(self, picture: PIL.Image.Image, geometry: Geometry, **options: Any) -> Any:
         resized = picture.resize((geometry.width, geometry.height), self._own.resample)
@@ -125,8 +136,8 @@ class _Qwen(Processor):
     def text(self, geometry: Geometry) -> str:
         return self.token * geometry.tokens
 
-    def patches(self, picture: PIL.Image.Image, geometry: Geometry) -> Tensor:
-        return torch.from_numpy(self._process(picture, geometry, temporal_patch_size=1))[None]
+    def patches(self, picture: PIL.Image.Image, geometry: Geometry) -> Patches:
+        return self._process(picture, geometry, temporal_patch_size=1)[None]
 
 
 class _Gemma(Processor):
@@ -181,4 +192,11 @@ _PROCESSORS: dict[str, tuple[str, type[Processor]]] = {  # with the name that tr
 def load_processor(
     tower: Tower, folder: Path, config: Mapping[str, Any], name_of: Callable[[int], str]
 ) -> Processor:
-    return _PROCESSORS[tower.processor][1](tower, folder, config, name_of)
+    """Raises Inexact unless it can take a sample picture."""
+    try:
+        processor = _PROCESSORS[tower.processor][1](tower, folder, config, name_of)
+        processor.patches(PIL.Image.new("RGB", (200, 10)), processor.geometry(10, 200))
+    except Exception as error:  # of any type, for settings that transformers does not expect
+        logger.warning("The image processor failed", exc_info=True)
+        raise Inexact(f"its image processor fails ({type(error).__name__})") from error
+    return processor

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 import numpy as np
+import torch
 from cachetools import LRUCache
 from numpy.typing import NDArray
-from torch import Tensor
 
 from deployments.engine.interfaces import ImagePrompt
 from deployments.engine.sequence_input import Embedded, Encoding, SequenceInput
@@ -24,7 +24,7 @@ from deployments.media.images import decode, measure
 from deployments.protocol.messages import Image
 from deployments.sizing.vision import PREPARED_BYTES
 from deployments.vision.encoder import Encoder
-from deployments.vision.processors import Geometry, Processor
+from deployments.vision.processors import Geometry, Patches, Processor
 
 KNOWN_IMAGES = 4096  # remembered as undamaged
 
@@ -41,7 +41,7 @@ class _Picture:
     image: Image
     digest: bytes
     geometry: Geometry
-    patches: Tensor | None = None
+    patches: Patches | None = None
 
     def __call__(self) -> Encoding:
         return self.reader.encode(self)
@@ -54,7 +54,7 @@ class ImageReader:
         # One thread, since the largest picture takes hundreds of megabytes. It alone uses the rest.
         self._decoding = ThreadPoolExecutor(1, "decode")
         self._known = LRUCache[bytes, bool](KNOWN_IMAGES)
-        self._prepared = WeakValueDictionary[bytes, Tensor]()
+        self._prepared = WeakValueDictionary[bytes, Patches]()
 
     def place(self, prompt: ImagePrompt) -> tuple[list[int], SequenceInput]:
         processor, pictures = self._processor, []
@@ -88,7 +88,7 @@ class ImageReader:
             while not decoded.done():
                 yield decoded
             patches = decoded.result()
-        return (yield from self._encoder.encode(patches, picture.geometry.grid))
+        return (yield from self._encoder.encode(torch.from_numpy(patches), picture.geometry.grid))
 
     def _check(self, picture: _Picture) -> None:
         if self._known.get(picture.digest):
@@ -98,7 +98,7 @@ class ImageReader:
         if sum(each.nbytes for each in self._prepared.values()) + patches.nbytes <= PREPARED_BYTES:
             picture.patches = self._prepared[picture.digest] = patches
 
-    def _patches(self, picture: _Picture) -> Tensor:
+    def _patches(self, picture: _Picture) -> Patches:
         if (patches := self._prepared.get(picture.digest)) is not None:
             return patches
         return self._processor.patches(decode(picture.image), picture.geometry)

@@ -9,15 +9,17 @@ from unittest.mock import patch
 
 import numpy as np
 import PIL.Image
+import pytest
 import torch
 import transformers
 from tokenizers import AddedToken, Tokenizer
 from transformers import AutoConfig, AutoModelForImageTextToText, TokenizersBackend
 from transformers.processing_utils import ProcessorMixin
 
-from deployments.protocol.messages import Conversation, Image
+from deployments.protocol.messages import Conversation, GenerateRequest, Image
 from tests.support.families import DECODERS
 from tests.support.models import TINY
+from tests.support.pictures import saved
 from tests.support.tiny_tokenizers import save_byte_level
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -154,21 +156,21 @@ def picture(width, height, seed=0):
     return PIL.Image.fromarray(pixels)
 
 
-def png(picture):
-    picture.save(file := io.BytesIO(), "PNG", compress_level=1)
-    return file.getvalue()
-
-
 def message(role, *parts, **more):
     """Of texts and Pillow's images, as the dialects hand it to a model."""
     content = [
         {"type": "text", "text": part}
         if isinstance(part, str)
-        else {"type": "image", "image": Image(png(part), f"{role}[{index}]")}
+        else {"type": "image", "image": Image(saved(part), f"{role}[{index}]")}
         for index, part in enumerate(parts)
     ]
     is_text = all(isinstance(part, str) for part in parts)
     return {"role": role, "content": "".join(parts) if is_text else content, **more}
+
+
+def greedy(messages, max_tokens=6, **more):
+    options = {"max_tokens": max_tokens, "logprobs": 0, "ignore_eos": True} | more
+    return GenerateRequest(Conversation(messages), {"temperature": 0}, **options)
 
 
 def plain_inputs(processor, messages):
@@ -180,7 +182,7 @@ def plain_inputs(processor, messages):
 
 
 @torch.inference_mode()
-def plain_reply(model, inputs, max_tokens):
+def plain_reply(model, inputs, max_tokens=6):
     """The greedy tokens of transformers' `generate`, and their logprobs."""
     output = model.generate(
         **inputs,
@@ -192,3 +194,9 @@ def plain_reply(model, inputs, max_tokens):
     )
     best = torch.cat(output.logits).log_softmax(-1).max(-1)
     return best.indices.tolist(), best.values.tolist()
+
+
+def assert_equal(reply, inputs, expected, tolerance=3e-4):
+    assert reply.prompt_tokens == inputs["input_ids"].shape[1]
+    assert list(reply.token_ids) == expected[0]
+    assert [each.logprob for each in reply.logprobs] == pytest.approx(expected[1], abs=tolerance)

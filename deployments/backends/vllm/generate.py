@@ -32,7 +32,7 @@ from deployments.errors import (
 from deployments.files.sources import Source
 from deployments.protocol.messages import Activity, Delta
 from deployments.protocol.model_info import TextInfo
-from deployments.protocol.specs import ChatSpec, Share, TextSpec
+from deployments.protocol.specs import Share, TextSpec
 from deployments.sizing.model_shape import read_shape
 from deployments.sizing.vision import vision_info, why_blind
 from deployments.tokenization.hf import HfTokenizer
@@ -56,9 +56,9 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
 
     check_files(spec)
     llm, shape = None, read_shape(spec)
-    if not (reason := why_blind(spec, shape, share)) and isinstance(spec, ChatSpec):
+    if not (reason := why_blind(spec, shape, share)):
         try:
-            llm = start(image_arguments(spec, share))
+            llm = start(image_arguments(share))
         except LoadError as error:
             logger.warning("Serving %s as text only", spec.source, exc_info=error)
             reason = "vLLM did not start with its vision tower; the replica's log has more"

@@ -16,7 +16,7 @@ from deployments.engine.sequence_input import SequenceInput
 from deployments.errors import InvalidRequest
 from deployments.media.images import MAX_PIXELS, decode, measure
 from deployments.protocol.messages import Image
-from deployments.protocol.specs import ChatSpec, Share
+from deployments.protocol.specs import Share
 from deployments.sizing.vision import PREPARED_BYTES
 from deployments.vision.processors import within_ratio
 from deployments.vision.reader import KNOWN_IMAGES, image_digest
@@ -24,10 +24,10 @@ from deployments.vision.reader import KNOWN_IMAGES, image_digest
 _IMAGE_TOKEN = re.compile(r"im(g|age)|vision|video", re.IGNORECASE)
 
 
-def image_arguments(spec: ChatSpec, share: Share) -> dict[str, Any]:
+def image_arguments(share: Share) -> dict[str, Any]:
     return {
         "language_model_only": False,
-        "limit_mm_per_prompt": {"image": spec.max_images, "video": 0, "audio": 0},
+        "limit_mm_per_prompt": {"video": 0, "audio": 0},
         "mm_processor_cache_gb": PREPARED_BYTES / 2**30,
         "skip_mm_profiling": share.device == "cpu",  # where its largest image may take minutes
     }
