@@ -263,7 +263,7 @@ class TextReplica(Replica[Text, LoadedModel, TextInfo]):
             reply_format_reason=self.model.reply_format_reason,
         )
         if model.vision:  # its template has the last word
-            reason = self.model.vision_reason
+            reason = self.model.sight.why_blind
             self.info = replace(self.info, vision=reason is None, vision_reason=reason)
         return self.model.engine
 

@@ -94,6 +94,7 @@ def expert_mlps(
         gate, up = c.matrix(f"{name}.gate_up_proj", 2 * inner, width).split(inner, inner)
         whole = replace(whole, gate=gate, up=up)
         if c.model_type == "qwen3_vl_moe_text":
+            require(not c.has(f"{name}.down_proj_scale_inv"), "its stacked experts are quantised")
             gate, up, down = (_as_stored(c, each) for each in (gate, up, whole.down))
             whole = Mlp(gate, up, down, activation)
     return unstacked(whole, experts)

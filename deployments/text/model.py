@@ -27,17 +27,17 @@ from deployments.protocol.messages import (
     Delta,
     GameState,
     GenerateRequest,
-    Image,
     Opening,
     Prompt,
     merge,
 )
-from deployments.protocol.specs import ActionSpec, ChatSpec, Share, TextSpec
+from deployments.protocol.specs import ActionSpec, Share, TextSpec
 from deployments.sizing.model_sampling import model_defaults
 from deployments.text.constraints import build_grammar, holds_calls, loosened, unenforceable_tool
 from deployments.text.control_token_escape import ControlTokenEscape, last_characters, unmark
 from deployments.text.own_tokenizer import own_tokenizer
 from deployments.text.response_template import TemplateParser
+from deployments.text.sight import Sight
 from deployments.text.template import ChatTemplate, Rendered
 
 MAX_CHARS_PER_TOKEN = 32  # a text longer than this allows is refused without being tokenised
@@ -58,7 +58,7 @@ class TextModel:
         self._own = model_defaults(spec)
         self.adapters = AdapterLoader(loaded.adapters, spec) if loaded.adapters else None
         self._adapter: Adapter | None = None  # in a copy that `adapted` makes
-        self._vision, self.vision_reason = loaded.vision, loaded.info.vision_reason
+        self.sight = Sight.of(loaded)
         self._image_threads = ThreadPoolExecutor(2, "images")  # so that they never hold up text
         self._read_template(spec)
         self.reconfigure(spec)
@@ -66,10 +66,9 @@ class TextModel:
     def _read_template(self, spec: TextSpec) -> None:
         self.template: ChatTemplate | None = None
         if source := spec.chat_template or self.tokenizer.chat_template:
-            image_tokens = self._vision.tokens if self._vision else ()
+            image_tokens = self.sight.vision.tokens if self.sight.vision else ()
             self.template = ChatTemplate(source, self.tokenizer, image_tokens)
-        if self._vision and not (self.template and self.template.shows_images):
-            self._vision, self.vision_reason = None, "it has no chat template that shows images"
+        self.sight = self.sight.through(self.template, self.tokenizer, spec)
         self._escape = self.template.escape if self.template else ControlTokenEscape(self.tokenizer)
         self.reply_format = self.template.format_name if self.template else None
         self.reply_format_reason = self.template.format_reason if self.template else None
@@ -98,8 +97,7 @@ class TextModel:
             model = copy(model)
             model._adapter = adapter
             if adapter.lora.layout.adapts_tower:
-                model._vision = None
-                model.vision_reason = "an adapter runs without its changes to the vision tower"
+                model.sight = Sight(None, "an adapter runs without its changes to the vision tower")
             yield model
 
     def _with_text(self, ref: AdapterRef, text: OwnText) -> "TextModel":
@@ -147,8 +145,8 @@ class TextModel:
         has_images = isinstance(request.prompt, Conversation) and request.prompt.images
         threads, loop = self._image_threads if has_images else None, asyncio.get_running_loop()
         job, opening, parser = await loop.run_in_executor(threads, self._prepare, request, loose)
-        if self._vision and has_images:
-            await self._vision.check(job.sequence_input)
+        if self.sight.vision and has_images:
+            await self.sight.vision.check(job.sequence_input)
         deltas = self.engine.generate(job)
         return deltas, replace(await anext(deltas), opening=opening), parser
 
@@ -287,28 +285,19 @@ class TextModel:
     def _render(self, prompt: Prompt, constrained: bool = False) -> Rendered:
         if isinstance(prompt, Conversation):
             if images := prompt.images:
-                self._check_images(images)
-            if self.template is None:
+                self.sight.check(images, self._spec)
+            if (template := self.sight.template if images else self.template) is None:
                 raise InvalidRequest(
                     "this model has no chat template. Use /v1/completions or /generate, or set "
                     "`chat_template` in its config",
                     "model",
                 )
-            return self.template.render(prompt, constrained or holds_calls(prompt))
+            return template.render(prompt, constrained or holds_calls(prompt))
         if isinstance(prompt, GameState):
             assert isinstance(self._spec, ActionSpec)
             state = self._escape.mark(prompt.text)
             return Rendered(self._spec.prompt_template.replace("{state}", state))
         return Rendered(prompt if isinstance(prompt, str) else "")
-
-    def _check_images(self, images: Sequence[Image]) -> None:
-        if not self._vision or not isinstance(self._spec, ChatSpec):
-            why = self.vision_reason or "it is served without a vision tower"
-            message = f"this model cannot read the image, because {why}"
-            raise InvalidRequest(message, images[0].where or None, "images_not_supported")
-        if len(images) > (most := self._spec.max_images):
-            message = f"the request has {len(images)} images, and max_images allows {most}"
-            raise InvalidRequest(message, images[most].where or None, "too_many_images")
 
     def _place(
         self,
@@ -320,10 +309,9 @@ class TextModel:
     ) -> tuple[list[int], SequenceInput]:
         """The prompt's tokens with those of its images. Only with images are they cut to `keep`."""
         encode = partial(self._encode, prompt, add_bos=add_bos, truncates=keep is not None)
-        if not self._vision or not rendered.images:
+        if not (vision := self.sight.vision) or not rendered.images:
             return encode(rendered.text), SequenceInput(namespace)
-        placeholders = ImagePrompt(rendered.text, rendered.images, encode, namespace, keep)
-        return self._vision.place(placeholders)
+        return vision.place(ImagePrompt(rendered.text, rendered.images, encode, namespace, keep))
 
     def _encode(
         self, prompt: Prompt, text: str, add_bos: bool | None, truncates: bool = False

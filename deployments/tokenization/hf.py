@@ -15,6 +15,8 @@ from deployments.tokenization.saved import saved_or_loaded
 
 
 class HfTokenizer:
+    processor_template: str | None = None  # for images, if `chat_template` shows none
+
     def __init__(self, tokenizer: Any, eos_ids: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
         self._fast = getattr(tokenizer, "backend_tokenizer", None)
@@ -41,7 +43,9 @@ class HfTokenizer:
     def load(cls, folder: Path, trust_remote_code: bool = False) -> "HfTokenizer":
         load = partial(_load_with_transformers, folder, trust_remote_code)
         tokenizer = load() if trust_remote_code else saved_or_loaded(folder, load)
-        return cls(tokenizer, _configured_eos_ids(folder))
+        loaded = cls(tokenizer, _configured_eos_ids(folder))
+        loaded.processor_template = _processor_template(folder)
+        return loaded
 
     def encode(self, text: str, *, add_bos: bool = False, controls: bool = True) -> list[int]:
         with self._encoding:
@@ -93,9 +97,17 @@ def _load_with_transformers(folder: Path, trust_remote_code: bool) -> Any:
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise LoadError(f"{folder} has no tokenizer.json or other vocabulary file")
     # A multimodal checkpoint may keep its template only where its processor reads it.
-    if not tokenizer.chat_template and (file := folder / "chat_template.json").is_file():
-        tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
+    tokenizer.chat_template = tokenizer.chat_template or _processor_template(folder)
     return tokenizer
+
+
+def _processor_template(folder: Path) -> str | None:
+    try:
+        return json.loads((folder / "chat_template.json").read_bytes()).get("chat_template")
+    except FileNotFoundError:
+        return None
+    except (ValueError, AttributeError) as error:
+        raise LoadError(f"chat_template.json in {folder} is damaged: {error}") from error
 
 
 def _configured_eos_ids(folder: Path) -> list[int]:

@@ -145,7 +145,7 @@ async def test_a_merged_adapter_sees_unless_it_changes_the_tower(saved, serving,
     tuned.save_pretrained(tmp_path)
     with serving(tmp_path) as model:
         if target == "qkv":
-            assert model.vision_reason == "its adapter changes its vision tower"
+            assert model.sight.why_blind == "its adapter changes its vision tower"
         else:
             inputs = plain_inputs(processor, FIRST)
             assert_equal(await model.complete(greedy(FIRST)), inputs, plain_reply(tuned, inputs))

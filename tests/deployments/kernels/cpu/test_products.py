@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from deployments.executors.packed_linear import Packer, pack_model
-from deployments.executors.weights import Weights, from_grouped, to_int4, to_int8, to_q8_0
+from deployments.executors.weights import Weights, from_grouped, to_int4, to_int8, to_int16, to_q8_0
 from deployments.files.quantized_tensors import GroupedCodes
 from deployments.models.formats import GGUF_FORMATS, GROUP
 from tests.support.kernels import INSTRUCTION_SETS, kernels_for, needs_kernels, random_blocks
@@ -76,6 +76,24 @@ def test_a_product_equals_its_reference_and_ignores_batch_mates(packer, name):
             assert layer(x[8 : 8 + rows]).equal(found[8 : 8 + rows])
         x[1, -1] = torch.nan
         assert layer(x[:3]).isnan().sum(1).tolist() == [0, len(weight), 0]
+
+
+@pytest.mark.parametrize("inputs", [1, 40, 768, 12288])
+def test_int16_products_are_as_close_as_float16s_and_cannot_overflow(packer, inputs):
+    torch.manual_seed(0)
+    weight, x = (
+        torch.randn(50, inputs),
+        torch.randn(30, inputs) * torch.logspace(-6, 6, 30)[:, None],
+    )
+    weight[0], weight[1, 0], x[0], x[1, 0] = 1, 1e3, 0, 1e3
+    x[2:6] = torch.cat([weight[:3], -weight[:1]])  # the largest sums
+    layer = packer.pack(to_int16(weight, None, packer.kernels.INT16_LENGTH))
+    error = layer(x) - x.double() @ weight.double().T
+    assert (error.abs() <= 3e-3 * x.norm(dim=1, keepdim=True) * weight.norm(dim=1)).all()
+    assert error[8:, 2:].norm() < 1.5e-3 * (x[8:] @ weight[2:].T).norm()
+    assert all(layer(x[3 : 3 + rows]).equal(layer(x)[3 : 3 + rows]) for rows in (1, 5, 13))
+    x[1, -1] = torch.nan
+    assert layer(x[:3]).isnan().sum(1).tolist() == [0, 50, 0]
 
 
 def test_storing_weights_narrow_changes_no_bit():

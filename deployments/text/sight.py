@@ -1,0 +1,44 @@
+"""Whether a model takes a conversation's images, and the chat template that shows them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from deployments.engine.interfaces import LoadedModel, Tokenizer, Vision
+from deployments.errors import InvalidRequest
+from deployments.media.images import refusal
+from deployments.protocol.messages import Image
+from deployments.protocol.specs import ChatSpec, TextSpec
+from deployments.text.template import ChatTemplate
+
+
+@dataclass(frozen=True)
+class Sight:
+    vision: Vision | None = None
+    why_blind: str | None = None
+    template: ChatTemplate | None = None
+
+    @classmethod
+    def of(cls, loaded: LoadedModel) -> Self:
+        return cls(loaded.vision, None if loaded.vision else loaded.info.vision_reason)
+
+    def through(
+        self, template: ChatTemplate | None, tokenizer: Tokenizer, spec: TextSpec
+    ) -> "Sight":
+        """Some checkpoints have a template for text, and another for their image processor."""
+        if not self.vision:
+            return self
+        other = not spec.chat_template and getattr(tokenizer, "processor_template", None)
+        if other and not (template and template.shows_images):
+            template = ChatTemplate(other, tokenizer, self.vision.tokens)
+        if template and template.shows_images:
+            return Sight(self.vision, None, template)
+        return Sight(why_blind="it has no chat template that shows images")
+
+    def check(self, images: Sequence[Image], spec: TextSpec) -> None:
+        if not self.vision or not isinstance(spec, ChatSpec):
+            why = self.why_blind or "it is served without a vision tower"
+            raise refusal(images[0].where, f"cannot be read by this model: {why}")
+        if len(images) > spec.max_images:
+            message = f"the request has {len(images)} images, and `max_images` is {spec.max_images}"
+            raise InvalidRequest(message, images[spec.max_images].where or None)
