@@ -37,6 +37,8 @@ def decode(file: IO[bytes], most_s: float) -> Iterator[bytes]:
             yield from _decode(container, _sound_of(container), most_s)
     except av.FFmpegError as error:
         raise _refusal(f"is damaged: {error.strerror}") from None
+    except (OSError, ValueError, OverflowError):  # of a seek or a size that its headers ask for
+        raise _refusal("is damaged: its headers make no sense") from None
 
 
 def _open(file: IO[bytes]) -> Any:

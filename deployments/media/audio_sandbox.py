@@ -33,7 +33,6 @@ def _answer(upload: IO[bytes], samples: IO[bytes], most_s: float) -> dict[str, A
 
     try:
         samples.writelines(decode(upload, most_s))
-        samples.flush()
     except InvalidRequest as error:
         return {"refusal": str(error), "code": error.code, "is_large": isinstance(error, TooLarge)}
     except OSError as error:
@@ -59,7 +58,7 @@ def _serve(parent: socket.socket) -> None:
         if not message:
             return
         signal.alarm(_SPARE_S + int(float(message) / _LEAST_SPEED))
-        with os.fdopen(fds[0], "rb") as upload, os.fdopen(fds[1], "wb") as samples:
+        with os.fdopen(fds[0], "rb") as upload, os.fdopen(fds[1], "wb", buffering=0) as samples:
             answer = _answer(upload, samples, float(message))
         signal.alarm(0)
         parent.sendall(json.dumps(answer).encode() + b"\n")

@@ -61,4 +61,5 @@ class Transcript:
 
     segments: Sequence[Segment]
     language: str | None  # its English name. None if it was neither given nor heard
+    is_language_sure: bool = True
     duration_s: float = 0  # of the whole recording; the ingress fills it in

@@ -13,8 +13,8 @@ from deployments.protocol.speech import Segment, Word
 from deployments.speech.search import Span
 from deployments.speech.whisper import Reading
 
-_LIKELY_NO_SPEECH = 0.6
-_DOUBTFUL_LOGPROB = -1.0
+_LIKELY = 0.5
+_SURE_LOGPROB = -0.5
 _DRIFT_FRAMES = FRAMES_PER_S  # how far the model's times may be from the sound
 _SOFT_FRAMES = 10  # a word's start or end may be too soft to count as sound
 _UNREAD_FRAMES = FRAMES_PER_S  # of sound after the last segment, to be worth another pass
@@ -29,8 +29,7 @@ class Heard:
 def hear(reading: Reading, sound: np.ndarray, start_s: float, is_rest: bool) -> Heard:
     """`sound` has the window's frames. `is_rest` is true of what an earlier pass left unread."""
     hypothesis = reading.hypothesis
-    is_doubtful = is_rest or hypothesis.mean_logprob < _DOUBTFUL_LOGPROB
-    if reading.no_speech_probability > _LIKELY_NO_SPEECH and is_doubtful:
+    if reading.no_speech_probability > _LIKELY and (is_rest or _is_invented(reading)):
         return Heard([])
     spans = list(hypothesis.spans())
     if len(spans) > 1 and spans[-1].end is None and not hypothesis.has_ended:
@@ -45,6 +44,16 @@ def hear(reading: Reading, sound: np.ndarray, start_s: float, is_rest: bool) -> 
     read_to = spans[-1].end if spans else None
     has_more = read_to is not None and sound[read_to:].sum() >= _UNREAD_FRAMES
     return Heard(segments, read_to if has_more else None)
+
+
+def _is_invented(reading: Reading) -> bool:
+    """The surer the model is that nobody speaks, the less doubt about the text it takes.
+
+    OpenAI's fixed bounds, 0.6 and -1, let through the "you" and "Thank you." that it writes for a
+    knock or for music. A single real word comes close to those, and stays.
+    """
+    logprob = reading.hypothesis.mean_logprob
+    return logprob < min(_SURE_LOGPROB, 2 * (reading.no_speech_probability - 1))
 
 
 def _segment(

@@ -18,6 +18,7 @@ from deployments.speech.whisper import Reading, Whisper, Window
 
 _MOST_WEIGHT = 4  # so a short clip overtakes the windows of a long recording, and starves none
 _MOST_PASSES = 6  # over one window
+_SURE = 0.5  # of a language, for the rest of the recording to be taken for it
 _LEAST_PEAK = 0.1  # a quieter window is raised to this
 
 
@@ -38,6 +39,7 @@ class BatchingTranscriber(Batched[Window, Reading]):
         if not sound.any():  # without its surroundings, nothing in it stands out
             sound = ~sound
         segments: list[Segment] = []
+        is_sure = window.language is not None
         start: int | None = 0 if len(samples) else None  # in frames
         for _ in range(_MOST_PASSES):
             if start is None:
@@ -48,9 +50,10 @@ class BatchingTranscriber(Batched[Window, Reading]):
             heard = hear(reading, sound[start:], request.start_s + start / FRAMES_PER_S, start > 0)
             if heard.segments:
                 segments += heard.segments
+                is_sure |= not window.language and reading.language_probability > _SURE
                 window = replace(window, language=reading.language)
             start = start + heard.unread_from if heard.unread_from else None
-        return Transcript(segments, window.language and language_name(window.language))
+        return Transcript(segments, window.language and language_name(window.language), is_sure)
 
     def _window(self, request: TranscribeRequest, samples: np.ndarray) -> Window:
         vocabulary, language = self._vocabulary, request.language or self._language

@@ -44,6 +44,7 @@ class Reading:
 
     window: Window
     language: str
+    language_probability: float
     no_speech_probability: float
     prefix: list[int]
     hypothesis: Hypothesis
@@ -90,10 +91,10 @@ class Whisper:
         return readings
 
     def _open(self, window: Window, logits: Tensor) -> Reading:
-        vocabulary, language = self.vocabulary, window.language
-        if not language:
-            scores = logits[list(vocabulary.languages.values())]
-            language = vocabulary.codes[int(scores.argmax()) if len(scores) else 0]
+        vocabulary, language, probability = self.vocabulary, window.language or "en", 1.0
+        if vocabulary.is_multilingual and not window.language:
+            best = logits[list(vocabulary.languages.values())].softmax(0).max(0)
+            language, probability = vocabulary.codes[int(best.indices)], float(best.values)
         prefix = [*window.ids, *vocabulary.task_tokens(language, window.translate)]
         prefix += [] if self._timestamps else [vocabulary.no_timestamps]
         frames = math.ceil(len(window.samples) / FRAME)
@@ -101,7 +102,7 @@ class Whisper:
         room = min(self._decoder.context - len(prefix) - 1, plausible)
         hypothesis = Hypothesis(vocabulary, frames, room, window.temperature, self._timestamps)
         no_speech = float(logits.softmax(0)[vocabulary.no_speech])
-        return Reading(window, language, no_speech, prefix, hypothesis)
+        return Reading(window, language, probability, no_speech, prefix, hypothesis)
 
     def _read_prefix(self, slot: int, reading: Reading) -> None:
         """All but its last token, which the first step reads."""

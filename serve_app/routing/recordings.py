@@ -62,7 +62,7 @@ async def _windows(
 ) -> AsyncGenerator[tuple[float | None, Transcript], None]:
     """Each in order, with its end, which is None for the last.
 
-    They go one at a time until the language is known, and the first speech sets it for the rest.
+    They go one at a time until the model is sure of the language, which then holds for the rest.
     """
     unsent = deque(recording.windows or [(0, 0)])  # the model still checks the options of silence
     request = replace(request, recording_windows=len(unsent))
@@ -76,7 +76,8 @@ async def _windows(
                 flying.append((end, asyncio.ensure_future(send(window))))
             part = await flying[0][1]
             end, _ = flying.popleft()
-            request = replace(request, language=request.language or part.language)
+            if part.is_language_sure:
+                request = replace(request, language=request.language or part.language)
             yield end / SAMPLE_RATE if unsent or flying else None, part
     finally:
         for _, call in flying:

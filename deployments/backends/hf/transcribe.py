@@ -41,7 +41,9 @@ def load(spec: TranscriptionSpec, share: Share) -> Transcriber:
     for layer in model.model.decoder.layers:
         layer.encoder_attn = CrossAttention(layer.encoder_attn)
     is_packed = execution.products == "c"
-    quantize(model, spec.quantization, share.device, is_packed)
+    parts = nn.ModuleDict({"layers": model.model, "head": model.proj_out})  # a head stays finer
+    quantize(parts, spec.quantization, share.device, is_packed)
+    model.proj_out = parts["head"]
     if is_packed:
         _narrow_exact_weights(model)
     execution = pack_if_chosen(model.to(share.device), execution)

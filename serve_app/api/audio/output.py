@@ -30,9 +30,10 @@ def whole_response(
         return Response("WEBVTT\n\n" + "".join(_vtt_cues(segments)), media_type="text/vtt")
     body: dict[str, Any] = {"text": text}
     if form == "verbose_json":
+        language = next((part.language for part in reversed(parts) if part.language), "unknown")
         body |= {
             "task": "translate" if translate else "transcribe",
-            "language": "english" if translate else parts[-1].language or "unknown",
+            "language": "english" if translate else language,
             "duration": round(duration_s, 3),
             "segments": [_segment(*each) for each in enumerate(segments)],
         }

@@ -54,6 +54,7 @@ def fleet(qwen3, loras, tmp_path_factory):
         "chat": {"kind": "chat", "source": SMOL, "backend": "vllm", "max_context": 2048} | common,
         "minilm": {"kind": "reranker", "source": MINILM} | common,  # `auto` finds vLLM
         "qwen3": {"kind": "reranker", "source": str(qwen3), "backend": "vllm"} | common,
+        "labels": {"kind": "classifier", "source": MINILM, "backend": "vllm"} | common,
         "w8a8": {"kind": "chat", "source": str(w8a8), "backend": "vllm"} | common,
         "embedder": {"kind": "embedding", "source": tiny_embedders.ALL_MINILM, "backend": "vllm"}
         | common,
@@ -135,6 +136,12 @@ def test_adapters_equal_peft_in_one_batch_and_after_a_replacement(fleet, model, 
 def test_minilm_gives_the_reference_margins(fleet):
     found = margins(fleet, "minilm", [(tiny.BERLIN, each) for each in tiny.BERLIN_MARGINS])
     assert found == pytest.approx(list(tiny.BERLIN_MARGINS.values()), abs=1e-3)
+
+
+def test_a_classifier_gives_the_reference_logits_of_pairs(fleet):
+    body = {"inputs": [[tiny.BERLIN, text] for text in tiny.BERLIN_MARGINS], "raw_scores": True}
+    logits = [each["score"] for [each] in fleet.http.post("/predict", json=body).json()]
+    assert logits == pytest.approx(list(tiny.BERLIN_MARGINS.values()), abs=1e-3)
 
 
 def test_minilm_equals_transformers_over_many_batches_and_at_full_length(fleet):
