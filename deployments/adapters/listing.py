@@ -34,7 +34,8 @@ class Listed:
 class Listing:
     """`scan` blocks, and is for one thread at a time."""
 
-    def __init__(self, spec: GenerativeSpec) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
+        assert isinstance(spec, GenerativeSpec), "the plan refuses adapters for any other"
         self._spec = spec
         self._known: dict[str, Listed] = {}
         self._fetches: dict[str, tuple[float, Future[Path]]] = {}  # by hub id, with their starts
@@ -112,7 +113,6 @@ def describe_local(model: str, spec: ModelSpec) -> tuple[int, list[str]]:
     """How many of a model's adapters can serve, and the others' problems. It downloads none."""
     if not spec.adapters:
         return 0, []
-    assert isinstance(spec, GenerativeSpec)
     local, remote = spec.adapters, 0
     if isinstance(spec.adapters, dict):
         local = {name: source for name, source in spec.adapters.items() if is_path(source)}

@@ -6,9 +6,9 @@ It is read without peft, which needs torch. A key that is not known to be harmle
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from deployments.errors import LoadError
 from deployments.files.names import ADAPTER_CONFIG, TRAINING_KEYS
@@ -23,16 +23,17 @@ _WITHOUT_EFFECT = TRAINING_KEYS | {
 }
 # The others, such as PiSSA, change the base model's weights too.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_Rank = Annotated[int, Field(ge=1, le=16384)]  # the C kernel keeps as many floats on its stack
 
 
 class LoraConfig(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     base_model_name_or_path: str | None = None
-    r: PositiveInt = 8
+    r: _Rank = 8
     lora_alpha: float = 8
     use_rslora: bool | None = None
-    rank_pattern: dict[re.Pattern[str], PositiveInt] | None = None
+    rank_pattern: dict[re.Pattern[str], _Rank] | None = None
     alpha_pattern: dict[re.Pattern[str], float] | None = None
     target_modules: list[str] | re.Pattern[str] | None = None
     target_parameters: list[str] | None = None

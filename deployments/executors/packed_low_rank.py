@@ -7,6 +7,7 @@ import mmap
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from deployments.models.description import Matrix
 @dataclass(eq=False)
 class PackedAdapter(AdapterWeights):
     table: Any  # a LowRank for each matrix of the blocks, by its index
-    ranks: NDArray[np.int64]  # of the same; 0 where it has none
+    outputs: NDArray[np.int64]  # of the same, in whole panels; 0 where it has no update
     memory: mmap.mmap  # which goes back to the system with it
 
 
@@ -46,34 +47,29 @@ class AdapterPacker:
         format = self._kernels.F32 if width == 4 else self._kernels.BF16
         # Laid out in the order of use. What is left to torch takes no pages here.
         own = {self._indexes[m]: self._sizes(m, r) for m, r in lora.ranks() if m in self._indexes}
-        sizes = [size for index in sorted(own) for size in own[index]]
-        starts = dict(zip(sorted(own), np.cumsum([0, *sizes])[::2].tolist(), strict=False))
+        sizes = [sum(own[index]) for index in sorted(own)]
+        starts = dict(zip(sorted(own), accumulate(sizes, initial=0), strict=False))
+        next_sizes = dict(zip(sorted(own), sizes[1:], strict=False))
         memory = mmap.mmap(-1, max(1, sum(sizes)) * width, flags=mmap.MAP_PRIVATE)
         with suppress(OSError):  # a kernel without huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)
         numbers = np.frombuffer(memory, np.float32 if width == 4 else np.uint16)
         address = ffi.cast("char *", numbers.ctypes.data)
-        table, ranks = ffi.new("LowRank[]", len(self._indexes)), np.zeros(len(self._indexes), int)
+        table, outputs = ffi.new("LowRank[]", len(self._indexes)), np.zeros(len(self._indexes), int)
         others = []
         for each in lora.factors():
             if (index := self._indexes.get(each.matrix)) is None:
                 others.append(each)
                 continue
             a, b = _padded(each.a, group, columns), _padded(each.b, columns, group)
-            start, middle = starts[index], starts[index] + a.size
+            start, middle, end = accumulate((starts[index], a.size, b.size))
             lines = a.reshape(len(a) // group, group, -1, columns).swapaxes(1, 2)
             _write_lines(lines, numbers[start:middle])
-            lines = b.reshape(-1, columns, len(a)).swapaxes(1, 2)
-            _write_lines(lines, numbers[middle : middle + b.size])
-            ranks[index] = len(a)
-            table[index] = (
-                address + start * width,
-                address + middle * width,
-                len(a),
-                each.scale,
-                format,
-            )
-        return PackedAdapter(torch_factors(others, torch.float32, "cpu"), table, ranks, memory)
+            _write_lines(b.reshape(-1, columns, len(a)).swapaxes(1, 2), numbers[middle:end])
+            following = address + end * width, next_sizes.get(index, 0) * width
+            table[index] = address + start * width, len(a), each.scale, format, *following
+            outputs[index] = len(b)
+        return PackedAdapter(torch_factors(others, torch.float32, "cpu"), table, outputs, memory)
 
     def _width(self, lora: Lora) -> int:
         return 2 if self._dtype is torch.bfloat16 or lora.is_bfloat16 else 4
@@ -92,12 +88,12 @@ def step_fields(segments: Sequence[Segment], rows: int, wanted: Tensor) -> dict[
     for own, adapter in segments:
         assert isinstance(adapter, PackedAdapter)
         tables[own] = int(ffi.cast("intptr_t", adapter.table))
-    ranks = np.maximum.reduce([each.ranks for each in adapters])
+    outputs = np.maximum.reduce([each.outputs for each in adapters])
     return {
         "adapters": torch.from_numpy(tables),
         "wanted_adapters": torch.from_numpy(tables[wanted.numpy()]),
-        "ranks": torch.from_numpy(ranks),
-        "shrunk": torch.empty(rows, int(ranks.max())),
+        "updated": torch.from_numpy(outputs > 0),
+        "updates": torch.empty(rows, int(outputs.max())),
     }
 
 

@@ -38,7 +38,7 @@ RerankerFamily = Literal["cross_encoder", "qwen3", "kalm"]
 EncoderChunkSize = Literal[1, 2, 4, 8, 16, 32]
 
 ALIAS = r"[A-Za-z0-9][\w.:/@-]*"
-ALIAS_RULE = "may hold only letters, digits and . _ : / @ -"
+ALIAS_RULE = "may hold only letters, digits and . _ : / @ -, in ASCII"
 """Of an adapter's name too."""
 
 _ACTION_CONTEXT = 512

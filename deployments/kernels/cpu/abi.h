@@ -28,10 +28,13 @@ enum { RANK_GROUP = 4 };
 
 // One adapter's update of one matrix, in F32 or BF16. A line is as many numbers as a panel is wide.
 typedef struct {
-    const void *a, *b; // [rank group][line of inputs][RANK_GROUP][line] and [panel][rank][line]
-    int64_t rank;      // padded to whole groups; 0 for no update
+    // A as [rank group][line of inputs][RANK_GROUP][line], and then B as [panel][rank][line].
+    const char *factors;
+    int64_t rank; // padded to whole groups; 0 for no update
     float scale;
     Format format;
+    const char *next; // the adapter's A and B for the next matrix that it updates
+    int64_t next_bytes;
 } LowRank;
 
 typedef struct {
@@ -171,8 +174,8 @@ typedef struct {
 
     // Each row's adapter, or null: a LowRank for each matrix. Null if no row has one.
     const LowRank *const *adapters, *const *wanted_adapters;
-    const int64_t *ranks; // of each matrix, the highest among them
-    float *shrunk;        // room for [rows, any of those]
+    const uint8_t *updated; // for each matrix, whether any of them has an update
+    float *updates;         // room for the rows of any of those, in whole panels
 
     // Scratch, as executors/compiled.py sizes it.
     float *normed, *result, *branch, *wide, *inner, *room;

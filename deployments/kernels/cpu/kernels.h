@@ -36,6 +36,11 @@ typedef struct __attribute__((may_alias)) {
 
 // tile.c
 
+typedef struct {
+    const char *start;
+    int64_t bytes;
+} Range;
+
 // A few rows of x times one panel: the inner loop of both float products and attention.
 typedef struct {
     const float *x; // [chunk][row][STAGED_WORDS], as `stage_chunk` writes it
@@ -47,6 +52,7 @@ typedef struct {
     const float *kept;    // each row's factor for what `sums` holds; if null, it is overwritten
     float (*sums)[CHUNK]; // the first COLUMNS of each row
     const float *scales;  // of each row of x, for INT16
+    Range later;          // is prefetched in the first chunk, and what follows it in the others
 } Tile;
 
 void multiply_tile(Format format, int rows, const Tile *tile);
@@ -89,7 +95,7 @@ typedef struct {
     const int32_t *picked; // which rows of x; null for the first ones
     const Weights *staged_for;
 
-    const Step *step;               // for its adapters' ranks and room
+    const Step *step;               // for its `updated` and `updates`
     const LowRank *const *adapters; // of each row; null for none
     const int32_t *origins;         // each row's index into those; null for its own
 } Input;
@@ -102,11 +108,11 @@ void multiply(Worker *worker, const Weights *w, Input *input, Finish finish, flo
 
 // low_rank.c
 
-// Writes each row's scale × A x to the step's `shrunk`.
-void shrink(Worker *worker, const Weights *w, const Input *input);
-// Adds B times that to the sums of one panel, whose first row is `start`.
-void expand(const Weights *w, const Input *input, int64_t column, int64_t start, int64_t end,
-            float (*sums)[CHUNK]);
+// Writes each row's update, or zeros, to `updates_of` that row.
+void compute_updates(Worker *worker, const Weights *w, const Input *input);
+float *updates_of(const Weights *w, const Input *input, int64_t row);
+// The `index`th of `count` parts of all the rows' factors for the next matrix. It may be empty.
+Range next_factors(const Weights *w, const Input *input, int64_t index, int64_t count);
 
 // attention.c
 

@@ -152,11 +152,12 @@ static void transpose_slab(const Weights *w, int64_t column, int64_t first, int6
 }
 
 // `rows` of staged x, in tiles of `height`, times the panel that starts at `column`.
-static void multiply_floats(const Weights *w, int64_t column, int has_twin, const float *x,
-                            const float *scales, int64_t rows, int64_t height, float (*sums)[CHUNK]) {
+static void multiply_floats(const Weights *w, int64_t column, int has_twin, const Input *input,
+                            const float *x, const float *scales, int64_t rows, float (*sums)[CHUNK]) {
     static const float ones[12] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
     _Alignas(64) floats transposed[2 * SLAB], widened[2 * SLAB];
     int64_t inputs = CEIL_DIV(w->inputs, CHUNK) * CHUNK, words = STAGED_WORDS(w->format);
+    int64_t height = tile_height(w, input->rows);
     int64_t input_bytes = COLUMNS * ELEMENT_BYTES(w->format), tiles = CEIL_DIV(rows, height);
     const char *panel = (const char *)w->data + column / COLUMNS * inputs * input_bytes;
     int widens = tiles >= WIDENING_TILES && w->format != F32 && !IN_PAIRS(w->format);
@@ -164,22 +165,41 @@ static void multiply_floats(const Weights *w, int64_t column, int has_twin, cons
     Tile tile = {.ahead_step = CEIL_DIV(2 * input_bytes, tiles)}; // each tile fetches its part
     tile.twin = has_twin * inputs * input_bytes;
     tile.ahead = panel + (tiles > 1 || w->row_bytes ? inputs * input_bytes : NEAR_BYTES(rows));
+    // With several tiles, memory has time to spare, in which the adapters' next factors come.
+    int fetches = input->adapters && tiles > 1 && rows == input->rows;
+    int64_t chunks = inputs / CHUNK * tiles, done = column / COLUMNS * chunks;
+    int64_t panels = CEIL_DIV(w->outputs, COLUMNS);
     for (int64_t k = 0; k < inputs; k += slab, tile.kept = ones) {
         int64_t count = MIN(slab, inputs - k);
         tile.panel = panel + k * input_bytes, tile.chunks = count / CHUNK;
         if (w->row_bytes) transpose_slab(w, column, k, count, (ints *)transposed), tile.panel = transposed;
         if (widens) widen_panel(w->format, tile.panel, count, widened), tile.panel = widened;
+        if (fetches) tile.later = next_factors(w, input, done + k / CHUNK * tiles, chunks * panels);
         for (int64_t top = 0; top < rows; top += height, tile.ahead += tile.ahead_step * count / 2) {
             int own = MIN(height, rows - top);
             tile.x = x + (top * inputs + k * own) / CHUNK * words, tile.chunk_stride = own * words;
             tile.sums = sums + top, tile.scales = scales + top;
             multiply_tile(widens ? F32 : w->format, own, &tile);
+            tile.later.start += tile.later.bytes * tile.chunks;
         }
     }
 }
 
 static int is_adapted(const Weights *w, const Input *input) {
-    return input->adapters && input->step->ranks[w->index];
+    return input->adapters && input->step->updated[w->index];
+}
+
+static void add_updates(const Weights *w, const Input *input, int64_t column, int64_t start,
+                        int64_t rows, float (*sums)[CHUNK]) {
+    const float *from = updates_of(w, input, start);
+    int64_t stride = updates_of(w, input, start + 1) - from;
+    for (int64_t r = 0; r < rows; r++)
+        UNROLLED for (int half = 0; half < 2; half++) {
+            floats update = ((const floats *)(from + r * stride + column))[half];
+            if (w->scales) update /= ((const floats *)(w->scales + column))[half]; // they come later
+            ((floats *)sums[r])[half] += update;
+            __builtin_prefetch(from + r * stride + column + COLUMNS + half * LANES);
+        }
 }
 
 // The rows from `start` to `end`, times one panel, or with `has_twin` two.
@@ -192,10 +212,9 @@ static void multiply_panel(const Weights *w, int64_t column, int has_twin, const
         for (int at = 0; at < COLUMNS; at += LANES)
             multiply_integers(w, column + at, (const Rounded *)x, rows, sums[0] + at);
     else
-        multiply_floats(w, column, has_twin, x, row_scales(w, input) + start, rows,
-                        tile_height(w, input->rows), sums);
+        multiply_floats(w, column, has_twin, input, x, row_scales(w, input) + start, rows, sums);
     for (int i = 0; i <= has_twin; i++) {
-        if (is_adapted(w, input)) expand(w, input, column + i * COLUMNS, start, end, sums + i * rows);
+        if (is_adapted(w, input)) add_updates(w, input, column + i * COLUMNS, start, rows, sums + i * rows);
         finish_rows(w, column + i * COLUMNS, sums + i * rows, rows, finish, y + start * stride, stride);
     }
 }
@@ -206,7 +225,7 @@ void multiply(Worker *worker, const Weights *w, Input *input, Finish finish, flo
     if (!is_staged(w, input) || is_adapted(w, input)) {
         await(worker);
         if (!is_staged(w, input)) stage(worker, w, input);
-        if (is_adapted(w, input)) shrink(worker, w, input);
+        if (is_adapted(w, input)) compute_updates(worker, w, input);
         await(worker);
     }
     int64_t height = tile_height(w, input->rows), tiles = CEIL_DIV(input->rows, height);

@@ -1,105 +1,109 @@
 // The adapters' part of a product: y += scale × B A x, where each row has its own A and B, or none.
 //
-// A x is a loop of its own before the product. B joins each of the product's panels, before the
-// activation. Neighbours with the same adapter share its loads, and a row's sums are the same alone.
+// The updates are a loop of their own, which reads each adapter's factors from end to end. The
+// product adds them before its activation. Neighbours with the same adapter share its loads, and a
+// row's sums are the same alone.
 #include "kernels.h"
 
 #define RUN_ROWS (TILE_ROWS / 2) // each has four sums
-#define FEW_ROWS 32              // up to here, each row is a task
+#define AHEAD_BYTES 768
 #define LINE(format) (COLUMNS * ELEMENT_BYTES(format))
-
-// Half of a line of COLUMNS numbers. In 16 bits, a lane has one number of each half.
-INLINE floats half_of(Format format, const char *line, int half) {
-    return format == F32 ? ((const floats *)line)[half] : bfloat16s(*(const ints *)line, half);
-}
 
 static const LowRank *adapter_of(const Weights *w, const Input *input, int64_t row) {
     const LowRank *all = input->adapters[input->origins ? input->origins[row] : row];
     return all && all[w->index].rank ? all + w->index : NULL;
 }
 
-static float *shrunk_row(const Weights *w, const Input *input, int64_t row) {
-    return input->step->shrunk + row * input->step->ranks[w->index];
+float *updates_of(const Weights *w, const Input *input, int64_t row) {
+    return input->step->updates + row * CEIL_DIV(w->outputs, COLUMNS) * COLUMNS;
 }
 
-// How many rows from `row` on have the same adapter.
-static int run_length(const Weights *w, const Input *input, int64_t row, int64_t end) {
-    int rows = 1;
-    const LowRank *first = adapter_of(w, input, row);
-    while (rows < RUN_ROWS && row + rows < end && adapter_of(w, input, row + rows) == first) rows++;
-    return rows;
+// Half of a line of COLUMNS numbers. In 16 bits, a lane has one number of each half.
+INLINE floats half_of(Format format, const char *line, int half) {
+    return format == F32 ? ((const floats *)line)[half] : bfloat16s(*(const ints *)line, half);
 }
 
-// `format` and `rows` become constants, so that the sums live in registers.
-#define FOR_SHAPE(format, rows, call, ...)                                                         \
-    UNROLLED for (int n = 1; n <= RUN_ROWS; n++)                                                   \
-        if (n == rows) format == F32 ? call(F32, n, __VA_ARGS__) : call(BF16, n, __VA_ARGS__)
+INLINE void prefetch_lines(Format format, const char *line, int count) {
+    UNROLLED for (int at = 0; at < count * LINE(format); at += LINE_BYTES)
+        __builtin_prefetch(line + at + AHEAD_BYTES);
+}
 
-INLINE void shrink_rows(Format format, int rows, const LowRank *l, const Weights *w,
-                        const Input *input, int64_t first) {
-    const float *x[RUN_ROWS];
-    UNROLLED for (int r = 0; r < rows; r++)
-        x[r] = input->x + (input->picked ? input->picked[first + r] : first + r) * w->inputs;
-    const char *line = l->a;
+// shrunk = scale × A x. Returns where B begins.
+INLINE const char *shrink(Format format, int rows, const LowRank *l, const float *const *x,
+                          int64_t inputs, float *shrunk) {
+    const char *line = l->factors;
     for (int64_t rank = 0; rank < l->rank; rank += RANK_GROUP) {
         floats sums[RUN_ROWS][RANK_GROUP] = {0};
-        for (int64_t k = 0; k < w->inputs; k += COLUMNS, line += RANK_GROUP * LINE(format)) {
-            UNROLLED for (int at = 0; at < RANK_GROUP * LINE(format); at += LINE_BYTES)
-                __builtin_prefetch(line + at + 2048);
+        for (int64_t k = 0; k < inputs; k += COLUMNS, line += RANK_GROUP * LINE(format)) {
+            prefetch_lines(format, line, RANK_GROUP);
             UNROLLED for (int half = 0; half < 2; half++)
                 UNROLLED for (int r = 0; r < rows; r++) {
                     int64_t at = k + half * LANES;
-                    floats own = load_some(x[r] + at, MAX(0, w->inputs - at));
+                    floats own = load_some(x[r] + at, MAX(0, inputs - at));
                     UNROLLED for (int i = 0; i < RANK_GROUP; i++)
                         sums[r][i] = fused(own, half_of(format, line + i * LINE(format), half), sums[r][i]);
                 }
         }
         UNROLLED for (int r = 0; r < rows; r++)
             UNROLLED for (int i = 0; i < RANK_GROUP; i++)
-                shrunk_row(w, input, first + r)[rank + i] = l->scale * lane_sum(sums[r][i])[0];
+                shrunk[(rank + i) * rows + r] = l->scale * lane_sum(sums[r][i])[0];
+    }
+    return line;
+}
+
+// y = B shrunk, in rows of `width`.
+INLINE void expand(Format format, int rows, const char *line, int64_t ranks, const float *shrunk,
+                   float *y, int64_t width) {
+    for (int64_t column = 0; column < width; column += COLUMNS) {
+        floats sums[RUN_ROWS][4] = {0}; // of even and odd ranks, so that one row need not wait
+        for (int64_t rank = 0; rank < ranks; rank += 2, line += 2 * LINE(format)) {
+            prefetch_lines(format, line, 2);
+            UNROLLED for (int i = 0; i < 4; i++)
+                UNROLLED for (int r = 0; r < rows; r++) {
+                    floats own = splat(shrunk[(rank + i / 2) * rows + r]);
+                    sums[r][i] = fused(own, half_of(format, line + i / 2 * LINE(format), i % 2), sums[r][i]);
+                }
+        }
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int half = 0; half < 2; half++)
+                ((floats *)(y + r * width + column))[half] = sums[r][half] + sums[r][2 + half];
     }
 }
 
-void shrink(Worker *worker, const Weights *w, const Input *input) {
-    int64_t height = input->rows <= FEW_ROWS ? 1 : 2 * RUN_ROWS;
+// `format` and `rows` are constants after inlining, so the sums live in registers.
+INLINE void update_run(Format format, int rows, const LowRank *l, const Weights *w,
+                       const Input *input, int64_t first) {
+    const float *x[RUN_ROWS];
+    float shrunk[l->rank * rows];
+    UNROLLED for (int r = 0; r < rows; r++)
+        x[r] = input->x + (input->picked ? input->picked[first + r] : first + r) * w->inputs;
+    const char *b = shrink(format, rows, l, x, w->inputs, shrunk);
+    float *y = updates_of(w, input, first);
+    expand(format, rows, b, l->rank, shrunk, y, updates_of(w, input, first + 1) - y);
+}
+
+void compute_updates(Worker *worker, const Weights *w, const Input *input) {
+    int64_t height = MIN(RUN_ROWS, CEIL_DIV(input->rows, 4 * worker->queues));
     FOR_TASKS(worker, task, CEIL_DIV(input->rows, height)) {
         int64_t end = MIN((task + 1) * height, input->rows);
         for (int64_t row = task * height, rows; row < end; row += rows) {
             const LowRank *l = adapter_of(w, input, row);
-            rows = run_length(w, input, row, end);
-            if (l) FOR_SHAPE(l->format, rows, shrink_rows, l, w, input, row);
-        }
-    }
-}
-
-INLINE void expand_rows(Format format, int rows, const LowRank *l, const Weights *w, int64_t column,
-                        const float *shrunk, int64_t stride, float (*sums)[CHUNK]) {
-    const char *line = (const char *)l->b + column / COLUMNS * l->rank * LINE(format);
-    floats parts[RUN_ROWS][4] = {0}; // of even and odd ranks, so that one row need not wait
-    for (int64_t rank = 0; rank < l->rank; rank += 2, line += 2 * LINE(format)) {
-        UNROLLED for (int at = 0; at < 2 * LINE(format); at += LINE_BYTES)
-            __builtin_prefetch(line + l->rank * LINE(format) + at, 0, 2); // the next panel's
-        UNROLLED for (int i = 0; i < 4; i++)
-            UNROLLED for (int r = 0; r < rows; r++) {
-                floats own = splat(shrunk[r * stride + rank + i / 2]);
-                parts[r][i] = fused(own, half_of(format, line + i / 2 * LINE(format), i % 2), parts[r][i]);
+            for (rows = 1; row + rows < end && adapter_of(w, input, row + rows) == l;) rows++;
+            float *y = updates_of(w, input, row);
+            if (!l) memset(y, 0, (updates_of(w, input, row + rows) - y) * sizeof(float));
+            UNROLLED for (int n = 1; n <= RUN_ROWS; n++) {
+                if (l && n == rows && l->format == F32) update_run(F32, n, l, w, input, row);
+                if (l && n == rows && l->format == BF16) update_run(BF16, n, l, w, input, row);
             }
-    }
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int half = 0; half < 2; half++) {
-            floats update = parts[r][half] + parts[r][2 + half];
-            if (w->scales) update /= ((const floats *)(w->scales + column))[half]; // they come later
-            ((floats *)sums[r])[half] += update;
         }
+    }
 }
 
-void expand(const Weights *w, const Input *input, int64_t column, int64_t start, int64_t end,
-            float (*sums)[CHUNK]) {
-    int64_t stride = input->step->ranks[w->index];
-    for (int64_t row = start, rows; row < end; row += rows) {
-        const LowRank *l = adapter_of(w, input, row);
-        const float *shrunk = shrunk_row(w, input, row);
-        rows = run_length(w, input, row, end);
-        if (l) FOR_SHAPE(l->format, rows, expand_rows, l, w, column, shrunk, stride, sums + row - start);
-    }
+Range next_factors(const Weights *w, const Input *input, int64_t index, int64_t count) {
+    float rows_per_part = (float)input->rows / count, place = index * rows_per_part;
+    int64_t row = MIN((int64_t)place, input->rows - 1);
+    const LowRank *l = adapter_of(w, input, row);
+    if (!l || (row && l == adapter_of(w, input, row - 1))) return (Range){0};
+    int64_t lines = l->next_bytes * rows_per_part / LINE_BYTES + 1;
+    return (Range){l->next + (int64_t)((place - row) * l->next_bytes), lines * LINE_BYTES};
 }

@@ -54,6 +54,8 @@ INLINE void tile(Format format, int rows, int panels, int lines, const Tile *t) 
     }
     for (int64_t chunk = 0; chunk < t->chunks; chunk++) {
         const float *x = t->x + chunk * t->chunk_stride;
+        for (int64_t at = 0; at < t->later.bytes; at += LINE_BYTES)
+            __builtin_prefetch(t->later.start + chunk * t->later.bytes + at, 0, 2);
 #pragma GCC unroll 1
         for (int k = 0; k < CHUNK / 2; k++, pair += PAIR_BYTES(format), ahead += t->ahead_step) {
             UNROLLED for (int i = 0; i < lines * panels; i++)
