@@ -18,6 +18,7 @@ from pathlib import Path
 from random import Random
 
 import gguf
+import httpx
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
@@ -126,8 +127,6 @@ async def measure_fleet(url: str, process: ServerProcess, count: int, rounds: in
     async with Client(url) as client:
         base_pick: Pick = lambda _: "base"  # noqa: E731
         await rate(client, base_pick, "warm-up", new_tokens=4)
-        process.weigh()
-        empty_bytes = process.replica_peak_bytes["base"]
         await rate(client, in_turn(), "warm-up", new_tokens=4)
         picks = {"The base": base_pick, "16 adapters": in_turn()}
         rates = [
@@ -154,8 +153,17 @@ async def measure_fleet(url: str, process: ServerProcess, count: int, rounds: in
         ratio = show(f"{count} adapters by Zipf", zipf) / show(
             "16 adapters, as many requests", steady
         )
-        grown_mib = (process.replica_peak_bytes["base"] - empty_bytes) / 2**20
-        print(f"  ratio {ratio:.2f}; the replica grew by {grown_mib:.0f} MiB")
+        print(f"  ratio {ratio:.2f}")
+
+
+def show_memory(url: str, process: ServerProcess) -> None:
+    plan = httpx.get(f"{url}/plan", trust_env=False).json()["models"]["base"]
+    sizes = process.replica_peak_bytes["base"], plan["memory_bytes"], plan["adapter_bytes"]
+    print(
+        "The replica took {} MiB of the {} planned, whose pool is {}".format(
+            *(n >> 20 for n in sizes)
+        )
+    )
 
 
 async def measure_peer(name: str, url: str, rounds: int, by_id: bool = False) -> None:
@@ -213,6 +221,7 @@ def main() -> None:
         if "fleetserve" in options.only:
             with started(partial(fleet_command, home, options.dtype), scratch) as (url, process):
                 asyncio.run(measure_fleet(url, process, options.count, options.rounds))
+                show_memory(url, process)
         peers = {
             "vllm": partial(vllm_command, home),
             "llama-server": partial(llama_command, home, scratch),

@@ -1,7 +1,7 @@
 """A replica's private copies of the adapters in its pool, named by their content.
 
-An adapter is loaded from its copy, so its owner may change the folder at any moment. If the replica
-dies, its copies stay for a while, and a stream that resumes on this node finds its weights there.
+If the replica dies, its copies stay for a while. A stream that resumes on this node finds its
+weights there, whatever has become of the adapter's folder.
 """
 
 import hashlib
@@ -22,55 +22,63 @@ from deployments.files.folders import model_cache
 from deployments.files.names import ADAPTER_CONFIG
 
 _ORPHAN_LIFE_S = 3600  # since a dead replica's last request
-_LOCK = "in-use.lock"
+_LOCK, _PARTIAL = "in-use.lock", "partial"
 _SAFETENSORS = "adapter_model.safetensors"
 
 
 class Copy:
-    """Its files go when it does."""
+    """Of one version of an adapter. Its files go when it does. Each method raises OSError."""
 
     def __init__(self, home: Path, origin: Path) -> None:
-        own = Path(tempfile.mkdtemp(dir=home))
-        weakref.finalize(self, shutil.rmtree, own, ignore_errors=True).atexit = False
-        (partial := own / "partial").mkdir()
-        content, weights = hashlib.sha256(), weights_name(origin)
-        for name in (weights, ADAPTER_CONFIG, *TEXT_FILES):
-            if name == weights or (origin / name).is_file():
-                with Path(shutil.copyfile(origin / name, partial / name)).open("rb") as file:
-                    content.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
-        self.digest = content.hexdigest()[:32]
-        self.folder = partial.rename(own / self.digest)
+        self.origin, self._weights = origin, weights_name(origin)
+        self._names = [self._weights, ADAPTER_CONFIG]
+        self._names += [name for name in TEXT_FILES if (origin / name).is_file()]
+        self.folder = Path(tempfile.mkdtemp(dir=home))  # a backend may put its own form here
+        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True).atexit = False
+
+    def read_digest(self) -> str:
+        content = hashlib.sha256()
+        for name in self._names:
+            with (self.origin / name).open("rb") as file:
+                content.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
+        return content.hexdigest()[:32]
+
+    def write(self) -> None:
+        self._copy(self._names, self.folder / _PARTIAL)
+
+    def publish(self, digest: str) -> None:
+        """Once the origin is known not to have changed meanwhile."""
+        (self.folder / _PARTIAL).rename(self.folder / digest)
 
     def as_safetensors(self) -> Path:
-        """The folder, or another with the same adapter if its weights are a pickle."""
-        if (name := weights_name(self.folder)) == _SAFETENSORS:
-            return self.folder
+        """The origin, or a folder with the same adapter if its weights are a pickle."""
+        if self._weights == _SAFETENSORS:
+            return self.origin
         import torch  # late: few adapters need it
         from safetensors.torch import save_file
 
-        converted = self.folder.with_name("converted")
-        shutil.copytree(self.folder, converted, ignore=shutil.ignore_patterns(name))
+        self._copy(self._names[1:], converted := self.folder / "converted")
         try:
-            tensors = torch.load(self.folder / name, "cpu", weights_only=True)
-            save_file(
-                {k: v.contiguous().clone() for k, v in tensors.items()}, converted / _SAFETENSORS
-            )
+            tensors = torch.load(self.origin / self._weights, "cpu", weights_only=True)
+            apart = {name: each.contiguous().clone() for name, each in tensors.items()}
         except Exception as error:  # unpickling may raise anything
-            raise LoadError(f"{name} is cut short or damaged", transient=True) from error
+            raise LoadError(f"{self._weights} is cut short or damaged", transient=True) from error
+        save_file(apart, converted / _SAFETENSORS)
         return converted
+
+    def _copy(self, names: list[str], target: Path) -> None:
+        target.mkdir()
+        for name in names:
+            shutil.copyfile(self.origin / name, target / name)
 
 
 class Copies:
     """Nothing is written until the first copy."""
 
     def make(self, origin: Path) -> Copy:
-        """Raises LoadError."""
-        try:
-            self._home.mkdir(0o700, parents=True, exist_ok=True)  # the cache may have been emptied
-            return Copy(self._home, origin)
-        except OSError as error:
-            message = f"it cannot be copied into the cache: {error.strerror}"
-            raise LoadError(message, transient=isinstance(error, FileNotFoundError)) from None
+        """It is empty so far. Raises OSError."""
+        self._home.mkdir(0o700, parents=True, exist_ok=True)  # the cache may have been emptied
+        return Copy(self._home, origin)
 
     def find(self, digest: str) -> Path | None:
         """Among those of all the replicas that share this cache, dead or alive."""

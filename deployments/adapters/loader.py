@@ -18,7 +18,7 @@ from cachetools import LRUCache
 
 from deployments.adapters.base import AdapterBase
 from deployments.adapters.copies import Copies, Copy
-from deployments.adapters.folders import Stamp, fetch_adapter, read_whole, stamp_of, unchanged_for_s
+from deployments.adapters.folders import Stamp, fetch_adapter, stamp_of, unchanged_for_s
 from deployments.adapters.lora import Lora
 from deployments.adapters.pool import MOST_ADAPTERS, Entry, Pool
 from deployments.engine.sequence_input import SequenceInput
@@ -45,18 +45,16 @@ class AdapterHost:
     base: AdapterBase
     pool_bytes: int
     size_bytes: Callable[[Lora], int]  # what an adapter takes of the pool
-    load: Callable[[Lora], object]  # its weights, for a SequenceInput
+    # Its weights, for a SequenceInput. The folder is for files that last as long as they do.
+    load: Callable[[Lora, Path], object]
 
 
 @dataclass(frozen=True)
 class Adapter:
+    digest: str
     lora: Lora
     weights: object
     copy: Copy
-
-    @property
-    def digest(self) -> str:
-        return self.copy.digest
 
     def applied_to(self, sequence: SequenceInput) -> SequenceInput:
         """Its KV is then cached by this adapter's content."""
@@ -81,7 +79,7 @@ class AdapterLoader:
         self._copies = Copies()
         self._seen: LRUCache[AdapterRef, _Seen] = LRUCache(16 * MOST_ADAPTERS)
         self._turn = asyncio.Lock()  # cold adapters load one at a time, and warm ones wait for none
-        self._thread = ThreadPoolExecutor(1, "adapters")
+        self._threads = ThreadPoolExecutor(2, "adapters")
         self._watching: asyncio.Task[None] | None = None
 
     def held(self) -> frozenset[str]:
@@ -128,54 +126,61 @@ class AdapterLoader:
 
     async def _load_current(self, seen: _Seen, stamp: Stamp) -> Entry[Adapter] | None:
         """None if the folder is at fault, or has changed since the stamp."""
-
-        def copy_whole() -> Copy | None:
-            if stamp != stamp_of(seen.folder):
-                return None
-            read_whole(seen.folder)  # before a large file is copied in vain
-            copy = self._copies.make(seen.folder)
-            return copy if stamp == stamp_of(seen.folder) else None
-
         async with self._turn:
             if stamp == seen.stamp and (seen.fault or seen.digest in self.pool.entries):
                 return None if seen.fault else self.pool.take(seen.digest)
             try:
-                if (copy := await self._in_thread(copy_whole)) is None:
-                    return None
-                entry = await self._load(copy)
+                entry = await self._load(seen.folder, stamp)
             except LoadError as error:
                 logger.warning("The adapter in %s is not loaded: %s", seen.folder, error)
                 seen.stamp, seen.fault = stamp, LoadError(str(error), error.transient)
                 return None
-            seen.stamp, seen.digest, seen.fault = stamp, copy.digest, None
+            if entry:
+                seen.stamp, seen.digest, seen.fault = stamp, entry.value.digest, None
             return entry
 
     async def _version(self, ref: AdapterRef, digest: str) -> Entry[Adapter]:
         if entry := self.pool.take(digest):
             return entry
-        held = self.pool.entries.get(digest)  # it is draining, and this keeps its copy
-        kept, seen = held.value.copy if held else None, await self._find(ref)
+        # If it is draining, this keeps its copy on the disk.
+        _kept = self.pool.entries[digest].value.copy if digest in self.pool.entries else None
+        seen = await self._find(ref)
         async with self._turn:
             if entry := self.pool.take(digest):
                 return entry
-            copy = kept or await self._in_thread(
-                lambda: self._copies.make(self._copies.find(digest) or seen.folder)
-            )
-            if copy.digest != digest:
-                raise Unavailable(f"adapter '{ref.name}' was replaced during this reply; ask again")
-            return await self._load(copy)
+            folder = await self._in_thread(lambda: self._copies.find(digest) or seen.folder)
+            with suppress(LoadError):
+                entry = await self._load(folder, await self._in_thread(stamp_of, folder), digest)
+        if entry is None:
+            raise Unavailable(f"adapter '{ref.name}' was replaced during this reply; ask again")
+        return entry
 
-    async def _load(self, copy: Copy) -> Entry[Adapter]:
-        if copy.digest not in self.pool.entries:
-            lora, size_bytes = await self._in_thread(lambda: self._read(copy))
+    async def _load(
+        self, folder: Path, stamp: Stamp, wanted: str | None = None
+    ) -> Entry[Adapter] | None:
+        """In the turn. None if the files differ from the stamp, or from the wanted digest."""
+        copy = await self._in_thread(self._copies.make, folder)
+        writing = self._threads.submit(copy.write)  # on another core, beside the rest
+        lora, size_bytes = await self._in_thread(self._read, copy)
+        digest = await self._in_thread(copy.read_digest)
+        if wanted not in (None, digest):
+            return None
+        adapter = None
+        if digest not in self.pool.entries:
             await self.pool.make_room(size_bytes)
-            weights = await self._in_thread(lambda: self._host.load(lora))
-            self.pool.add(copy.digest, Adapter(lora, weights, copy), size_bytes)
+            weights = await self._in_thread(self._host.load, lora, copy.folder)
+            adapter = Adapter(digest, lora, weights, copy)
+        if failure := await self._in_thread(writing.exception):
+            logger.warning("No stream can resume on an adapter once it is replaced: %s", failure)
+        if await self._in_thread(stamp_of, folder) != stamp:
+            return None
+        if adapter:
+            if not failure:
+                await self._in_thread(copy.publish, digest)
+            self.pool.add(digest, adapter, size_bytes)
             if self._watching is None or self._watching.done():
                 self._watching = asyncio.create_task(self._keep_current())
-        entry = self.pool.take(copy.digest)
-        assert entry, "only the holder of the turn drains"
-        return entry
+        return self.pool.take(digest)
 
     async def _keep_current(self) -> None:
         """Or the version that stands in for a half-copied one might be long outdated."""
@@ -211,5 +216,9 @@ class AdapterLoader:
         self._copies.touch()
         return stamp_of(folder)
 
-    async def _in_thread(self, work: Callable[[], Result]) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+    async def _in_thread(self, work: Callable[..., Result], *args: object) -> Result:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
+        except OSError as error:
+            message = f"it cannot be read, or copied into the cache: {error.strerror}"
+            raise LoadError(message, transient=isinstance(error, FileNotFoundError)) from None

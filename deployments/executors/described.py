@@ -46,13 +46,13 @@ class Served:
     executor: Executor | None = None  # None on transformers' modules
 
     def adapter_host(self, spec: TextSpec, shape: ModelShape, share: Share) -> AdapterHost | None:
-        if self.executor is None:
+        if (executor := self.executor) is None:
             return None
         return AdapterHost(
-            AdapterBase(spec, self.executor.description),
+            AdapterBase(spec, executor.description),
             pool_bytes(spec, shape, share),
-            self.executor.adapter_bytes,
-            self.executor.load_adapter,
+            executor.adapter_bytes,
+            lambda lora, _: executor.load_adapter(lora),
         )
 
 

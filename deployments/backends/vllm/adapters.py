@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import count
 from json import dumps
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from deployments.adapters.base import AdapterBase
 from deployments.adapters.loader import AdapterHost
@@ -58,7 +59,7 @@ class VllmAdapters:
                 raise LoadError(f"on vLLM it cannot adapt {each.name} unmerged. {OWN_MODEL}")
         return self._slot_bytes
 
-    def _load(self, lora: Lora) -> VllmAdapter:
+    def _load(self, lora: Lora, scratch: Path) -> VllmAdapter:
         """vLLM has one scale for all modules, so it gets a copy in which B has each one's own."""
         tensors = {}
         for update, a, b in lora.stored():
@@ -67,12 +68,8 @@ class VllmAdapters:
             tensors[f"{name}.lora_B.weight"] = b * np.float32(update.scale)
         rank = max(each.rank for each in lora.layout.updates)
         targets = sorted({each.name.rpartition(".")[2] for each in lora.layout.updates})
-        folder = lora.file.parent.with_name("vllm")  # it goes with the replica's copy
-        try:
-            folder.mkdir(exist_ok=True)
-            save_file(tensors, folder / lora.file.name)
-            config = {"r": rank, "lora_alpha": rank, "target_modules": targets}
-            (folder / ADAPTER_CONFIG).write_text(dumps(config))
-        except OSError as error:
-            raise LoadError(f"it cannot be copied into the cache: {error.strerror}") from None
+        (folder := scratch / "vllm").mkdir()
+        (folder / lora.file.name).write_bytes(save(tensors))
+        config = {"r": rank, "lora_alpha": rank, "target_modules": targets}
+        (folder / ADAPTER_CONFIG).write_text(dumps(config))
         return VllmAdapter(f"adapter-{(number := next(self._ids))}", number, str(folder))
