@@ -26,7 +26,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertConfig
 
 from benchmarks.compare import weights
-from benchmarks.compare.peers import _vllm as vllm_server
+from benchmarks.compare.peers import vllm_server
 from benchmarks.compare.process import ServerProcess
 from deployments.files.artifacts import cached_artifact
 from deployments.files.sources import Source

@@ -154,17 +154,20 @@ def hour(source: str) -> None:
     six_minutes, short = joined(spoken[: 360 // CLIP_S]), saved(spoken[-1].samples)
     with whisper_fleet(source) as fleet:
         post(fleet, short)
+        replica = psutil.Process(fleet.pids("whisper")[0])
         for repeats in (1, 10):
             speech = joined([six_minutes] * repeats)
             file = saved(speech.samples)
             with peak_megabytes(fleet) as peaks:
-                started_s = time.perf_counter()
+                started_s, cpu_s = time.perf_counter(), sum(replica.cpu_times()[:2])
                 answer = post(fleet, file, response_format="verbose_json")
                 elapsed_s = time.perf_counter() - started_s
+                cpu_s = sum(replica.cpu_times()[:2]) - cpu_s
             end_s = np.flatnonzero(np.abs(speech.samples) > 0.02)[-1] / RATE
             errors = word_errors(speech.text, answer["text"])
             print(
                 f"{6 * repeats} minutes, {len(file) / 1e6:.0f} MB: {elapsed_s:.1f} s, "
+                f"{cpu_s:.0f} s of the replica's CPU, "
                 f"peak MB {dict(peaks)}, {errors:.2%} word errors, "
                 f"last segment ends {answer['segments'][-1]['end'] - end_s:+.2f} s from its sound",
                 flush=True,

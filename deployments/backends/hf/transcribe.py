@@ -59,7 +59,7 @@ def load(spec: TranscriptionSpec, share: Share) -> Transcriber:
 
 def _narrow_exact_weights(model: nn.Module) -> None:
     """Whisper was trained in float16. The kernels then read half as much, for the same result."""
-    for layer in model.modules():
-        is_wide = isinstance(layer, nn.Linear) and layer.weight.dtype is torch.float32
+    for layer in (each for each in model.modules() if isinstance(each, nn.Linear)):
+        is_wide = layer.weight.dtype is torch.float32
         if is_wide and (narrow := layer.weight.half()).float().equal(layer.weight):
             layer.weight = nn.Parameter(narrow, requires_grad=False)

@@ -92,7 +92,7 @@ def test_the_fleet_describes_itself(fleet):
     assert (health["status"], health["model_loaded"]) == ("healthy", True)
     backends = {name: entry["backend"] for name, entry in health["models"].items()}
     assert backends.items() >= {"chat": "transformers", "action": "llama_cpp"}.items()
-    assert backends.keys() == {"chat", "reranker", "action", "sumobot", "gpt", "embedder"}
+    assert backends.keys() >= {"reranker", "sumobot", "gpt", "embedder", "classifier", "whisper"}
     keys = {"kind", "backend", "num_gpus", "num_cpus", "memory_bytes"}
     for entry in fleet.http.get("/plan").json()["models"].values():
         assert entry.keys() >= keys | {"min_replicas", "max_replicas"}

@@ -39,7 +39,8 @@ def token_id(text):
 
 def test_models_are_listed_and_found_by_name_or_source(fleet):
     names = [card.id for card in fleet.openai.models.list()]
-    assert names == ["chat", "reranker", "action", "sumobot", "gpt", "embedder", ALIAS]
+    assert names[:6] == ["chat", "reranker", "action", "sumobot", "gpt", "embedder"]
+    assert sorted(names[6:]) == sorted(["classifier", "whisper", ALIAS, "whisper-1"])
     assert fleet.openai.models.retrieve("chat").max_model_len == 2048
     assert fleet.openai.models.retrieve(GPT2).id == "gpt"
     assert (

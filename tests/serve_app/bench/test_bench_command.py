@@ -25,6 +25,8 @@ def test_measures_every_model_in_its_own_unit(fleet):
         "sumobot": "actions",
         "gpt": "tokens",
         "embedder": "texts",
+        "classifier": "texts",
+        "whisper": "audio seconds",
     }
     for each in figures.values():
         assert each["requests"] == 2
