@@ -159,6 +159,7 @@ class ImagePrompt:
     tokenize: Callable[[str], list[int]]  # for that text, or one made from it
     namespace: str = ""
     keep_tokens: int | None = None  # at most this many of the last, and no part of an image
+    new_images: int = 0  # so many of the last are not answered yet, and may not be cut
 
 
 class Vision(Protocol):

@@ -29,7 +29,7 @@ _RGB = 3
 
 def describe_tower(config: Settings, text: Settings, processor: Settings) -> Tower:
     """From config.json, its language model's part, and the processor's file. Raises Inexact."""
-    model_type = config.get("model_type")
+    model_type = str(config.get("model_type"))
     if model_type not in _FAMILIES:
         raise Inexact(f"Fleetserve has no description of the vision tower of {model_type}")
     vision_type, describe = _FAMILIES[model_type]
@@ -261,7 +261,7 @@ def _by_row_and_column(of_rows: list[float], of_columns: list[float]) -> Rotary:
     return Rotary((*of_rows, *of_columns), axes=(1,) * len(of_rows) + (2,) * len(of_columns))
 
 
-_FAMILIES: dict[Any, tuple[str, Callable[..., Tower]]] = {  # with the type of their `vision_config`
+_FAMILIES: dict[str, tuple[str, Callable[..., Tower]]] = {  # with the type of their `vision_config`
     "idefics3": ("idefics3_vision", _smolvlm),
     "smolvlm": ("smolvlm_vision", _smolvlm),
     "gemma3": ("siglip_vision_model", _gemma3),

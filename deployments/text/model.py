@@ -37,7 +37,7 @@ from deployments.text.constraints import build_grammar, holds_calls, loosened, u
 from deployments.text.control_token_escape import ControlTokenEscape, last_characters, unmark
 from deployments.text.own_tokenizer import own_tokenizer
 from deployments.text.response_template import TemplateParser
-from deployments.text.sight import Sight
+from deployments.text.sight import Sight, count_new_images
 from deployments.text.template import ChatTemplate, Rendered
 
 MAX_CHARS_PER_TOKEN = 32  # a text longer than this allows is refused without being tokenised
@@ -311,7 +311,9 @@ class TextModel:
         encode = partial(self._encode, prompt, add_bos=add_bos, truncates=keep is not None)
         if not (vision := self.sight.vision) or not rendered.images:
             return encode(rendered.text), SequenceInput(namespace)
-        return vision.place(ImagePrompt(rendered.text, rendered.images, encode, namespace, keep))
+        assert isinstance(prompt, Conversation)
+        limits = keep, count_new_images(prompt)
+        return vision.place(ImagePrompt(rendered.text, rendered.images, encode, namespace, *limits))
 
     def _encode(
         self, prompt: Prompt, text: str, add_bos: bool | None, truncates: bool = False

@@ -73,14 +73,14 @@ class Probe:
 
         def with_images(count: int) -> str:
             turn = {"role": role, "content": f"{REASONING}{tag(0) * count}{RESULT}"}
-            turns = {
+            turns: dict[str, list[Message]] = {
                 "system": [turn, ASKING],
                 "user": [turn],
                 "assistant": [ASKING, turn, ASKING],
                 "tool": [ASKING, SAMPLE_CALL, {**result(), **turn}],
-            }[role]
+            }
             tools = [SAMPLE_TOOL] if role == "tool" else []
-            return self.renderer.sample(fitted(turns, self.fits), tools)
+            return self.renderer.sample(fitted(turns[role], self.fits), tools)
 
         one, two = with_images(1), with_images(2)
         is_dumped = re.search(r"type\W+image\b", one)  # as a Python or a JSON list

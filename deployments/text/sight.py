@@ -2,14 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Self
 
 from deployments.engine.interfaces import LoadedModel, Tokenizer, Vision
 from deployments.errors import InvalidRequest
 from deployments.media.images import refusal
-from deployments.protocol.messages import Image
+from deployments.protocol.messages import Conversation, Image
 from deployments.protocol.specs import ChatSpec, TextSpec
 from deployments.text.template import ChatTemplate
+
+
+def count_new_images(conversation: Conversation) -> int:
+    """Those that came after the last reply. A reply that is to be continued does not count."""
+    *earlier, last = conversation.messages
+    unanswered = takewhile(lambda message: message["role"] != "assistant", reversed(earlier))
+    return len(Conversation([last, *unanswered]).images)
 
 
 @dataclass(frozen=True)

@@ -40,9 +40,10 @@ class Encoder(nn.Module):
         self.embedding = PatchEmbedding(tower, checkpoint, processor, operations)
         self.angles = tower.rotary and Angles(tower.rotary, checkpoint)
         self.norm_in, self.norm_out = builder.norm(tower.norm_in), builder.norm(tower.norm_out)
-        self.layers = nn.ModuleList(_Layer(each, builder) for each in tower.layers)
+        self.layers = [_Layer(each, builder) for each in tower.layers]
         mergers = (tower.merger, *filter(None, (each.deepstack for each in tower.layers)))
-        self.mergers = nn.ModuleList(_Merger(each, builder) for each in mergers)
+        self.mergers = [_Merger(each, builder) for each in mergers]
+        self.parts = nn.ModuleList([*self.layers, *self.mergers])  # so that sleep finds the weights
         self.to(operations.device)
 
     def encode(self, patches: Tensor, grid: tuple[int, int]) -> Generator[None, None, Tensor]:
@@ -146,9 +147,8 @@ class _Layer(nn.Module):
         """Into `heads`: [query, key and value, heads, patches, size]."""
         projected = self.qkv(self.attention_norm(x)).view(len(x), 3, self.heads, -1)
         projected = projected.permute(1, 2, 0, 3)
-        heads[:2] = (
-            projected[:2] if rotation is None else rotate(projected[:2], *rotation.unbind(1))
-        )
+        turned = projected[:2]
+        heads[:2] = turned if rotation is None else rotate(turned, rotation[:, 0], rotation[:, 1])
         heads[2] = projected[2]
 
     def update(self, x: Tensor, heads: Tensor, spans: list[Span]) -> None:

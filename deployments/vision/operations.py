@@ -64,11 +64,11 @@ class TorchOperations:
         for _, group in groupby(spans, lambda span: tuple(map(len, span))):
             alike = list(group)
             runs = zip(*((each.queries, each.keys, each.keys) for each in alike), strict=True)
-            inputs = (
+            query, key, value = (
                 x[:, run[0].start : run[-1].stop].unflatten(1, (len(alike), -1)).transpose(0, 1)
                 for x, run in zip(heads, runs, strict=True)
             )
-            out = scaled_dot_product_attention(*inputs, scale=scale)
+            out = scaled_dot_product_attention(query, key, value, scale=scale)
             results.append(out.transpose(1, 2).flatten(2).flatten(0, 1))
         return torch.cat(results)
 

@@ -69,7 +69,8 @@ class Processor(ABC):
         self._config, self._name_of = config, name_of
         self.token = name_of(tower.token_id)
         self.scale = own.rescale_factor if own.do_rescale else 1
-        self.mean, self.std = (own.image_mean, own.image_std) if own.do_normalize else (0, 1)
+        self.mean = own.image_mean if own.do_normalize else 0
+        self.std = own.image_std if own.do_normalize else 1
 
     @property
     def placeholder(self) -> str:
@@ -107,13 +108,16 @@ class _SmolVlm(Processor):
 
     def geometry(self, height: int, width: int) -> Geometry:
         longest, tile = self._own.size["longest_edge"], self._own.max_image_size["longest_edge"]
-        size = self._code.get_resize_output_image_size(np.empty((0, height, width)), longest)
-        along, ratio = math.ceil(max(size) / tile), size[1] / size[0]
-        short = int(along * tile / ratio) if size[1] >= size[0] else int(along * tile * ratio)
+        shape = np.empty((0, height, width))
+        height, width = self._code.get_resize_output_image_size(shape, longest)
+        along, ratio = math.ceil(max(height, width) / tile), width / height
+        short = int(along * tile / ratio) if width >= height else int(along * tile * ratio)
         across = max(1, math.ceil(short / tile))
-        tiling = (across, along) if size[1] >= size[0] else (along, across)
+        tiling = (across, along) if width >= height else (along, across)
         is_split = self._own.do_image_splitting and along > 1
-        return Geometry(*size, (tile // self._token_pixels,) * 2, tiling if is_split else (0, 0))
+        return Geometry(
+            height, width, (tile // self._token_pixels,) * 2, tiling if is_split else (0, 0)
+        )
 
     def text(self, geometry: Geometry) -> str:
         (around, whole), tile = self.framing[:2], self.token * math.prod(geometry.grid)

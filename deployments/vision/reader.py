@@ -7,7 +7,7 @@ the engine finds it in neither the prefix cache nor the cache of encoded images.
 
 import asyncio
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from deployments.engine.interfaces import ImagePrompt
 from deployments.engine.sequence_input import Embedded, Encoding, SequenceInput
 from deployments.errors import InvalidRequest
-from deployments.media.images import decode, measure
+from deployments.media.images import decode, measure, refusal
 from deployments.protocol.messages import Image
 from deployments.sizing.vision import PREPARED_BYTES
 from deployments.vision.encoder import Encoder
@@ -49,7 +49,7 @@ class _Picture:
 
 class ImageReader:
     def __init__(self, processor: Processor, encoder: Encoder, token_id: int) -> None:
-        self.tokens = (processor.token, *processor.framing)
+        self.tokens: Collection[str] = (processor.token, *processor.framing)
         self._processor, self._encoder, self._token_id = processor, encoder, token_id
         # One thread, since the largest picture takes hundreds of megabytes. It alone uses the rest.
         self._decoding = ThreadPoolExecutor(1, "decode")
@@ -73,6 +73,9 @@ class ImageReader:
             raise InvalidRequest(
                 "the tokenizer does not keep this prompt's image tokens", "messages"
             )
+        if len(embedded) < prompt.new_images:
+            cause = f"would be cut off with all but the prompt's last {prompt.keep_tokens} tokens"
+            raise refusal(prompt.images[-1 - len(embedded)].where, cause)
         return ids, SequenceInput(prompt.namespace, embedded)
 
     async def check(self, placed: SequenceInput) -> None:

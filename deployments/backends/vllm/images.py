@@ -3,7 +3,7 @@
 import math
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,7 +40,7 @@ class ProcessedInput(SequenceInput):
 
 class VllmVision:
     def __init__(self, renderer: Any, tokenizer: Tokenizer) -> None:
-        self.tokens = [each for each in tokenizer.added_tokens if _IMAGE_TOKEN.search(each)]
+        self.tokens: Collection[str] = [*filter(_IMAGE_TOKEN.search, tokenizer.added_tokens)]
         self._renderer = renderer
         self._lock = threading.Lock()  # vLLM's processor and its cache are for one thread
         self._known = LRUCache[str, bool](KNOWN_IMAGES)

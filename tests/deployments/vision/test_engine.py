@@ -172,14 +172,16 @@ async def test_a_tower_that_fails_fails_only_its_request(smol, work):
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "gemma3"])
-async def test_truncation_keeps_no_part_of_an_image(saved, serving, work, name):
-    messages = [message("user", ONE, "and", TWO, "Which?")]
+async def test_truncation_drops_only_whole_images_that_were_answered(saved, serving, work, name):
+    messages = [message("user", ONE), message("assistant", "Yes"), message("user", "And", TWO, "?")]
     with serving(saved(name)[0]) as model:
         ids = model.tokenize(Conversation(messages))
         inside = ids.index(model.tokenizer.control_tokens["<image>"]) + 2
         reply = await model.complete(greedy(messages, truncate_prompt_tokens=len(ids) - inside))
+        with pytest.raises(InvalidRequest, match="cut off") as refused:
+            await model.complete(greedy(messages, truncate_prompt_tokens=30))
     assert len(ids) / 2 < reply.prompt_tokens < len(ids) - inside - 20
-    assert work.encoded == 1
+    assert (work.encoded, refused.value.field) == (1, "user[1]")
 
 
 async def test_refusals_come_before_any_encoding(smol, work):

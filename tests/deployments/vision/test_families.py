@@ -178,13 +178,13 @@ async def test_smolvlm_equals_transformers(serving):
     messages = [
         message("user", red, "What colour is this?"),
         message("assistant", "Red."),
-        message("user", "And this one?", blue),
+        message("user", blue, "What colour is this one? Answer in one word."),
     ]
     inputs = plain_inputs(AutoProcessor.from_pretrained(folder), messages)
     whole = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    expected = plain_reply(whole, inputs, 2)
+    expected = plain_reply(whole, inputs)
     del whole
     with serving(folder, cpu_share(max_context=1024)) as model:
-        reply = await model.complete(greedy(messages, 2))
-    assert "blue" in reply.text.lower()
+        reply = await model.complete(greedy(messages))
     assert_equal(reply, inputs, expected)
+    assert "blue" in reply.text.lower()
