@@ -113,21 +113,28 @@ def test_every_model_runs_on_vllm(fleet):
 
 
 def test_adapters_equal_peft_in_one_batch_and_after_a_replacement(fleet, model, loras):
+    prompt = hub_tokenizer(SMOL).encode(PROMPT)
+
+    def greedy_logprobs(reference):
+        logits = plain_logits(reference, prompt + plain_greedy(reference, prompt, 3))[-4:]
+        return pytest.approx(logits.log_softmax(-1).amax(-1).tolist(), abs=2e-3)
+
     def save(name, seed, **settings):
-        adapted = save_lora(model, loras / name, seed, size=0.03, **settings)
-        return greedy_text(adapted, hub_tokenizer(SMOL).encode(PROMPT), 6)
+        return greedy_logprobs(save_lora(model, loras / name, seed, size=0.03, **settings))
 
     def ask(name):
-        return complete(fleet, model=name, max_tokens=6).choices[0].text
+        answer = complete(fleet, model=name, max_tokens=4, logprobs=0)
+        return answer.choices[0].logprobs.token_logprobs
 
     patterns = {"rank_pattern": {"q_proj": 20}, "alpha_pattern": {"up_proj": 2}}
     expected = {"a": save("a", 0), "b": save("b", 1, use_rslora=True, **patterns)}
-    expected |= {"c": save("c", 2, target_modules=["v_proj"], lora_alpha=64), "chat": ask("chat")}
-    assert len({*expected.values()}) == 4
+    expected["c"] = save("c", 2, target_modules=["v_proj"], lora_alpha=64)
+    expected["chat"] = greedy_logprobs(model)
     with ThreadPoolExecutor(4) as threads:
-        assert list(threads.map(ask, expected)) == list(expected.values())
+        found = list(threads.map(ask, expected))
+    assert found == list(expected.values()) and expected["chat"] not in found[:3]
     replaced = save("a", 3, lora_alpha=16)
-    assert ask("a") == replaced != expected["a"]
+    assert ask("a") == replaced and replaced != found[0]
     save("a-wide", 4, r=65, target_modules=["q_proj"])
     with pytest.raises(openai.BadRequestError, match="max_lora_rank"):
         ask("a-wide")
