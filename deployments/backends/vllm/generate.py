@@ -85,7 +85,8 @@ def generating_arguments(spec: TextSpec, share: Share) -> dict[str, Any]:
         "enable_sleep_mode": share.device == "cuda" and spec.sleep_after_s is not None,
     }
     if share.device == "cpu":
-        arguments["worker_extension_cls"] = "deployments.backends.vllm.cpu_seeds.CpuWorkerExtension"
+        patches = "cpu_seeds" if spec.adapters is None else "cpu_adapters"
+        arguments["worker_extension_cls"] = f"{__package__}.{patches}.CpuWorkerExtension"
     return arguments
 
 
