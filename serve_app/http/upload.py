@@ -21,13 +21,27 @@ _MAX_FIELDS = 32
 Fields = TypeVar("Fields", bound=BaseModel)
 
 
+class _Parser(MultiPartParser):
+    """Writes on the event loop, into the page cache.
+
+    Serve reads a body as fast as it comes, whether or not anyone takes it. While Starlette waited
+    for a thread to write each chunk, most of a fast upload would queue in memory.
+    """
+
+    def on_part_data(self, data: bytes, start: int, end: int) -> None:
+        if upload := self._current_part.file:
+            upload.file.write(data[start:end])
+        else:
+            super().on_part_data(data, start, end)
+
+
 async def read_upload(request: Request, fields: type[Fields]) -> tuple[IO[bytes], Fields]:
     """The part named `file`, which the caller closes, and the others."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise HTTPException(
             415, "send the body as multipart/form-data, as `curl -F file=@...` does"
         )
-    parser = MultiPartParser(
+    parser = _Parser(
         request.headers,
         body_chunks(request, MAX_UPLOAD_BYTES),
         max_files=1,

@@ -23,6 +23,8 @@ from deployments.speech.whisper import Window
 from tests.support.models import fetch, hub_tokenizer
 from tests.support.speech import RATE, SENTENCES, WHISPER, clip, noise, pcm, word_errors
 
+SLOW = pytest.mark.slow
+
 
 def load(source, **settings):
     spec = TranscriptionSpec(source=str(source), **settings)
@@ -71,8 +73,8 @@ def distilled(tmp_path_factory):
     [
         ({}, "c", 1e-4),
         ({"kernels": "plain"}, "transformers", 1e-4),
-        ({"kernels": "plain", "dtype": "bfloat16"}, "transformers", 0.1),
-        ({"quantization": "int8"}, "c", 0.1),
+        pytest.param({"kernels": "plain", "dtype": "bfloat16"}, "transformers", 0.1, marks=SLOW),
+        pytest.param({"quantization": "int8"}, "c", 0.1, marks=SLOW),
     ],
 )
 @torch.inference_mode()
@@ -126,7 +128,7 @@ async def test_very_quiet_speech_is_heard(loaded):
     assert word_errors(SENTENCES[4], text_of(transcript)) < 0.3
 
 
-@pytest.mark.slow
+@SLOW
 async def test_sounds_that_are_not_speech_give_no_text(loaded):
     time_s = np.arange(10 * RATE) / RATE
     beeps = 0.3 * np.sin(2 * np.pi * 880 * time_s) * (time_s % 1 < 0.2)
@@ -136,7 +138,7 @@ async def test_sounds_that_are_not_speech_give_no_text(loaded):
         assert text_of(await loaded.model.transcribe(request(samples))) == ""
 
 
-@pytest.mark.slow
+@SLOW
 async def test_no_speech_is_dropped_after_a_pause_or_because_it_repeats(loaded):
     paused = np.concatenate([clip(1), noise(20, 0.001), clip(4)])
     repeated = np.concatenate([clip(1)] * 4 + [clip(4)])
@@ -145,7 +147,7 @@ async def test_no_speech_is_dropped_after_a_pause_or_because_it_repeats(loaded):
         assert word_errors(" ".join(SENTENCES[n] for n in said), text_of(transcript)) < 0.35
 
 
-@pytest.mark.slow
+@SLOW
 async def test_a_prompt_sets_the_spelling_and_only_its_end_counts(loaded):
     plain = request(clip(0), language="en")
     prompted = replace(plain, prompt="Hello. " * 999 + "Mr. Jon Dashwoode met Mr. Jon Dashwoode.")

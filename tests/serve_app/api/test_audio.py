@@ -45,11 +45,11 @@ def test_a_clip_is_transcribed_whatever_its_name_and_its_seconds_are_counted(fle
 
 
 def test_times_are_right_after_long_silences(fleet):
-    parts = [noise(70, 0.003), clip(1), silence(530), clip(4), silence(40)]
+    parts = [silence(70), clip(1), silence(530), clip(4), silence(40)]
     starts_s = np.cumsum([len(part) for part in parts]) / RATE
     answer = transcribe(
         fleet,
-        saved(np.concatenate(parts)),
+        saved(np.concatenate(parts) + noise(starts_s[-1], 0.003)),
         response_format="verbose_json",
         timestamp_granularities=["word", "segment"],
     )

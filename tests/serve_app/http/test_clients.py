@@ -225,7 +225,7 @@ async def test_a_client_is_told_only_of_its_own_models_and_counts(http):
     assert "small" in unknown.text and "ranker" not in unknown.text + other.text
     metrics = (await get(http, "/metrics", BOB, accept="text/plain")).text
     assert 'fleetserve_requests_total{client="bob",model="small"} 1.0' in metrics
-    assert not re.search("ann|chat|ranker|seconds", metrics)
+    assert not re.search("ann|chat|ranker|(?<!audio_)seconds", metrics)
     assert "clients" not in (await get(http, "/usage", PLAIN)).json()
     everyone = (await get(http, "/usage", ROOT)).json()["clients"]
     assert everyone["ann"]["small"]["requests"] == everyone["bob"]["small"]["requests"] == 1
