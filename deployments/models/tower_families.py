@@ -85,6 +85,7 @@ def _gemma3(c: ConfigReader, outer: ConfigReader, text: Settings, processor: Set
 
 def _siglip(c: ConfigReader, root: str) -> dict[str, Any]:
     width, inner, patch = map(c.size, ("hidden_size", "intermediate_size", "patch_size"))
+    c.skip("vision_use_head")  # which pools a whole image, and is not read
     epsilon, layers = c["layer_norm_eps"], []
     for i in c.indexes("num_hidden_layers"):
         at = f"{root}.encoder.layers.{i}"

@@ -141,7 +141,9 @@ async def test_a_quantised_checkpoint_sees_through_its_float_tower(saved, servin
 async def test_a_merged_adapter_sees_unless_it_changes_the_tower(saved, serving, tmp_path, target):
     source, _, processor = saved("qwen2.5-vl")
     lora = LoraConfig(target_modules=[target, "v_proj"], init_lora_weights=False)
-    tuned = get_peft_model(AutoModelForImageTextToText.from_pretrained(source), lora).eval()
+    tuned = get_peft_model(
+        AutoModelForImageTextToText.from_pretrained(source, use_kernels=False), lora
+    ).eval()
     tuned.save_pretrained(tmp_path)
     with serving(tmp_path) as model:
         if target == "qkv":
@@ -181,7 +183,9 @@ async def test_smolvlm_equals_transformers(serving):
         message("user", blue, "What colour is this one? Answer in one word."),
     ]
     inputs = plain_inputs(AutoProcessor.from_pretrained(folder), messages)
-    whole = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    whole = AutoModelForImageTextToText.from_pretrained(
+        folder, dtype=torch.float32, use_kernels=False
+    )
     expected = plain_reply(whole, inputs)
     del whole
     with serving(folder, cpu_share(max_context=1024)) as model:
