@@ -162,5 +162,9 @@ def _probe(model: Any) -> Tensor:
     last = len(model.get_input_embeddings().weight) - 1
     ids = torch.linspace(last // 4, last, SHORT_TOKENS, device=model.device).long()[None]
     has_decoder = "decoder_input_ids" in inspect.signature(model.forward).parameters
-    outputs = model(input_ids=ids, **({"decoder_input_ids": ids} if has_decoder else {}))[0]
+    inputs = {"input_ids": ids}
+    if model.main_input_name == "input_features":  # Whisper hears a window of mel frames
+        shape = 1, model.config.num_mel_bins, 2 * model.config.max_source_positions
+        inputs = {"input_features": torch.zeros(shape, dtype=model.dtype, device=model.device)}
+    outputs = model(**inputs, **({"decoder_input_ids": ids} if has_decoder else {}))[0]
     return outputs.flatten(0, -2)

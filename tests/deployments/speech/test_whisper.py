@@ -95,6 +95,23 @@ def test_logits_equal_transformers_in_steps_and_after_a_move(distilled, settings
     transcriber.close()
 
 
+@SLOW
+@torch.no_grad()
+def test_a_lora_is_merged(distilled, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    base = WhisperForConditionalGeneration.from_pretrained(distilled[0], dtype=torch.float32)
+    (tuned := get_peft_model(base, config).eval()).save_pretrained(tmp_path)
+    transcriber, ids = load(tmp_path).model, [[100, 101]]
+    whisper = transcriber._batcher._forward
+    whisper._decoder.audio.put(0, whisper._encoder(clip(1)))
+    found = whisper._decoder.head(whisper._decoder.states(0, ids, [0]))
+    expected = tuned(features(clip(1), 128), decoder_input_ids=torch.tensor(ids)).logits
+    assert (found - expected).norm() < 1e-4 * expected.norm()
+    transcriber.close()
+
+
 async def test_a_model_for_english_alone_without_timestamps(distilled):
     transcriber = load(distilled[0], timestamps=False).model
     assert transcriber.info.languages == ["en"]
