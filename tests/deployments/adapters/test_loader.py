@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from deployments import LLM
 from deployments.adapters import loader, pool
+from deployments.adapters.listing import Listing
 from deployments.backends.loading import load_model
 from deployments.errors import AdapterRefused, InvalidRequest, Unavailable
 from deployments.protocol.messages import AdapterRef, Conversation, GenerateRequest
@@ -203,3 +204,13 @@ def test_in_process(base, versions):
         assert llm.generate("Hi", None, 6, 0).tokens != expected
         with pytest.raises(InvalidRequest, match="not among"):
             llm.generate("Hi", adapter="missing")
+
+
+async def test_one_from_the_hub_is_held_to_its_commit(base, replica, versions, hub):
+    hub.push_folder("org/lora", versions[0][0])
+    listed = Listing(spec(base.name_or_path)).scan({"ours": "org/lora", "typo": "org/missing"})
+    assert listed["ours"].is_served and "nor on the hub" in listed["typo"].fault
+    hub.push_folder("org/lora", versions[1][0])
+    shutil.rmtree(hub.cache)  # as on another node
+    answer = await replica().complete(replace(request(None), adapter=listed["ours"].ref))
+    assert list(answer.token_ids) == versions[0][1]
