@@ -1,13 +1,11 @@
 """A loaded generative model: turns each request into a Job for its engine. Needs no Ray."""
 
 import asyncio
-import math
 from collections.abc import AsyncGenerator, AsyncIterator, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager, suppress
 from copy import copy
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from cachetools import LRUCache
@@ -15,32 +13,30 @@ from cachetools import LRUCache
 from deployments.adapters.loader import Adapter, AdapterLoader
 from deployments.adapters.lora import OwnText
 from deployments.adapters.peft_config import OWN_MODEL
-from deployments.engine.interfaces import ImagePrompt, Job, LoadedModel
+from deployments.engine.interfaces import Job, LoadedModel
 from deployments.engine.reply import Reply
 from deployments.engine.sequence_input import SequenceInput
-from deployments.errors import AdapterRefused, InvalidRequest, PromptTooLong
+from deployments.errors import AdapterRefused, InvalidRequest
 from deployments.protocol.messages import (
     PARSED_BY_REPLICA,
     AdapterRef,
     Constraint,
     Conversation,
     Delta,
-    GameState,
     GenerateRequest,
     Opening,
     Prompt,
     merge,
 )
-from deployments.protocol.specs import ActionSpec, Share, TextSpec
+from deployments.protocol.specs import Share, TextSpec
 from deployments.sizing.model_sampling import model_defaults
-from deployments.text.constraints import build_grammar, holds_calls, loosened, unenforceable_tool
-from deployments.text.control_token_escape import ControlTokenEscape, last_characters, unmark
+from deployments.text.constraints import build_grammar, loosened, unenforceable_tool
+from deployments.text.control_token_escape import unmark
 from deployments.text.own_tokenizer import own_tokenizer
+from deployments.text.prompts import Prompts
 from deployments.text.response_template import TemplateParser
-from deployments.text.sight import Sight, count_new_images
+from deployments.text.sight import Sight
 from deployments.text.template import ChatTemplate, Rendered
-
-MAX_CHARS_PER_TOKEN = 32  # a text longer than this allows is refused without being tokenised
 
 _MOST_TEMPLATES = 16  # of adapters, that are kept ready
 
@@ -54,31 +50,34 @@ class TextModel:
         self.max_context = share.max_context
         self._vocab_size = loaded.vocab_size
         self._worker = worker
-        self._bos = self.tokenizer.encode("", add_bos=True)[:1]
         self._own = model_defaults(spec)
         self.adapters = AdapterLoader(loaded.adapters, spec) if loaded.adapters else None
         self._adapter: Adapter | None = None  # in a copy that `adapted` makes
-        self.sight = Sight.of(loaded)
         self._image_threads = ThreadPoolExecutor(2, "images")  # so that they never hold up text
-        self._read_template(spec)
-        self.reconfigure(spec)
-
-    def _read_template(self, spec: TextSpec) -> None:
-        self.template: ChatTemplate | None = None
-        if source := spec.chat_template or self.tokenizer.chat_template:
-            image_tokens = self.sight.vision.tokens if self.sight.vision else ()
-            self.template = ChatTemplate(source, self.tokenizer, image_tokens)
-        self.sight = self.sight.through(self.template, self.tokenizer, spec)
-        self._escape = self.template.escape if self.template else ControlTokenEscape(self.tokenizer)
+        self.prompts = Prompts(
+            self.tokenizer, Sight.of(loaded), spec, self.max_context, self._vocab_size
+        )
         self.reply_format = self.template.format_name if self.template else None
         self.reply_format_reason = self.template.format_reason if self.template else None
+        self.reconfigure(spec)
+
+    @property
+    def template(self) -> ChatTemplate | None:
+        return self.prompts.template
+
+    @property
+    def sight(self) -> Sight:
+        return self.prompts.sight
 
     def reconfigure(self, spec: TextSpec) -> None:
         """Apply the sampling defaults and limits of `spec` to the requests from now on."""
-        self._spec = spec
-        self._defaults = spec.default_sampling(self._own.sampling)
-        self._eos_ids = self.tokenizer.eos_ids | set(spec.eos_token_ids)
+        self._spec = self.prompts.spec = spec
         self._by_text: LRUCache[str, TextModel] = LRUCache(_MOST_TEMPLATES)
+        self._read_defaults()
+
+    def _read_defaults(self) -> None:
+        self._defaults = self._spec.default_sampling(self._own.sampling)
+        self._eos_ids = self.tokenizer.eos_ids | set(self._spec.eos_token_ids)
 
     @asynccontextmanager
     async def adapted(
@@ -97,7 +96,8 @@ class TextModel:
             model = copy(model)
             model._adapter = adapter
             if adapter.lora.layout.adapts_tower:
-                model.sight = Sight(None, "an adapter runs without its changes to the vision tower")
+                model.prompts = copy(model.prompts)
+                model.prompts.sight = Sight(None, "its adapter changes its vision tower")
             yield model
 
     def _with_text(self, ref: AdapterRef, text: OwnText) -> "TextModel":
@@ -105,8 +105,9 @@ class TextModel:
         model.tokenizer = own_tokenizer(self.tokenizer, ref, text)
         model._own = text.defaults or self._own
         if model.tokenizer is not self.tokenizer:
-            model._read_template(self._spec)
-        model.reconfigure(self._spec)
+            sizes = self.max_context, self._vocab_size
+            model.prompts = Prompts(model.tokenizer, self.sight, self._spec, *sizes)
+        model._read_defaults()
         return model
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
@@ -161,11 +162,13 @@ class TextModel:
         return (await self.complete(request)).text
 
     def tokenize(self, prompt: Prompt, add_bos: bool = True) -> list[int]:
-        return self._place(prompt, self._render(prompt), add_bos and isinstance(prompt, str))[0]
+        return self.prompts.place(
+            prompt, self.prompts.render(prompt), add_bos and isinstance(prompt, str)
+        )[0]
 
     def detokenize(self, ids: Sequence[int]) -> str:
         """The text with its control tokens, so that it reverses `tokenize`."""
-        self._check_ids(ids, "tokens")
+        self.prompts.check_ids(ids, "tokens")
         names = {token: text for text, token in self.tokenizer.control_tokens.items()}
         parts, start = [], 0
         for end in (i for i, token in enumerate(ids) if token in names):
@@ -186,8 +189,10 @@ class TextModel:
         self, request: GenerateRequest, loose: bool = False
     ) -> tuple[Job, Opening, TemplateParser | None]:
         prompt, keep = request.prompt, self._tokens_to_keep(request)
-        rendered = self._render(prompt, request.constraint is not None)
-        ids, given = self._place(prompt, rendered, request.add_special_tokens, keep, request.client)
+        rendered = self.prompts.render(prompt, request.constraint is not None)
+        ids, given = self.prompts.place(
+            prompt, rendered, request.add_special_tokens, keep, request.client
+        )
         echo = unmark(rendered.text) if request.echo else ""
         if keep is not None and (len(ids) > keep or rendered.images):
             ids, echo = ids[-keep:], ""
@@ -214,10 +219,10 @@ class TextModel:
         rendered: Rendered,
         loose: bool,
     ) -> Job:
-        self._check_length(len(ids), request)
+        self.prompts.check_length(len(ids), request)
         sampling = replace(self._defaults, **request.sampling)
-        self._check_ids(list(sampling.logit_bias), "logit_bias")
-        self._check_ids(request.stop_token_ids, "stop_token_ids")
+        self.prompts.check_ids(list(sampling.logit_bias), "logit_bias")
+        self.prompts.check_ids(request.stop_token_ids, "stop_token_ids")
         bias = {token: v for token, v in self._own.logit_bias.items() if token < self._vocab_size}
         sampling = replace(sampling, logit_bias={**bias, **sampling.logit_bias})
         conversation = request.prompt if isinstance(request.prompt, Conversation) else None
@@ -263,7 +268,7 @@ class TextModel:
         if not request.skip_special_tokens:
             return frozenset(self.tokenizer.control_tokens.values())
         stops = (*request.stop, *self._own.stop)
-        names = [name for stop in stops for name in self._escape.controls_in(stop)]
+        names = [name for stop in stops for name in self.prompts.escape.controls_in(stop)]
         if rendered.response_template:
             names += rendered.response_template.markers
         elif rendered.format and isinstance(request.prompt, Conversation):
@@ -281,86 +286,3 @@ class TextModel:
         for token in job.resume_ids:
             reply.push(token)
         return reply.take_delta(0, 0, 0).text
-
-    def _render(self, prompt: Prompt, constrained: bool = False) -> Rendered:
-        if isinstance(prompt, Conversation):
-            if images := prompt.images:
-                self.sight.check(images, self._spec)
-            if (template := self.sight.template if images else self.template) is None:
-                raise InvalidRequest(
-                    "this model has no chat template. Use /v1/completions or /generate, or set "
-                    "`chat_template` in its config",
-                    "model",
-                )
-            return template.render(prompt, constrained or holds_calls(prompt))
-        if isinstance(prompt, GameState):
-            assert isinstance(self._spec, ActionSpec)
-            state = self._escape.mark(prompt.text)
-            return Rendered(self._spec.prompt_template.replace("{state}", state))
-        return Rendered(prompt if isinstance(prompt, str) else "")
-
-    def _place(
-        self,
-        prompt: Prompt,
-        rendered: Rendered,
-        add_bos: bool | None,
-        keep: int | None = None,
-        namespace: str = "",
-    ) -> tuple[list[int], SequenceInput]:
-        """The prompt's tokens with those of its images. Only with images are they cut to `keep`."""
-        encode = partial(self._encode, prompt, add_bos=add_bos, truncates=keep is not None)
-        if not (vision := self.sight.vision) or not rendered.images:
-            return encode(rendered.text), SequenceInput(namespace)
-        assert isinstance(prompt, Conversation)
-        limits = keep, count_new_images(prompt)
-        return vision.place(ImagePrompt(rendered.text, rendered.images, encode, namespace, *limits))
-
-    def _encode(
-        self, prompt: Prompt, text: str, add_bos: bool | None, truncates: bool = False
-    ) -> list[int]:
-        if not isinstance(prompt, str | Conversation | GameState):
-            self._check_ids(prompt, "prompt")
-            return list(prompt)
-        most_chars = MAX_CHARS_PER_TOKEN * self.max_context
-        if (chars := len(unmark(text))) > most_chars:
-            if not truncates:
-                least = math.ceil(chars / MAX_CHARS_PER_TOKEN)
-                why = f"that is the least for its {chars} characters"
-                raise _too_long(prompt, least, self.max_context, why)
-            text = last_characters(text, 2 * most_chars)
-        if isinstance(prompt, str):
-            # Whoever sends a bare prompt is writing the template, so its control tokens count.
-            ids = self.tokenizer.encode(text, add_bos=add_bos is not False)
-            is_doubled = add_bos is not False and self._bos and ids[:2] == self._bos * 2
-            return ids[1:] if is_doubled else ids
-        bos = self.tokenizer.encode("", add_bos=True) if add_bos else []
-        return bos + self._escape.encode(text)
-
-    def _check_length(self, length: int, request: GenerateRequest) -> None:
-        prompt, cap = request.prompt, self._spec.max_input_tokens
-        if length == 0:
-            raise InvalidRequest("the prompt is empty", _field_of(prompt))
-        # A cut action list would be a wrong one, so there the whole answer must fit.
-        reply = (request.max_tokens or 0) if isinstance(prompt, GameState) else 1
-        room = self.max_context - reply
-        if cap is not None and cap < min(length, room):
-            raise _too_long(prompt, length, cap, f"max_input_tokens allows {cap} tokens")
-        if length > room:
-            why = f"it must leave room for the reply in a context of {self.max_context} tokens"
-            raise _too_long(prompt, length, room, why)
-
-    def _check_ids(self, ids: Sequence[int], field: str) -> None:
-        for token in ids:
-            if not 0 <= token < self._vocab_size:
-                message = f"token id {token} is outside the vocabulary of {self._vocab_size}"
-                raise InvalidRequest(message, field)
-
-
-def _field_of(prompt: Prompt) -> str:
-    return {Conversation: "messages", GameState: "state"}.get(type(prompt), "prompt")
-
-
-def _too_long(prompt: Prompt, tokens: int, maximum: int, why: str) -> PromptTooLong:
-    """Coding agents shorten their history only when they see these opening words."""
-    message = f"prompt is too long: {tokens} tokens > {maximum} maximum; {why}"
-    return PromptTooLong(message, _field_of(prompt), tokens, maximum)

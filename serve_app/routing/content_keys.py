@@ -3,10 +3,11 @@
 They choose a replica, and recognise a request that is sent again. No cache may use them.
 """
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from deployments.protocol.messages import Image
+from deployments.protocol.messages import Conversation, GenerateRequest, Image
 
 _SAMPLED_BYTES = 4096
 
@@ -21,3 +22,15 @@ def content_key(content: str | Sequence[Mapping[str, Any]]) -> bytes:
     if isinstance(content, str):
         return content.encode()
     return image_key(next(part["image"] for part in content if part["type"] == "image"))
+
+
+def prefix_key(request: GenerateRequest) -> bytes:
+    """The affinity key: the messages up to the first user's, which every later turn repeats."""
+    if not isinstance(request.prompt, Conversation):
+        return b""
+    opening = hashlib.blake2b(request.client.encode(), digest_size=8)
+    for message in request.prompt.messages:
+        opening.update(content_key(message["content"]))
+        if message["role"] == "user":
+            break
+    return opening.digest()

@@ -1,6 +1,5 @@
 """The ingress's way to one model: it sends each request, and resumes it on another replica."""
 
-import hashlib
 import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
@@ -17,7 +16,6 @@ from deployments.protocol.kinds import KINDS
 from deployments.protocol.messages import (
     AdapterRef,
     ClassifyRequest,
-    Conversation,
     Delta,
     EmbedRequest,
     GenerateRequest,
@@ -36,7 +34,7 @@ from serve_app.planning.plan import ModelPlan
 from serve_app.routing.admission import Admission
 from serve_app.routing.call import Call, ReplicaLost
 from serve_app.routing.clients import Caller, Client, current_caller
-from serve_app.routing.content_keys import content_key
+from serve_app.routing.content_keys import prefix_key
 from serve_app.routing.interleave import interleave
 from serve_app.routing.losses import Losses
 from serve_app.routing.recordings import transcribe_upload
@@ -239,7 +237,7 @@ class Model:
     async def _reply(self, request: GenerateRequest, caller: Caller) -> AsyncGenerator[Delta, None]:
         """One unbroken reply. If its replica is lost, another goes on from the tokens so far."""
         request = replace(request, adapter=self.adapter) if self.adapter else request
-        prefix = _prefix(request) if KINDS[self.spec.kind].routes_by_prefix else b""
+        prefix = prefix_key(request) if KINDS[self.spec.kind].routes_by_prefix else b""
         sent_ids: list[int] = []
         opening: Opening | None = None
         with self._timing(caller) as timing:
@@ -329,15 +327,3 @@ class Model:
         finally:
             call.close()
             self._timeouts.stop(call)
-
-
-def _prefix(request: GenerateRequest) -> bytes:
-    """The affinity key: the messages up to the first user's, which every later turn repeats."""
-    if not isinstance(request.prompt, Conversation):
-        return b""
-    opening = hashlib.blake2b(request.client.encode(), digest_size=8)
-    for message in request.prompt.messages:
-        opening.update(content_key(message["content"]))
-        if message["role"] == "user":
-            break
-    return opening.digest()

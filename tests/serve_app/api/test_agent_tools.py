@@ -9,7 +9,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from serve_app.routing import router
+from serve_app.routing.content_keys import prefix_key
 from tests.support.scripted_models import save_scripted_model, serving_folder
 from tests.support.scripted_replica import FUNCTION, HI, PORT, TOOL, call, events_of, scripted
 
@@ -27,7 +27,7 @@ def assert_grows(before, after):
     """The later request keeps the earlier one's prompt as its start, and its replica."""
     assert after.prompt.listed_tools == before.prompt.listed_tools
     assert after.prompt.messages[: len(before.prompt.messages)] == before.prompt.messages
-    assert router._prefix(after) == router._prefix(before)
+    assert prefix_key(after) == prefix_key(before)
 
 
 @pytest.mark.parametrize(
