@@ -20,7 +20,7 @@ GPU_SETUP := $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/with-dev)
 
 # The tests that touch the insides of transformers, peft or torch, or compare a family with them.
 NEWEST_TESTS := $(addprefix tests/deployments/, \
-	backends/hf backends/test_model_files.py executors models tokenization \
+	backends/hf adapters/test_against_peft.py backends/test_model_files.py executors models speech tokenization vision \
 	backends/llama/test_convert.py backends/llama/test_tokenizer.py \
 	backends/onnx/test_embed.py backends/onnx/test_generate.py::test_the_export_is_made_once \
 	files/test_transformers_catalog.py sizing/test_attention_memory.py sizing/test_model_shape.py \
