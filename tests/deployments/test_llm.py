@@ -36,6 +36,7 @@ def expected():
     return greedy
 
 
+@pytest.mark.slow
 def test_greedy_equals_transformers_in_a_mixed_batch_of_16_and_alone(llm, expected):
     wanted = [expected(prompt) for prompt in PROMPTS]
     batch = llm.batch(PROMPTS, max_tokens=TOKENS, temperature=0)

@@ -35,6 +35,8 @@ from tests.support.tiny_embedders import (
     vectors,
 )
 
+pytestmark = pytest.mark.slow
+
 BERT, MODEL = "sentence_bert_config.json", "config_sentence_transformers.json"
 POOLING, DENSE, TOKENIZER = "1_Pooling/config.json", "2_Dense/config.json", "tokenizer_config.json"
 LONG = "Green tea is steamed. " * 30 + "Paris is the capital of France."

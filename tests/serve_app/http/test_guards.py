@@ -32,6 +32,8 @@ from serve_app.local.local_ray import free_port
 from tests.support.fleet import running_fleet, wait_for
 from tests.support.models import save_tiny_chat_model, save_tiny_reranker
 
+pytestmark = pytest.mark.slow
+
 KEY, FILE_KEY, ANN_KEY = "sk-4f1d9c0b7a", "sk-e82a66d013", "sk-90bb27c5fe"
 SEARCH_KEY, SPARE_KEY = "sk-17c3a4d8e0", "sk-5d20f7e91c"
 ORIGIN = "https://game.example"

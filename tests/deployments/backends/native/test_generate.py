@@ -77,6 +77,7 @@ def test_a_variant_that_would_differ_is_refused(tmp_path, settings):
         open_runner(tmp_path)
 
 
+@pytest.mark.slow
 async def test_real_gpt2_is_greedy_like_transformers_alone_and_in_a_batch():
     tokenizer, plain = hub_tokenizer(GPT2), plain_model(GPT2)
     story = tokenizer.encode(STORY)

@@ -20,7 +20,7 @@ from tests.support.kernels import needs_kernels
 from tests.support.models import SMOL, cpu_share, hub_tokenizer, plain_logits, plain_model
 from tests.support.runner_suite import random_tokens
 
-pytestmark = needs_kernels
+pytestmark = [needs_kernels, pytest.mark.slow]
 
 SHARE = cpu_share(dtype="bfloat16")
 STAND_IN = Path(__file__).with_name("dot_pairs_stand_in.h")

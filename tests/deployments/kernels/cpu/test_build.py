@@ -84,7 +84,7 @@ def check_serves(folder, cause):
 
 
 def test_a_wrong_product_gives_way_to_torch(monkeypatch, tmp_path):
-    def zeros(weights, x, room, y, rows, threads):
+    def zeros(weights, x, room, y, rows, finish, threads):
         size = 4 * rows * weights.outputs
         build.ffi.memmove(y, bytes(size), size)  # fresh memory may hold a right answer
 
