@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from typer.testing import CliRunner
 
 from serve_app.cli import app
@@ -13,6 +14,7 @@ def bench(*arguments):
     return CliRunner().invoke(app, ["bench", *arguments])
 
 
+@pytest.mark.slow
 def test_measures_every_model_in_its_own_unit(fleet):
     result = bench(fleet.url, *SMALL, "--json")
     assert result.exit_code == 0, result.output

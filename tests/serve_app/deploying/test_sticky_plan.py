@@ -3,6 +3,8 @@
 import random
 from collections import Counter
 
+import pytest
+
 from deployments.sizing.model_shape import from_config
 from deployments.sizing.shares import PlanError
 from serve_app.deploying.digests import IN_PLACE_KEYS, digest
@@ -124,6 +126,7 @@ def fits_one_gpu(plan, sized, old, kept, memory_bytes):
     return total(gpus) < 1 and ram_bytes <= plan.ram_bytes
 
 
+@pytest.mark.slow
 def test_no_sequence_of_edits_strands_a_replica_or_restarts_one_needlessly():
     rng, seen = random.Random(16), Counter()
     for round_number in range(18):

@@ -42,6 +42,7 @@ def test_four_models_that_each_need_most_of_a_gpu_share_one(fleet):
         assert taken == pytest.approx(model.share.num_gpus * UNIT, abs=2)
 
 
+@pytest.mark.slow
 def test_sleepers_whose_processes_alone_fill_the_gpu_are_refused(fleet):
     with pytest.raises(PlanError, match="short"):
         make_plan(fleet(30, sleep_after_s=60), gpus(1))

@@ -61,6 +61,7 @@ def edited(folder, copy, name, change):
 
 
 @pytest.mark.parametrize(("source", "limit"), [(ALL_MINILM, 256), (E5, 512)])
+@pytest.mark.slow
 async def test_real_models_equal_sentence_transformers_for_concurrent_callers(load, source, limit):
     embedder, texts = load(source), [*TEXTS, "", LONG]
     calls = (vectors(embedder, texts[start:], truncate="right") for start in (0, 7))
