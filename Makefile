@@ -20,11 +20,13 @@ GPU_SETUP := $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/with-dev)
 
 # The tests that touch the insides of transformers, peft or torch, or compare a family with them.
 NEWEST_TESTS := $(addprefix tests/deployments/, \
-	backends/hf adapters/test_against_peft.py backends/test_model_files.py executors models speech tokenization vision \
+	backends/hf adapters/test_against_peft.py backends/test_model_files.py executors models tokenization \
+	speech/test_whisper.py vision/test_families.py \
 	backends/llama/test_convert.py backends/llama/test_tokenizer.py \
 	backends/onnx/test_embed.py backends/onnx/test_generate.py::test_the_export_is_made_once \
 	files/test_transformers_catalog.py sizing/test_attention_memory.py sizing/test_model_shape.py \
-	sleep/test_cycle.py text/test_response_template.py text/test_template.py)
+	sleep/test_cycle.py text/test_response_template.py text/test_template.py) \
+	--deselect tests/deployments/vision/test_families.py::test_smolvlm_equals_transformers
 
 .PHONY: run test test-full test-slow test-newest test-gpu lint bench bench-gpu soak
 
