@@ -48,6 +48,8 @@ class ClientLimits(Settings):
     """Seconds of audio transcribed for it, over all models."""
     admin: bool = False
     """Whether it sees every model, and every client's status and counts."""
+    background: bool = False
+    """Whether all its requests wait for what live traffic leaves, as with `service_tier: flex`."""
 
 
 class FleetConfig(Settings):

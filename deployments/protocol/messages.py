@@ -105,6 +105,7 @@ class GenerateRequest:
     deadline: float | None = None  # seconds since the epoch
     resume_ids: Sequence[int] = ()  # the start of the reply, which the client already has
     client: str = ""  # the name of its API key; clients share no cached prefix
+    background: bool = False  # it uses only what live requests leave
     min_tokens: int = 0  # no token or string ends the reply before this many
     stop_token_ids: Sequence[int] = ()  # they end the reply even with `ignore_eos`
     include_stop_text: bool = False  # the stop string that matched stays in the reply
@@ -204,6 +205,7 @@ class ScoreRequest:
     document_max_length: int | None = None  # lowers the model's setting
     deadline: float | None = None  # seconds since the epoch
     client: str = ""
+    background: bool = False
 
 
 @dataclass(frozen=True)
@@ -248,6 +250,7 @@ class EmbedRequest:
     dimensions: int | None = None
     deadline: float | None = None  # seconds since the epoch
     client: str = ""
+    background: bool = False
     max_tokens: int | None = None  # lowers the model's limit for each input
 
 
@@ -267,6 +270,7 @@ class ClassifyRequest:
     add_special_tokens: bool = True
     deadline: float | None = None  # seconds since the epoch
     client: str = ""
+    background: bool = False
 
 
 TextsRequest = ScoreRequest | EmbedRequest | ClassifyRequest

@@ -32,6 +32,7 @@ class TranscribeRequest:
     word_times: bool = False
     deadline: float | None = None  # seconds since the epoch
     client: str = ""
+    background: bool = False
 
 
 @dataclass(frozen=True)

@@ -142,11 +142,16 @@ class Caller:
     request_id: str = ""
     is_known: bool = False  # it sent a valid key, or the fleet has none
     is_admin: bool = False
+    is_flex: bool = False  # it asked for `service_tier: flex`, or is a line of a batch
     model: str = ""
     prompt_tokens: int = 0
     generated_tokens: int = 0
     failed: bool = False  # even if it was answered with 200, as a stream is
     _reserved_tokens: int = 0  # that it has not used yet
+
+    @property
+    def is_background(self) -> bool:
+        return self.is_flex or self.client.limits.background
 
     def may_see(self, name: str, spec: ModelSpec | None = None) -> bool:
         return self.is_admin or (self.is_known and self.client.may_use(name, spec))

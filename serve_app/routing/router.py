@@ -287,7 +287,11 @@ class Model:
     def _common_fields(self, caller: Caller, deadline_ms: float | None) -> dict[str, Any]:
         deadline_ms = deadline_ms or self.spec.deadline_ms
         deadline = None if deadline_ms is None else time.time() + deadline_ms / 1000
-        return {"client": caller.client.name, "deadline": deadline}
+        return {
+            "client": caller.client.name,
+            "deadline": deadline,
+            "background": caller.is_background,
+        }
 
     def _timing(self, caller: Caller) -> Timing:
         return Timing(self.meter, caller.client.name, caller.charge)
