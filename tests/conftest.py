@@ -8,10 +8,19 @@ pytest_plugins = ["tests.support.model_fixtures"]
 
 
 def pytest_configure(config):
-    """Keep the tests' conversions and exports out of the user's cache."""
-    assets = tempfile.TemporaryDirectory(prefix="fleetserve-assets-")
-    config.add_cleanup(assets.cleanup)
-    os.environ["HF_ASSETS_CACHE"] = assets.name
+    """Keep the tests' conversions, exports, stores and logs out of the user's folders."""
+    for variable in ("HF_ASSETS_CACHE", "XDG_STATE_HOME"):
+        folder = tempfile.TemporaryDirectory(prefix="fleetserve-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ[variable] = folder.name
+
+
+@pytest.fixture(autouse=True, scope="module")
+def own_state_home(tmp_path_factory):
+    """So that a fleet on a bare LocalRay does not open the store of another file's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -33,6 +33,8 @@ def wait_for(check, timeout_s=60):
 
 
 class Launched:
+    """Its state home is in `folder`, so one that is launched there again finds its store."""
+
     def __init__(self, document, folder, python=sys.executable, env=None, port=None):
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -40,13 +42,14 @@ class Launched:
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
         self.config = config = Path(folder) / "config.yaml"
         config.write_text(yaml.safe_dump(document, sort_keys=False))
+        self.env = os.environ | {"XDG_STATE_HOME": str(Path(folder) / "state")} | (env or {})
         self._log = Path(folder) / "terminal.txt"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [python, "-m", "serve_app", "up", config, "--port", str(self.port)],
                 stdout=log,
                 stderr=subprocess.STDOUT,
-                env=os.environ | (env or {}),
+                env=self.env,
                 cwd=folder,
             )
 
