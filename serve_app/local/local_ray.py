@@ -17,6 +17,7 @@ from typing import Any, Self
 
 import httpx
 from huggingface_hub import constants as hub
+from platformdirs import user_state_dir
 
 from deployments.files.folders import machine_cache, write_private
 from serve_app.config import FAST_PATH
@@ -247,10 +248,11 @@ def put_config(dashboard: httpx.Client, document: dict[str, Any]) -> None:
 
 
 def _user_folders() -> dict[str, str]:
-    """Caches and installs that would otherwise be looked for in the private home."""
+    """Caches, state and installs that would otherwise be looked for in the private home."""
     folders = {
         "HF_HOME": hub.HF_HOME,
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+        "XDG_STATE_HOME": user_state_dir(),
         "PYTHONUSERBASE": site.getuserbase(),
     }
     with suppress(OSError):  # Triton's cache is then in the private home, and goes with it
