@@ -39,7 +39,7 @@ class ClientLimits(Settings):
     """What the holder of a named key may do. A limit that is left out does not apply."""
 
     models: tuple[str, ...] | None = None
-    """The models that it may use."""
+    """The models, aliases or adapters that it may use."""
     max_concurrency: int | None = Field(None, ge=1)
     """Its requests in flight, over all models."""
     tokens_per_minute: int | None = Field(None, ge=1)

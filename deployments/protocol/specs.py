@@ -62,33 +62,35 @@ class BaseSpec(Settings):
     """Settings of every kind of model."""
 
     source: str = Field(min_length=1)
-    """A hub id, a hub id with a file (`org/repo/file.gguf`), or a local path."""
+    """A hub id, one with a file (`org/repo/file.gguf`), a local path, or `builtin:sumobot`. With
+    `fleetserve up`, a path may start with `~` or be relative to the config."""
     aliases: tuple[str, ...] = ()
-    """More names for the model."""
+    """More names for the model, such as `[gpt-4o]`. No two models may have the same."""
     adapters: dict[str, _Source] | _Source | None = None
-    """LoRAs that this model's replicas serve too: sources by name, or a folder of them."""
+    """LoRAs that a text generator's replicas serve too: `{NAME: SOURCE}`, or a folder whose
+    subfolders are adapters."""
     adapter_memory: Bytes | None = None
     """Each replica's pool of loaded adapters. By default, sized from the model."""
     revision: str | None = None
-    """The hub branch, tag or commit."""
+    """The hub branch, tag or commit. A cached model is used as it is: name a commit to move on."""
     backend: Annotated[_BackendOrAuto, AnyCase] = "auto"
-    """The runtime."""
+    """`auto` is the fastest runtime that runs the model."""
     fallback: tuple[Annotated[Backend, AnyCase], ...] = ()
     """Backends to try, in order, when the first cannot load."""
     device: Annotated[Literal["auto", Device], AnyCase] = "auto"
-    """`auto` is a GPU when the cluster has one."""
+    """`auto` is a GPU when the cluster has one that can hold the model."""
     dtype: Annotated[Literal["auto", Dtype], AnyCase] = "auto"
-    """`auto` is float32 on a CPU and the checkpoint's type on a GPU."""
+    """`auto` is float32 on a CPU and 16 bits on a GPU."""
     quantization: Annotated[Quantization | None, AnyCase] = None
-    """How the weights are compressed."""
+    """How to compress float weights. A checkpoint that is quantised already needs no setting."""
     kernels: Annotated[Literal["auto", "plain"], AnyCase] = "auto"
     """`plain` turns Fleetserve's own kernels and CUDA graphs off."""
     max_context: int | None = Field(None, ge=8)
     """Tokens of prompt plus reply. By default, the model's own limit."""
     max_concurrency: int | None = Field(None, ge=1)
-    """Requests that one replica works on at once."""
+    """Requests that one replica works on at once. By default, the plan chooses."""
     max_queue: int = Field(512, ge=0)
-    """Requests that may wait for the model. More are refused."""
+    """Requests that may wait for the model, at each ingress replica. More are refused."""
     deadline_ms: float | None = Field(None, gt=0)
     """The deadline of requests that carry none."""
     replicas: Replicas = Replicas()
@@ -98,7 +100,7 @@ class BaseSpec(Settings):
     gpu_fraction: float | None = Field(None, ge=0)
     """GPUs per replica: part of one, or a whole number. By default, sized from the model."""
     cpus: float | None = Field(None, ge=0)
-    """CPUs per replica."""
+    """CPUs, and so threads, per replica."""
     memory: Bytes | None = None
     """Memory per replica, in place of the estimate."""
     priority: int = 0
@@ -138,22 +140,29 @@ class BaseSpec(Settings):
 
 
 class SamplingDefaults(Settings):
-    """Sampling for requests that do not set their own. Unset keys keep the kind's default."""
+    """Sampling for requests that do not set their own."""
 
     temperature: float | None = Field(None, ge=0)
+    """0 is greedy. The default is 0.6 for `chat`, 0.7 for `gpt` and 0.1 for `action`."""
     top_k: int | None = Field(None, ge=0)
+    """Draw from this many tokens, or with 0 from all. The default is 40 for `gpt`, and else 0."""
     top_p: float | None = Field(None, gt=0, le=1)
+    """Draw from this much of the probability. The default is 0.9 for `gpt`, and else 0.95."""
     min_p: float | None = Field(None, ge=0, le=1)
+    """Leave out tokens with less than this part of the best one's probability."""
     repetition_penalty: float | None = Field(None, gt=0)
+    """On the tokens of the prompt and the reply. 1 is none."""
     presence_penalty: float | None = Field(None, ge=-2, le=2)
+    """Taken from the logit of each token that is in the reply."""
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    """The same, for each time that it is there."""
 
 
 class GenerativeSpec(BaseSpec):
     """Settings of the kinds that generate text."""
 
     sampling: SamplingDefaults = SamplingDefaults()
-    """Sampling defaults."""
+    """Sampling for requests that do not set their own."""
     eos_token_ids: tuple[int, ...] = ()
     """Tokens that end a reply, besides the model's own."""
     max_input_tokens: int | None = Field(None, ge=1)
@@ -165,7 +174,8 @@ class GenerativeSpec(BaseSpec):
     prefix_reuse: bool = True
     """Skip the part of a prompt that an earlier request has computed."""
     speculation: bool = True
-    """Check guessed tokens several at a time, where that is faster. The reply is the same."""
+    """Check guessed tokens several at a time, where that is faster. The reply is the same. Not
+    on vLLM."""
 
     task = "generate"
     kind_sampling: ClassVar[Sampling]
@@ -189,7 +199,7 @@ class GptSpec(GenerativeSpec):
     kind: Annotated[Literal["gpt"], AnyCase] = "gpt"
     kind_sampling = Sampling(temperature=0.7, top_k=40, top_p=0.9)
     cache_size: int = Field(1000, ge=0)
-    """Entries in each replica's response cache."""
+    """Greedy or seeded replies that each replica remembers."""
 
 
 class Action(Settings):
@@ -217,9 +227,9 @@ class ActionSpec(GenerativeSpec):
     kind_sampling = Sampling(temperature=0.1, top_p=0.95)
     kind_gguf_type = "q8_0"
     prompt_template: str = SUMO_PROMPT
-    """The prompt, with `{state}` where the game state goes."""
+    """The prompt, with `{state}` where the game state goes. By default, the sumo game's."""
     actions: dict[str, Action] = Field(SUMO_ACTIONS, min_length=1)
-    """The codes that the model may write."""
+    """The codes that the model may write. By default, the sumo game's."""
     max_actions: int = Field(3, ge=1)
     """The most codes in one answer."""
 
@@ -280,7 +290,7 @@ class TranscriptionSpec(BaseSpec):
     task = "transcribe"
 
     language: str | None = None
-    """That of requests which name none. By default, it is detected."""
+    """That of requests which name none, such as `de`. By default, it is detected."""
     max_audio_s: float = Field(4 * 3600, gt=0, le=24 * 3600)
     """Longer recordings are refused."""
     timestamps: bool = True

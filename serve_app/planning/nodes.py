@@ -24,15 +24,15 @@ class NodeGroup(Settings):
     count: int = Field(1, ge=1, le=10_000)
     """The most nodes that the autoscaler may run."""
     cpus: float = Field(gt=0)
-    """CPUs of each node."""
+    """CPUs of each node, as Ray sees it."""
     memory: Bytes
     """RAM of each node."""
     gpus: int = Field(0, ge=0, le=64)
     """GPUs of each node."""
     gpu_memory: Bytes | None = None
-    """Memory of each GPU, as nvidia-smi reports it."""
+    """Of each GPU, if there are any, as nvidia-smi reports it: a "24 GB" L4 has 23034 MiB."""
     compute_capability: float | None = Field(None, gt=0)
-    """Of each GPU, such as 7.5 for a T4. By default, one that has bfloat16."""
+    """Of each GPU, such as 7.5 for a T4. Below 8.0 the plan avoids bfloat16. By default, newer."""
     labels: dict[str, str] = Field(default_factory=dict)
     """Ray labels that these nodes have and others lack. Needed where GPUs differ in size."""
 
