@@ -335,3 +335,4 @@ class Share:
     threads: int | None = None  # None: every core of the node
     kernels: Literal["auto", "plain"] = "auto"
     tower_fits: bool = True  # if not, a vision tower is left out for want of memory
+    step_tokens: int | None = None  # of prefill in one step. None: the device's STEP_TOKENS
