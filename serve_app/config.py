@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qs
 
 import yaml
-from pydantic import Field, ValidationError, field_validator
+from pydantic import ByteSize, Field, ValidationError, field_validator
 
 from deployments.errors import FleetError
-from deployments.protocol.settings import Settings, refuse_unknown_keys
+from deployments.protocol.settings import Bytes, Settings, refuse_unknown_keys
 from deployments.protocol.specs import ALIAS, ALIAS_RULE, ModelSpec
 from serve_app.planning.nodes import ClusterSpec
 
@@ -46,6 +47,8 @@ class ClientLimits(Settings):
     """Tokens read and written for it, over all models."""
     audio_seconds_per_minute: int | None = Field(None, ge=1)
     """Seconds of audio transcribed for it, over all models."""
+    store_quota: Bytes | None = None
+    """Bytes of files, batches and responses that it may keep, in place of `args.store_quota`."""
     admin: bool = False
     """Whether it sees every model, and every client's status and counts."""
     background: bool = False
@@ -73,6 +76,12 @@ class FleetConfig(Settings):
     """Further `Host` names that a fleet without keys answers. `*` stands for any text."""
     image_hosts: tuple[str, ...] = ()
     """Hosts from which image URLs are fetched: `name`, `name:port` or `*.domain`."""
+    store: str | None = None
+    """A folder, or a `postgresql://` URL with no password. By default, a folder for this fleet."""
+    keep_responses_s: float = Field(86_400, ge=0)
+    """How long a stored response lasts. 0 stores none."""
+    store_quota: Bytes = ByteSize(4 << 30)
+    """Bytes of files, batches and responses that each client may keep."""
     dashboard_url: str | None = Field(None, pattern="^https?://")
     """Where browsers reach the Ray dashboard, for the console's link. `fleetserve up` sets it."""
     drain_timeout_s: float = Field(600, ge=0)
@@ -81,6 +90,20 @@ class FleetConfig(Settings):
     """How long a request waits for a model that is starting, before it gets 503."""
     deploy_id: str | None = None
     """Any text. Change it to deploy an otherwise equal config again. `fleetserve apply` sets it."""
+
+    @field_validator("store")
+    @classmethod
+    def _check_store(cls, store: str | None) -> str | None:
+        """No message repeats the value, which may hold a password."""
+        if store and is_store_url(store):
+            if _has_password(store):
+                raise ValueError(
+                    "must hold no password, since Ray shows the config to whoever can reach its "
+                    "dashboard. Set PGPASSWORD or PGPASSFILE on every node"
+                )
+        elif store and any(part in store for part in ("://", "password=", "\0")):
+            raise ValueError("must be a folder, or a URL that starts with postgresql://")
+        return store
 
     @field_validator("image_hosts")
     @classmethod
@@ -111,6 +134,18 @@ class FleetConfig(Settings):
         return models
 
 
+def is_store_url(store: str) -> bool:
+    return store.startswith(("postgresql://", "postgres://"))
+
+
+def _has_password(url: str) -> bool:
+    """Also one with an unescaped `/`, `?` or `#`. A `user=` in the query may have an `@`."""
+    before_user = url.partition("://")[2].partition("user=")[0]
+    return "@" in before_user.partition(":")[2] or any(
+        key.endswith("password") for key in parse_qs(url.partition("?")[2])
+    )
+
+
 def split_host(entry: str) -> tuple[str, int | None]:
     """The name and the port, if it has one, of an entry of `image_hosts`."""
     found = _IMAGE_HOST.fullmatch(entry.lower())
@@ -127,7 +162,7 @@ def parse_args(args: Any) -> FleetConfig:
         config = FleetConfig.model_validate(args)
     except ValidationError as error:
         raise _explain(error, "args") from None
-    _refuse_blanks("args", config, ("api_keys_env", "api_keys_file"))
+    _refuse_blanks("args", config, ("api_keys_env", "api_keys_file", "store"))
     for name, limits in config.clients.items():
         _refuse_blanks(f"args.clients.{name}", limits, ClientLimits.model_fields)
     return config
@@ -199,6 +234,8 @@ def read_document(path: Path) -> dict[str, Any]:
             model["adapters"][name] = _locate(source, folder, is_path=source.startswith("."))
     if args.get("api_keys_file"):
         args["api_keys_file"] = _locate(args["api_keys_file"], folder)
+    if args.get("store") and not is_store_url(args["store"]):
+        args["store"] = str(folder / Path(args["store"]).expanduser())
     return document
 
 
