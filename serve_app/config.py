@@ -8,12 +8,13 @@ from typing import Any
 from urllib.parse import parse_qs
 
 import yaml
-from pydantic import ByteSize, Field, ValidationError, field_validator
+from pydantic import ByteSize, Field, ValidationError, ValidationInfo, field_validator
 
 from deployments.errors import FleetError
 from deployments.protocol.settings import Bytes, Settings, refuse_unknown_keys
 from deployments.protocol.specs import ALIAS, ALIAS_RULE, ModelSpec
 from serve_app.planning.nodes import ClusterSpec
+from serve_app.planning.routes import RouteSpec, check_routes
 
 IMPORT_PATH = "serve_app.graph:build"
 INGRESS = "ingress"
@@ -40,7 +41,7 @@ class ClientLimits(Settings):
     """What the holder of a named key may do. A limit that is left out does not apply."""
 
     models: tuple[str, ...] | None = None
-    """The models, aliases or adapters that it may use."""
+    """The models, aliases, adapters and routes that it may use."""
     max_concurrency: int | None = Field(None, ge=1)
     """Its requests in flight, over all models."""
     tokens_per_minute: int | None = Field(None, ge=1)
@@ -60,6 +61,8 @@ class FleetConfig(Settings):
 
     models: dict[str, ModelSpec]
     """The models, by name. The first of a kind is that kind's default."""
+    routes: dict[str, RouteSpec] = Field(default_factory=dict)
+    """Names that are split among models by weight, and fall back to others."""
     cluster: ClusterSpec | None = None
     """Nodes to plan for, in place of those that run now."""
     cors_origins: tuple[str, ...] = ()
@@ -90,6 +93,17 @@ class FleetConfig(Settings):
     """How long a request waits for a model that is starting, before it gets 503."""
     deploy_id: str | None = None
     """Any text. Change it to deploy an otherwise equal config again. `fleetserve apply` sets it."""
+
+    @field_validator("routes")
+    @classmethod
+    def _check_routes(
+        cls, routes: dict[str, RouteSpec], info: ValidationInfo
+    ) -> dict[str, RouteSpec]:
+        if INGRESS in routes:
+            raise ValueError(f"the name '{INGRESS}' is taken by the fleet's own deployment")
+        if "models" in info.data:  # otherwise they have an error of their own
+            check_routes(routes, info.data["models"])
+        return routes
 
     @field_validator("store")
     @classmethod
@@ -168,6 +182,14 @@ def parse_args(args: Any) -> FleetConfig:
     return config
 
 
+def check_route_folders(config: FleetConfig) -> None:
+    """What `parse_args` cannot know without the disk: which adapters are in the folders."""
+    try:
+        check_routes(config.routes, config.models, reads_folders=True)
+    except ValueError as error:
+        raise ConfigError(f"args.routes: {error}") from None
+
+
 def _refuse_blanks(where: str, settings: Settings, keys: Iterable[str]) -> None:
     """A value that was deleted or commented out would switch a protection off."""
     for key in settings.model_fields_set.intersection(keys):
@@ -236,6 +258,7 @@ def read_document(path: Path) -> dict[str, Any]:
         args["api_keys_file"] = _locate(args["api_keys_file"], folder)
     if args.get("store") and not is_store_url(args["store"]):
         args["store"] = str(folder / Path(args["store"]).expanduser())
+    check_route_folders(parse_args(args))
     return document
 
 
