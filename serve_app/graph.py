@@ -19,7 +19,7 @@ from ray.serve.exceptions import RayServeException
 from deployments.errors import Unavailable
 from deployments.protocol.kinds import KINDS
 from serve_app import ray_private
-from serve_app.config import HAPROXY_VARIABLE, INGRESS, ConfigError, FleetConfig
+from serve_app.config import HAPROXY_VARIABLE, INGRESS, ConfigError, FleetConfig, is_store_url
 from serve_app.deploying import kuberay
 from serve_app.deploying.digests import CODE_DIGEST, digest
 from serve_app.deploying.table import FleetTable, RunningFleet, find_running, next_table
@@ -53,12 +53,12 @@ def build(args: dict[str, Any]) -> serve.Application:
     running, warning = RunningFleet({}, host="an unknown host"), None  # which needs keys
     try:
         http_options = _ask_controller(_http_options)
-        running = (
-            RunningFleet({}, host=http_options.host or "") if http_options else RunningFleet({})
-        )
+        running = RunningFleet({})
+        if http_options:
+            running = RunningFleet({}, host=http_options.host or "", port=http_options.port)
         ray_private.pin_version(serve.deployment(Ingress), "any")  # raises if pins do not hold
         if http_options:
-            running = _ask_controller(lambda: find_running(args, running.host))
+            running = _ask_controller(lambda: find_running(args, running.host, running.port))
             if running.table is None:  # Serve's HTTP options never change afterwards
                 _check_https(http_options)
     except ray_private.CHANGED as error:  # Serve's own version, a hash of the config, then applies
@@ -80,7 +80,10 @@ def build(args: dict[str, Any]) -> serve.Application:
         **_lifecycle(table.config, "surge" if plan.max_replicas > 1 else "rolling"),
     )
     if not warning:
-        ray_private.pin_version(ingress, digest(CODE_DIGEST, table.config.cors_origins))
+        store = table.config.store
+        has_store = is_store_url(store or "") or table.has_one_node
+        version = digest(CODE_DIGEST, table.config.cors_origins, store, has_store)
+        ray_private.pin_version(ingress, version)
     return ingress.bind(table, models)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import ray
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
@@ -17,6 +18,8 @@ from serve_app.dialects import AT_ROOT, PER_MODEL
 from serve_app.http.app import apply_config, create_app
 from serve_app.http.heap import keep_heap_trimmed
 from serve_app.routing.model_table import Fleet
+from serve_app.store.location import Location, locate
+from serve_app.store.store import Store
 
 _SCAN_WAIT_S = 20  # for the adapters, before a new ingress takes requests
 
@@ -30,6 +33,8 @@ class Ingress:
         keep_heap_trimmed()
         self._api = build_api(table.config)
         self._fleet = self._api.state.fleet = fleet = Fleet(table, handles)
+        self._store = self._api.state.store = _store_of(table)
+        await self._store.open()
         self._stopping = asyncio.create_task(
             obey_launcher(fleet.stop_admitting, fleet.abort, fleet.count_in_flight)
         )
@@ -39,6 +44,7 @@ class Ingress:
         table = FleetTable.model_validate(user_config)
         apply_config(self._api, table.config, table.has_keys)
         self._fleet.update(table)
+        self._store.config = table.config
         with suppress(TimeoutError):  # the scan goes on
             await asyncio.wait_for(asyncio.shield(self._fleet.adapters.refresh()), _SCAN_WAIT_S)
 
@@ -47,4 +53,15 @@ class Ingress:
 
 
 def build_api(config: FleetConfig) -> FastAPI:
-    return create_app(config, AT_ROOT, PER_MODEL)
+    api = create_app(config, AT_ROOT, PER_MODEL)
+    api.state.store = Store(Location(obstacle="it has none"), config)
+    return api
+
+
+def _store_of(table: FleetTable) -> Store:
+    """A fleet that was deployed on one node may have grown. Its folder is then on the head."""
+    app_name, context = serve.get_replica_context().app_name, ray.get_runtime_context()
+    (node,) = (each for each in ray.nodes() if each["NodeID"] == context.get_node_id())
+    is_local = table.has_one_node and "node:__internal_head__" in node["Resources"]
+    location = locate(table.config.store, is_local, app_name, table.port)
+    return Store(location, table.config, fleet_id=f"{context.get_session_name()} {app_name}")

@@ -44,6 +44,8 @@ class FleetTable(BaseModel):
     warning: str | None = None  # why a deploy restarts everything
     has_keys: bool = False  # so an ingress that finds none lets nobody in
     keys_error: str | None = None  # the lines that granted nothing when it was deployed
+    has_one_node: bool = True  # so a store in a folder is the same for every ingress
+    port: int = 8000  # of the API
 
     def serving(self, name: str, state: DeploymentState | None) -> ModelVersion:
         """The version whose replicas answer a model's requests, or are about to."""
@@ -62,9 +64,10 @@ class RunningFleet:
     table: FleetTable | None = None
     states: Mapping[str, DeploymentState] | None = None
     host: str = "127.0.0.1"  # that Serve listens on; this is its default under `serve run`
+    port: int = 8000
 
 
-def find_running(args: Mapping[str, Any], host: str) -> RunningFleet:
+def find_running(args: Mapping[str, Any], host: str, port: int) -> RunningFleet:
     """A builder is not told its application's name, so that is found by its `args`."""
     configs = ray_private.application_configs()
     ours = [
@@ -73,13 +76,13 @@ def find_running(args: Mapping[str, Any], host: str) -> RunningFleet:
         if config.get("import_path") == IMPORT_PATH and config.get("args", {}) == args
     ]
     if len(ours) != 1:
-        return RunningFleet({}, host=host)
+        return RunningFleet({}, host=host, port=port)
     runtime_env = configs[ours[0]].get("runtime_env") or {}
     try:
         table = FleetTable.model_validate(ray_private.user_config(ours[0], INGRESS))
     except ValidationError:  # a first deploy, or one over another release
-        return RunningFleet(runtime_env, host=host)
-    return RunningFleet(runtime_env, table, ray_private.deployment_states(ours[0]), host)
+        return RunningFleet(runtime_env, host=host, port=port)
+    return RunningFleet(runtime_env, table, ray_private.deployment_states(ours[0]), host, port)
 
 
 def next_table(args: Mapping[str, Any], running: RunningFleet) -> FleetTable:
@@ -115,10 +118,11 @@ def _accept(config: FleetConfig, running: RunningFleet) -> FleetTable:
         running_plan = table.plan.model_copy(update={"models": plans})
     left_out = _left_out(config, running)
     models = {name: spec for name, spec in config.models.items() if name not in left_out}
+    cluster = live_cluster(config.cluster)
     plan = next_plan(
         config.model_copy(update={"models": models}),
         running.runtime_env,
-        live_cluster(config.cluster),
+        cluster,
         running_plan,
         failed_versions,
         # KubeRay would move the traffic from the old cluster to a fleet that lacks the model.
@@ -141,6 +145,8 @@ def _accept(config: FleetConfig, running: RunningFleet) -> FleetTable:
         deploy_id=config.deploy_id,
         has_keys=bool(keys),
         keys_error=keys.problem,
+        has_one_node=len(cluster.nodes) == 1,
+        port=running.port,
     )
 
 

@@ -1,0 +1,1 @@
+"""What outlives the fleet: SQLite in a folder, or PostgreSQL."""
