@@ -53,6 +53,10 @@ class Unavailable(FleetError):
     """No replica of the model can take the request."""
 
 
+class Yielded(FleetError):
+    """A replica has no room for a background call just now. The ingress sends it again."""
+
+
 class DeadlineExceeded(FleetError):
     """The request's deadline passed before its answer was ready."""
 

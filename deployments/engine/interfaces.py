@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from deployments.engine.sequence_input import SequenceInput
 from deployments.protocol.messages import Activity, Delta, Image, Sampling
 from deployments.protocol.model_info import TextInfo
+from deployments.protocol.specs import Share
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -25,6 +26,11 @@ MARKERS = frozenset(
     | {"[TOOL_CALLS]", "[ARGS]"}
 )
 """Control tokens that stay in decoded text, because reasoning and tool calls are found by them."""
+
+
+def prefill_tokens(share: Share) -> int:
+    """`STEP_TOKENS` for a share, which on a large GPU may have room for more."""
+    return share.step_tokens or STEP_TOKENS[share.device]
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,7 @@ class Job:
     prefix_reuse: bool = True
     speculation: bool = True
     client: str = ""  # the unit of fairness
+    background: bool = False  # it uses only what live jobs leave
     min_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()  # the request's own; reported as `stop_reason`
     include_stop_text: bool = False
@@ -64,6 +71,9 @@ class Engine(Protocol):
         """
 
     def activity(self) -> Activity: ...
+
+    def hold_background(self, is_held: bool) -> None:
+        """While another model on its device has live requests, background jobs all but stop."""
 
     def check_health(self) -> None:
         """Raise if the engine is dead or stalled."""
@@ -86,13 +96,22 @@ class Chunk:
     tokens: Sequence[int]
     num_logits: int  # wanted for this many of the last tokens
     input: SequenceInput | None = None  # of the whole sequence
+    picks: Tensor | None = None  # on the device. If its last token is `~i`, that means `picks[i]`
+
+
+def fill_in_picks(token_ids: Tensor, chunks: Sequence[Chunk]) -> None:
+    """Replace the negative ones among a step's token ids, in place and without reading any."""
+    picks = next((chunk.picks for chunk in chunks if chunk.picks is not None), None)
+    if picks is not None:
+        picked = picks.to(token_ids.device).index_select(0, (~token_ids).clamp_(min=0))
+        token_ids.copy_(picked.where(token_ids < 0, token_ids))
 
 
 class Runner(Protocol):
     """A model and its KV cache. One thread uses it at a time.
 
     The caller keeps the summed lengths of all sequences within the share's `kv_tokens`, counted
-    after the discards of a step, and a step within `STEP_TOKENS` plus `max_concurrency` tokens.
+    after the discards of a step, and a step within `prefill_tokens` plus `max_concurrency` tokens.
     It may be longer by one image whose tokens attend both ways.
     """
 
@@ -103,6 +122,8 @@ class Runner(Protocol):
     cache_slots: int = 0  # beyond `max_concurrency`, for cached prefixes
     takes_embeddings: bool = False  # those of a chunk's `input`
     search_nucleus: NucleusSearch | None = None  # a faster `sort_nucleus` for its device
+    runs_ahead: bool = False  # `forward` takes `picks`, and does not wait for its device
+    interruptible: bool = False  # `forward` heeds an Interrupt, and `truncate` then undoes it
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         """Run one step, with at most one chunk per slot. Returns float32 [wanted rows, vocab].
@@ -115,6 +136,10 @@ class Runner(Protocol):
 
     def free(self, slot: int) -> None:
         """Empty a slot, which may be empty already."""
+
+    def truncate(self, slot: int, length: int) -> None:
+        """Discard what a slot holds after `length` tokens."""
+        raise NotImplementedError
 
     def release(self) -> None:
         """Give back the KV cache's memory, if it can. All slots are empty."""

@@ -6,7 +6,6 @@ long factors, at all its positions.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,21 +13,17 @@ from torch import Tensor
 from deployments.engine.interfaces import Chunk, Runner
 
 
-class Pool(Runner, Protocol):
-    def truncate(self, slot: int, length: int) -> None: ...
-
-
 class LongRopeRunner(Runner):
     """Keeps each sequence in one of two pools, and computes it anew when it changes sides."""
 
     rewinds = True
 
-    def __init__(self, short: Pool, long: Pool, short_tokens: int, step_tokens: int) -> None:
+    def __init__(self, short: Runner, long: Runner, short_tokens: int, step_tokens: int) -> None:
         self.vocab_size = short.vocab_size
         self._short, self._long = short, long
         self._short_tokens, self._step_tokens = short_tokens, step_tokens
         self._tokens: defaultdict[int, list[int]] = defaultdict(list)  # by slot
-        self._pools: defaultdict[int, Pool] = defaultdict(lambda: short)
+        self._pools: defaultdict[int, Runner] = defaultdict(lambda: short)
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         for chunk in chunks:  # first, since only then is there sure to be room
@@ -62,7 +57,7 @@ class LongRopeRunner(Runner):
         self._short.release()
         self._long.release()
 
-    def _move(self, chunk: Chunk, pool: Pool) -> None:
+    def _move(self, chunk: Chunk, pool: Runner) -> None:
         if self._pools[slot := chunk.slot] is pool:
             return
         self._pools[slot].free(slot)

@@ -142,6 +142,7 @@ class Opening:
     from_cache: bool | None = None  # None: no response cache was asked
     version: str = ""  # of its deployment; a reply resumes only on the same
     adapter_digest: str | None = None  # likewise
+    wake_s: float = 0.0  # that the request waited for its replica to wake
 
 
 class ReplyEvent(NamedTuple):
@@ -293,13 +294,15 @@ class Activity:
     """What an engine or a scorer is doing now."""
 
     running: int = 0
-    waiting: int = 0
+    waiting: int = 0  # live requests
     batch_size: int = 0  # sequences or pairs in the latest step; 0 when idle
     kv_used_tokens: int = 0  # by running sequences
     kv_cached_tokens: int = 0  # kept for prefix reuse
     aborted: int = 0  # since start-up
     preempted: int = 0  # since start-up
     asleep: int = 0  # replicas that have given back their weights
+    background_waiting: int = 0
+    kv_background_tokens: int = 0  # among `kv_used_tokens`
 
 
 @dataclass(frozen=True)
