@@ -6,12 +6,12 @@ values are counted before any is built, and validation stops at the first bad it
 
 import asyncio
 from codecs import BOM_UTF8
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from functools import cache, partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import HTTPException, Request
 from fastapi.exceptions import RequestValidationError
@@ -41,6 +41,8 @@ _NOT_MARKS = bytes(set(range(256)) - set(b'[{]},"'))
 _COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
 _LARGE_BODIES = ThreadPoolExecutor(1, "body")  # one at a time, which bounds their memory too
 
+T = TypeVar("T")
+
 
 class ValidatedRequest(Request):
     """Gives FastAPI a body that is already an instance of the route's type."""
@@ -51,12 +53,9 @@ class ValidatedRequest(Request):
         # Other types are what a foreign web page can send without the browser asking first.
         if "json" not in self.headers.get("content-type", "json").lower():
             raise HTTPException(415, "send the body with `Content-Type: application/json`")
-        await _check_shape(self._bytes)
+        await check_shape(self._bytes)
         parse = partial(_parse_with_images, self._bytes, strings, _fail_fast_validator(body_type))
-        if strings.fed_bytes <= _SLICE_BYTES:
-            self._value = parse()
-        else:
-            self._value = await asyncio.get_running_loop().run_in_executor(_LARGE_BODIES, parse)
+        self._value = await parse_soon(parse, strings.fed_bytes)
 
     async def body(self) -> bytes:
         return self._bytes
@@ -76,6 +75,13 @@ class ValidatedRequest(Request):
                     _check_text_size(len(strings.text))
                     hold.grow_to(strings.fed_bytes - len(strings.text))
         return strings
+
+
+async def parse_soon(parse: Callable[[], T], size_bytes: int) -> T:
+    """At once for a small text, and in a thread for a large one."""
+    if size_bytes <= _SLICE_BYTES:
+        return parse()
+    return await asyncio.get_running_loop().run_in_executor(_LARGE_BODIES, parse)
 
 
 async def body_chunks(request: Request, max_bytes: int) -> AsyncGenerator[bytes, None]:
@@ -108,7 +114,7 @@ def _check_text_size(size: int) -> None:
         raise HTTPException(413, cause)
 
 
-async def _check_shape(body: bytes) -> None:
+async def check_shape(body: bytes) -> None:
     """Count the brackets and commas outside strings, a slice at a time."""
     depth = containers = commas = 0
     in_string, escape = False, b""

@@ -12,6 +12,7 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from serve_app.http.flow_control import Receipts
 from serve_app.http.heap import keep_heap_trimmed
 
 HEADERS_TIMEOUT_S = 10.0
@@ -23,7 +24,7 @@ _KEY_HEADERS = (b"authorization", b"x-api-key")
 def guards() -> list[Middleware]:
     keep_heap_trimmed()
     uvicorn.config.HTTP_PROTOCOLS["auto"] = f"{__name__}:HeadersTimeout"  # Serve has no setting
-    return [Middleware(PrintableHeaders)]
+    return [Middleware(PrintableHeaders), Middleware(Receipts)]
 
 
 class PrintableHeaders:

@@ -3,7 +3,7 @@
 The file has no name, so it is private, and gone when it is closed or this process dies.
 """
 
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 from fastapi import HTTPException, Request
 from fastapi.exceptions import RequestValidationError
@@ -28,6 +28,11 @@ class _Parser(MultiPartParser):
     for a thread to write each chunk, most of a fast upload would queue in memory.
     """
 
+    is_whole = False
+
+    def on_end(self) -> None:
+        self.is_whole = True
+
     def on_part_data(self, data: bytes, start: int, end: int) -> None:
         if upload := self._current_part.file:
             upload.file.write(data[start:end])
@@ -35,7 +40,9 @@ class _Parser(MultiPartParser):
             super().on_part_data(data, start, end)
 
 
-async def read_upload(request: Request, fields: type[Fields]) -> tuple[IO[bytes], Fields]:
+async def read_upload(
+    request: Request, fields: type[Fields], max_bytes: int = MAX_UPLOAD_BYTES
+) -> tuple[UploadFile, Fields]:
     """The part named `file`, which the caller closes, and the others."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise HTTPException(
@@ -43,7 +50,7 @@ async def read_upload(request: Request, fields: type[Fields]) -> tuple[IO[bytes]
         )
     parser = _Parser(
         request.headers,
-        body_chunks(request, MAX_UPLOAD_BYTES),
+        body_chunks(request, max_bytes),
         max_files=1,
         max_fields=_MAX_FIELDS,
         max_part_size=MAX_FIELD_BYTES,
@@ -56,9 +63,11 @@ async def read_upload(request: Request, fields: type[Fields]) -> tuple[IO[bytes]
     except OSError as error:
         raise Unavailable(f"the server cannot store the upload: {error.strerror}") from None
     try:
+        if not parser.is_whole:
+            raise InvalidRequest("the form is cut short: it lacks its closing boundary")
         if not isinstance(file := form.get("file"), UploadFile):
             raise InvalidRequest("is required, as a part with a filename", "file")
-        return file.file, _validate(form, fields)
+        return file, _validate(form, fields)
     except BaseException:
         await form.close()
         raise

@@ -73,7 +73,7 @@ async def translations(request: Request) -> Response:
 
 async def _answer(request: Request, translate: bool) -> Response:
     upload, fields = await read_upload(request, AudioFields)
-    parts = _transcribe(request, upload, fields, translate)
+    parts = _transcribe(request, upload.file, fields, translate)
     if fields.stream:
         stream = EventStream(events(parts), lambda problem: data_frame(openai_envelope(problem)))
         return await stream.opened()

@@ -80,10 +80,10 @@ async def test_brackets_are_counted_as_a_parser_would_across_any_slicing(monkeyp
         value, containers = draw(4)
         monkeypatch.setattr(body, "_SLICE_BYTES", rng.randrange(1, 12))
         monkeypatch.setattr(body, "MAX_JSON_CONTAINERS", containers)
-        await body._check_shape(json.dumps(value).encode())
+        await body.check_shape(json.dumps(value).encode())
         monkeypatch.setattr(body, "MAX_JSON_CONTAINERS", containers - 1)
         with pytest.raises(RequestValidationError):
-            await body._check_shape(json.dumps(value).encode())
+            await body.check_shape(json.dumps(value).encode())
 
 
 async def test_a_large_honest_body_is_served(http):
