@@ -74,6 +74,13 @@ class ApiKeys:
             self._refresh()
         return self._names.get(digest)
 
+    def lets_in(self, name: str) -> bool:
+        """Whether some key has this name now, for work that goes on after its request."""
+        if not self._are_on:
+            return not name
+        self._refresh()
+        return name in self._names.values()
+
     def is_admin(self, name: str) -> bool:
         if name:
             return name in self._clients and self._clients[name].admin

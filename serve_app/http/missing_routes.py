@@ -33,10 +33,8 @@ _REMEDIES = {
         "/v1/assistants",
         "/v1/threads",
     ),
-    "send the requests at the same time; the server batches them": (
-        "/v1/batches",
-        "/v1/messages/batches",
-    ),
+    "use OpenAI's POST /v1/batches": ("/batches", "/v1/messages/batches"),
+    "use POST /v1/files": ("/files", "/v1/uploads"),
     "use GET /v1/models": ("/models", "/api/tags"),
     "use POST /v1/rerank": ("/reranking", "/v1/reranking"),
     "use POST /classify": ("/v1/classify", "/v1/moderations"),
