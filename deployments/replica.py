@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 import psutil
 from ray import serve
@@ -36,6 +36,7 @@ from deployments.protocol.messages import (
 from deployments.protocol.model_info import ModelInfo, TextInfo
 from deployments.protocol.specs import ModelSpec, Share, TextSpec
 from deployments.protocol.step_stream import StepSender, StreamAddress
+from deployments.protocol.stopwatch import STOPWATCH, Stopwatch, Timed, current_stopwatch
 from deployments.scoring.interfaces import Embedder, Scorer, TextClassifier
 from deployments.sizing.hardware import return_freed_memory
 from deployments.sleep.cycle import SleepCycle
@@ -109,10 +110,21 @@ class Replica(ABC, Generic[Spec, Model, Info]):
     @asynccontextmanager
     async def awake(self) -> AsyncIterator[Model]:
         """Holds the replica awake for one request, and wakes it first if need be."""
+        asked_s, last_wake_s = time.monotonic(), self._cycle.wake_s
         async with self._cycle.awake():
+            if self._cycle.wake_s != last_wake_s:  # it woke meanwhile
+                current_stopwatch().wake_s += time.monotonic() - asked_s
             assert self._model is not None
             self._check_weights()
             yield self._model
+
+    async def timed(self, method: str, *args: Any) -> Timed:
+        """A method as the ingress calls it: its result comes with where its time went."""
+        STOPWATCH.set(watch := Stopwatch())
+        started_s = time.monotonic()
+        result = await getattr(self, method)(*args)
+        watch.compute_s = time.monotonic() - started_s - watch.wake_s - watch.queue_s
+        return Timed(result, watch)
 
     async def reconfigure(self, user_config: Mapping[str, object]) -> None:
         """Takes the settings that need no load."""
@@ -304,10 +316,12 @@ class TextReplica(Replica[Text, LoadedModel, TextInfo]):
         started_s: float | None = time.monotonic()
         held: list[Delta] = []
         due_s = 0.0
+        STOPWATCH.set(watch := Stopwatch())
         async with self.awake(), aclosing(self.reply(request)) as deltas:
             async for delta in deltas:
                 if delta.opening:
-                    delta = replace(delta, opening=replace(delta.opening, version=self.version))
+                    opening = replace(delta.opening, version=self.version, wake_s=watch.wake_s)
+                    delta = replace(delta, opening=opening)
                 if started_s is not None and delta.token_ids:
                     self.record_latency(started_s)
                     started_s = None

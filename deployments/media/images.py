@@ -6,7 +6,7 @@ Everything that is past a limit is refused from the header, before a pixel is de
 import io
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -17,12 +17,14 @@ from PIL.ImageFile import ImageFile
 
 from deployments.errors import InvalidRequest
 from deployments.protocol.messages import Image
+from deployments.protocol.specs import ChatSpec, ModelSpec
 
 MAX_IMAGE_BYTES = 32 * 2**20
 MAX_PIXELS = 80_000_000
 MAX_SIDE_PIXELS = 65_535
 # Pillow skips junk a byte at a time, in Python. A real file takes a few thousand reads.
 MAX_READS = 250_000
+NO_TOWER = "it has no vision tower"
 
 SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",  # and MPO, which is a JPEG with more pictures after it
@@ -75,6 +77,19 @@ def decode(image: Image) -> PIL.Image.Image:
         picture = picture.copy() if turn is None else picture.transpose(turn)
     picture.info.clear()  # or a processor that reads EXIF would turn it again
     return picture
+
+
+def check_readable(
+    places: Sequence[str], spec: ModelSpec, why_blind: str | None, model: str = "this model"
+) -> None:
+    """Refuses the images at these places if the model cannot see, or they are too many for it."""
+    if not isinstance(spec, ChatSpec) or why_blind:
+        why = why_blind if isinstance(spec, ChatSpec) else "only the kind `chat` reads images"
+        message = f"{model} cannot read the image, because {why}"
+        raise InvalidRequest(message, places[0] or None, "images_not_supported")
+    if len(places) > (most := spec.max_images):
+        message = f"the request has {len(places)} images, and max_images allows {most}"
+        raise InvalidRequest(message, places[most] or None, "too_many_images")
 
 
 def refusal(where: str, cause: str) -> InvalidRequest:

@@ -64,3 +64,7 @@ class Transcript:
     language: str | None  # its English name. None if it was neither given nor heard
     is_language_sure: bool = True
     duration_s: float = 0  # of the whole recording; the ingress fills it in
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(segment.tokens) for segment in self.segments)

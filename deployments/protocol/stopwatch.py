@@ -10,6 +10,7 @@ class Stopwatch:
     wake_s: float = 0.0  # while the replica woke from sleep
     queue_s: float = 0.0  # behind other requests' batches
     compute_s: float = 0.0  # the rest
+    decode_s: float = 0.0  # the part of that in which a transcript was written
 
 
 class Timed(NamedTuple):

@@ -6,10 +6,9 @@ from itertools import takewhile
 from typing import Self
 
 from deployments.engine.interfaces import LoadedModel, Tokenizer, Vision
-from deployments.errors import InvalidRequest
-from deployments.media.images import refusal
+from deployments.media.images import NO_TOWER, check_readable
 from deployments.protocol.messages import Conversation, Image
-from deployments.protocol.specs import ChatSpec, TextSpec
+from deployments.protocol.specs import TextSpec
 from deployments.text.template import ChatTemplate
 
 
@@ -44,9 +43,5 @@ class Sight:
         return Sight(why_blind="it has no chat template that shows images")
 
     def check(self, images: Sequence[Image], spec: TextSpec) -> None:
-        if not self.vision or not isinstance(spec, ChatSpec):
-            why = self.why_blind or "it is served without a vision tower"
-            raise refusal(images[0].where, f"cannot be read by this model: {why}")
-        if len(images) > spec.max_images:
-            message = f"the request has {len(images)} images, and `max_images` is {spec.max_images}"
-            raise InvalidRequest(message, images[spec.max_images].where or None)
+        why_blind = None if self.vision else self.why_blind or NO_TOWER
+        check_readable([image.where for image in images], spec, why_blind)

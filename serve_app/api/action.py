@@ -12,7 +12,6 @@ from serve_app.http.dialect import dialect, fleet_of, model_for
 from serve_app.http.errors import Json, Problem, detail_error
 from serve_app.http.limits import Body
 from serve_app.http.openapi import DETAIL_ERRORS, example
-from serve_app.routing.model_table import public_source
 
 
 def _format_error(problem: Problem) -> Json:
@@ -66,7 +65,7 @@ async def stats(request: Request) -> Json:
     return Json(
         {
             "num_workers": replicas * model.plan.share.max_concurrency,
-            "model_path": public_source(model.spec),
+            "model_path": model.source,
             "replicas": replicas,
             "total_requests": view.totals["requests"],
             "errors": view.totals["errors"],

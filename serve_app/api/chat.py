@@ -40,9 +40,9 @@ class ChatBody(SamplingBody, ConversationBody):
 @routes.post("/chat", summary="Answer a conversation")
 async def chat(body: ChatBody, request: Request) -> Response:
     """Streams `token` events and then one `done` or `error`; or gives `{content, usage}`."""
-    model = model_for(request, "chat", name=body.model)
-    assert isinstance(model.spec, ChatSpec)
     conversation = body.conversation()
+    model = model_for(request, "chat", name=body.model, sticks_to=conversation.messages)
+    assert isinstance(model.spec, ChatSpec)
     limit = body.max_tokens or body.max_completion_tokens or DEFAULT_MAX_TOKENS
     call = body.call(conversation, limit)
     # This route's default holds over that of the model's generation_config.json.

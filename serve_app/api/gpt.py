@@ -18,7 +18,6 @@ from serve_app.http.limits import MAX_PROMPTS, Body, Seed, StopStrings
 from serve_app.http.openapi import DETAIL_ERRORS, example
 from serve_app.http.sse import EventStream, data_frame
 from serve_app.http.vectors import as_list
-from serve_app.routing.model_table import public_source
 from serve_app.routing.router import Model
 from serve_app.telemetry.stats_actor import ModelView
 
@@ -174,7 +173,7 @@ async def info(request: Request) -> Json:
     shape = ("vocab_size", "n_layer", "n_head", "n_embd", "parameters")
     return Json(
         {
-            "model_name": public_source(model.spec),
+            "model_name": model.source,
             **{name: known.get(name) for name in shape},
             "block_size": known.get("block_size", model.plan.share.max_context),
             **_settings(model, view),

@@ -18,8 +18,8 @@ from starlette.types import Scope
 
 from serve_app.http.dialect import dialect, fleet_of
 from serve_app.routing.clients import Caller, current_caller
-from serve_app.telemetry.request_metrics import COUNTERS, HISTOGRAMS
-from serve_app.telemetry.stats_actor import BOUNDARIES_S, ModelView
+from serve_app.telemetry.request_metrics import COUNTERS, HISTOGRAMS, ROUTE_COUNTERS
+from serve_app.telemetry.stats_actor import BOUNDARIES_S, ModelView, RouteCounts, RouteKey
 
 routes = dialect("Fleet")
 
@@ -62,17 +62,21 @@ async def prometheus_metrics(request: Request) -> Response:
     # There may be hundreds, so an adapter's series start with its first request.
     views = {name: view for name, view in views.items() if view.by_client or name not in adapters}
     encode, content_type = choose_encoder(request.headers["accept"])
-    return Response(encode(_Collector(views, adapters, current_caller())), media_type=content_type)
+    collector = _Collector(views, adapters, await fleet.route_counts(), current_caller())
+    return Response(encode(collector), media_type=content_type)
 
 
 @dataclass(frozen=True)
 class _Collector:
     views: Mapping[str, ModelView]
     adapters: Collection[str]  # their gauges are their base models'
+    route_counts: RouteCounts
     caller: Caller
 
     def collect(self) -> Iterator[Metric]:
         yield from map(self._counter, COUNTERS)
+        if self.route_counts:
+            yield from map(self._route_counter, ROUTE_COUNTERS)
         if self.caller.is_admin:  # these are of all clients together
             yield from map(self._histogram, HISTOGRAMS)
             yield from map(self._gauge, _GAUGES)
@@ -85,6 +89,14 @@ class _Collector:
             clients = {client for client, _ in view.by_client} or {self.caller.client.name}
             for client in sorted(clients):
                 family.add_metric((model, client), view.by_client[client, name])
+        return family
+
+    def _route_counter(self, name: str) -> Metric:
+        family = CounterMetricFamily(
+            f"fleetserve_route_{name}", ROUTE_COUNTERS[name], labels=("route", "model", "client")
+        )
+        for labels in sorted({key[:3] for key in self.route_counts}):
+            family.add_metric(labels, self.route_counts[RouteKey(*labels, name)])
         return family
 
     def _histogram(self, name: str) -> Metric:

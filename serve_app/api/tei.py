@@ -13,7 +13,6 @@ from serve_app.http.errors import Json, Problem
 from serve_app.http.limits import MAX_DOCUMENTS, Body
 from serve_app.http.scoring import ScoringBody
 from serve_app.http.vectors import MAX_TEXTS, TextsOrIds, as_list, floats, vectors_response
-from serve_app.routing.model_table import public_source
 
 
 def _format_error(problem: Problem) -> Json:
@@ -147,7 +146,7 @@ async def info(request: Request) -> Json:
         model_type = {model.spec.kind: {"id2label": dict(enumerate(labels)), "label2id": ids}}
     return Json(
         {
-            "model_id": public_source(model.spec),
+            "model_id": model.source,
             "served_model_name": model.name,
             "model_sha": model.spec.revision,
             "model_dtype": known["dtype"],

@@ -44,7 +44,8 @@ async def tokenize(body: TokenizeBody, request: Request) -> Json:
     if body.messages and body.add_special_tokens:
         cause = "is not supported with messages, whose template writes the special tokens"
         raise InvalidRequest(cause, "add_special_tokens", unsupported.CODE)
-    model = model_for(request, *GENERATIVE, name=body.model)
+    # Token ids mean something to one model only, so a route gives and takes those of one side.
+    model = model_for(request, *GENERATIVE, name=body.model, splits=False)
     prompt = body.conversation() if body.messages else body.prompt
     if isinstance(prompt, Conversation):
         await load_images(prompt, body, model, request)
@@ -55,7 +56,7 @@ async def tokenize(body: TokenizeBody, request: Request) -> Json:
 
 @routes.post("/detokenize", summary="Turn token ids into text")
 async def detokenize(body: DetokenizeBody, request: Request) -> Json:
-    model = model_for(request, *GENERATIVE, name=body.model)
+    model = model_for(request, *GENERATIVE, name=body.model, splits=False)
     return Json({"prompt": await model.call("detokenize", body.tokens)})
 
 

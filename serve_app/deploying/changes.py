@@ -10,7 +10,8 @@ from deployments.files.hub import with_retries
 from deployments.files.pins import Pin
 from deployments.protocol.specs import ModelSpec
 from deployments.sizing.shares import PlanError
-from serve_app.config import FleetConfig
+from serve_app.config import FleetConfig, check_route_folders
+from serve_app.deploying import kuberay
 from serve_app.deploying.digests import CODE_DIGEST, load_digest
 from serve_app.deploying.sticky_plan import plan_over
 from serve_app.planning.model_needs import size_models
@@ -56,7 +57,11 @@ def next_plan(
         pinning = {name: threads.submit(pin_of, name) for name in specs}
     failed = {n: e for n, each in pinning.items() if isinstance(e := each.exception(), LoadError)}
     pins = {name: each.result() for name, each in pinning.items() if name not in failed}
-    sized, unread = size_models({n: pin.apply(specs[n]) for n, pin in pins.items()}, cluster)
+    pinned = {name: pin.apply(specs[name]) for name, pin in pins.items()}
+    if not kuberay.left_out(config.deploy_id):  # or routes may name the models that it lacks
+        # At their commits, since two embedders that were started at different times may differ.
+        check_route_folders(config if failed else config.model_copy(update={"models": pinned}))
+    sized, unread = size_models(pinned, cluster)
     sized, failed = [replace(model, spec=specs[model.name]) for model in sized], failed | unread
     for name, error in failed.items():
         if name in old or (error.transient and refuses_transient_failure):

@@ -8,7 +8,7 @@ import os
 import select
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -52,9 +52,15 @@ class StopChannel:
 
 
 async def obey_launcher(
-    stop_admitting: Callable[[], None], abort: Callable[[], None], in_flight: Callable[[], int]
+    stop_admitting: Callable[[], None],
+    abort: Callable[[], None],
+    in_flight: Callable[[], int],
+    finish: Callable[[], Awaitable[None]] | None = None,
 ) -> None:
-    """An ingress's end. Returns at once on a cluster, which has no launcher."""
+    """An ingress's end. Returns at once on a cluster, which has no launcher.
+
+    `finish` is its last work, after its requests and before the launcher ends its process.
+    """
     if not (path := os.environ.get(SOCKET_VARIABLE)):
         return
     reader, writer = await asyncio.open_unix_connection(path)
@@ -68,4 +74,6 @@ async def obey_launcher(
         if reader.at_eof():
             break
     await asyncio.sleep(_FLUSH_S)
+    if finish:
+        await finish()
     writer.close()

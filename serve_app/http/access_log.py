@@ -1,15 +1,22 @@
-"""Writes one line for each request, with its client and tokens. It holds no key and no prompt."""
+"""Leaves the records of each request: a line in the log, a trace, and its route's counts.
+
+They hold no key, prompt, reply or error message. What a client did write is percent-encoded, so it
+can forge neither a line nor a field.
+"""
 
 import asyncio
 import logging
 import time
+import uuid
 from collections.abc import Awaitable
 from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serve_app.routing.clients import CALLER, Caller
+from serve_app.routing.clients import CALLER, CALLER_KEY, Caller
+from serve_app.telemetry.timeline import seconds_by_phase
+from serve_app.telemetry.tracing import TracedRequest, tracing
 
 logger = logging.getLogger("ray.serve")
 
@@ -25,48 +32,98 @@ class AccessLog:
         self._app = app
         self._flush_is_due = False
         logger.addFilter(_add_request_id)
+        tracing()  # so that a wrong setting is reported at the start
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        caller = Caller(request_id=Headers(scope=scope).get("x-request-id", "")[:_MAX_ID_CHARS])
+        headers = Headers(scope=scope)
+        sent_id = headers.get("x-request-id", "")[:_MAX_ID_CHARS]  # Serve's proxy echoes this one
+        caller: Caller = scope.get(CALLER_KEY) or Caller()
+        caller.request_id = quote(caller.request_id or sent_id, "/:@+%") or str(uuid.uuid4())
         started_s = time.monotonic()
         status = 499  # unless a response starts before the client hangs up
 
         def send_and_note(message: Message) -> Awaitable[None]:
             nonlocal status
-            status = message.get("status", status)
+            if "status" in message:
+                status = message["status"]
+                added = {} if sent_id else {b"x-request-id": caller.request_id.encode()}
+                if caller.routing and caller.has_output:
+                    added[b"x-fleetserve-model"] = caller.model.encode()
+                message["headers"] = [*message.get("headers", ()), *added.items()]
             return send(message)
 
         token = CALLER.set(caller)
         try:
             await self._app(scope, receive, send_and_note)
         finally:
-            self._write(scope, status, caller, time.monotonic() - started_s)
+            elapsed_s, trace_id = time.monotonic() - started_s, None
+            if scope["method"] == "POST" or caller.calls:  # and so no probe or listing
+                if caller.routing:
+                    caller.routing.count()
+                if tracing().is_on:
+                    trace_id = tracing().record(_traced(scope, headers, status, caller, started_s))
+            logger.info("%s", _line(scope, status, caller, elapsed_s, trace_id))
+            self._flush_soon()
             CALLER.reset(token)
 
-    def _write(self, scope: Scope, status: int, caller: Caller, seconds: float) -> None:
-        logger.info(
-            "%s %s %d %.1fms client=%s model=%s prompt_tokens=%d completion_tokens=%d%s",
-            scope["method"],
-            quote(scope["path"][:_MAX_PATH_CHARS]),
-            status,
-            1000 * seconds,
-            caller.client.name or "-",
-            caller.model or "-",
-            caller.prompt_tokens,
-            caller.generated_tokens,
-            " failed" if caller.failed else "",
-        )
+    def _flush_soon(self) -> None:
         if not self._flush_is_due:
             self._flush_is_due = True
             asyncio.get_running_loop().call_later(_FLUSH_AFTER_S, self._flush)
 
     def _flush(self) -> None:
-        """Ray's fast path would keep lines in memory until it has a thousand."""
         self._flush_is_due = False
-        for handler in logger.handlers:
-            handler.flush()
+        _flush_log()
+
+
+async def flush_records() -> None:
+    """Before the process ends."""
+    _flush_log()
+    await tracing().flush()
+
+
+def _flush_log() -> None:
+    """Ray's fast path would keep lines in memory until it has a thousand."""
+    for handler in logger.handlers:
+        handler.flush()
+
+
+def _line(scope: Scope, status: int, caller: Caller, elapsed_s: float, trace_id: str | None) -> str:
+    seconds = seconds_by_phase(caller.calls)
+    return (
+        f"{scope['method']} {quote(scope['path'][:_MAX_PATH_CHARS])} {status} "
+        f"{1000 * elapsed_s:.1f}ms client={caller.client.name or '-'} model={caller.model or '-'} "
+        f"prompt_tokens={caller.counts['prompt_tokens']} "
+        f"completion_tokens={caller.counts['generated_tokens']} "
+        f"cached_tokens={caller.counts['prefix_hit_tokens']} "
+        f"queue_ms={1000 * seconds['queue']:.1f} wake_ms={1000 * seconds['wake']:.1f} "
+        f"prefill_ms={1000 * seconds['prefill']:.1f} decode_ms={1000 * seconds['decode']:.1f} "
+        f"route={caller.routing.route if caller.routing else '-'} id={caller.request_id}"
+        f"{f' trace_id={trace_id}' if trace_id else ''}{' failed' if caller.failed else ''}"
+    )
+
+
+def _traced(
+    scope: Scope, headers: Headers, status: int, caller: Caller, started_s: float
+) -> TracedRequest:
+    template = getattr(scope.get("route"), "path", None)  # such as /models/{name}/chat
+    route = caller.routing.route if caller.routing else None
+    # A client's own mistake is no error of a server's span.
+    error = str(status) if status >= 500 else "failed" if caller.failed and status < 400 else None
+    attributes = {
+        "http.request.method": scope["method"],
+        "http.route": template,
+        "http.response.status_code": status,
+        "gen_ai.request.model": route or caller.model or None,
+        "gen_ai.response.model": None if caller.failed else caller.model or None,
+        "fleetserve.request_id": caller.request_id,
+        "fleetserve.client": caller.client.name or None,
+        "fleetserve.route": route,
+    }
+    name = f"{scope['method']} {template}" if template else scope["method"]
+    return TracedRequest(name, headers, started_s, attributes, error, route, caller.calls)
 
 
 def _add_request_id(record: logging.LogRecord) -> bool:

@@ -1,18 +1,26 @@
-"""The router that every dialect builds on: it checks the key and the body, and formats errors."""
+"""The router that every dialect builds on: it checks the key and the body, and formats errors.
 
-from collections.abc import Awaitable, Callable, Coroutine
+When a route falls back, the dialect's handler runs again with the next model. So all that a reply
+takes from its model, such as its name and its defaults, is that of the one which answers.
+"""
+
+import secrets
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
-from deployments.errors import InvalidRequest, UnknownModel
+from deployments.errors import FleetError, InvalidRequest, UnknownModel
 from deployments.protocol.specs import Kind
 from serve_app.http.body import ValidatedRequest
+from serve_app.http.conversation_key import conversation_key
 from serve_app.http.errors import Json, Problem, detail_error, to_problem
-from serve_app.routing.clients import current_caller
-from serve_app.routing.model_table import Fleet, public_source
+from serve_app.http.sse import EventStream
+from serve_app.routing.clients import CALLER_KEY, current_caller
+from serve_app.routing.model_table import Fleet
 from serve_app.routing.router import Model
 
 
@@ -34,13 +42,13 @@ def dialect(
                         request = ValidatedRequest(request.scope, request.receive)
                         await request.read(self.body_field.field_info.annotation)
                     try:
-                        return await handle(request)
+                        return await with_fallback(partial(handle, request))
                     except UnknownModel:  # its adapter may have come a moment ago
                         adapters = fleet_of(request).adapters
                         if not (self.body_field and adapters.are_configured):
                             raise
                     await adapters.refresh()
-                    return await handle(request)
+                    return await with_fallback(partial(handle, request))
                 except ClientDisconnect:
                     return Response(status_code=499)
                 except Exception as error:
@@ -55,24 +63,54 @@ def fleet_of(request: Request) -> Fleet:
     return request.app.state.fleet
 
 
-def model_for(request: Request, *kinds: Kind, name: str | None = None) -> Model:
-    """The model named in the path, else the one that the body names, else the default."""
+def model_for(
+    request: Request,
+    *kinds: Kind,
+    name: str | None = None,
+    sticks_to: Sequence[Mapping[str, Any]] = (),
+    splits: bool = True,
+) -> Model:
+    """The model named in the path, else the one that the body names, else the default.
+
+    Of a route, it is the one to try now. The messages in `sticks_to` choose the side of its split,
+    and without them chance does. A GET takes the heaviest side, as does one that never `splits`.
+    """
     require_key()
     caller, fleet = current_caller(), fleet_of(request)
-    in_path = request.path_params.get("name")
-    model = fleet.find(in_path or name, kinds)
-    if (
-        in_path
-        and name
-        and name not in (model.name, public_source(model.spec), *model.spec.aliases)
-    ):
+    in_path, is_work = request.path_params.get("name"), request.method == "POST"
+    meant = caller.routing.route if caller.routing else fleet.permitted(in_path or name, kinds)
+    if not caller.routing and meant in fleet.routes.specs:
+        key = (
+            conversation_key(caller.client.name, sticks_to) if sticks_to else secrets.token_bytes()
+        )
+        caller.routing = fleet.routes.begin(meant, key if is_work and splits else None, caller)
+    if caller.routing:
+        model, names = caller.routing.choose(starts_idle=is_work), [meant]
+    else:
+        model = fleet.find(meant)
+        names = [model.name, model.source, *model.aliases]
+    if in_path and name and name not in names:
         raise InvalidRequest(f"is '{name[:100]}', but the path names '{in_path}'", "model")
     caller.model = model.name
     return model
 
 
-def may_use(request: Request, model_name: str) -> bool:
-    return current_caller().client.may_use(model_name, fleet_of(request).specs.get(model_name))
+async def with_fallback(answer: Callable[[], Awaitable[Response]]) -> Response:
+    """Calls `answer` again for as long as the request's route passes it to another model."""
+    caller = current_caller()
+
+    async def instead(error: FleetError) -> Response:
+        if not (caller.routing and caller.routing.fall_back(error)):
+            raise error
+        return await with_fallback(answer)
+
+    try:
+        response = await answer()
+    except FleetError as error:
+        return await instead(error)
+    if caller.routing and isinstance(response, EventStream):
+        response.instead = response.instead or instead
+    return response
 
 
 def require_key() -> None:
@@ -81,6 +119,8 @@ def require_key() -> None:
 
 
 async def _identify(request: Request, public: bool) -> None:
+    if CALLER_KEY in request.scope:
+        return
     caller, state = current_caller(), request.app.state
     keys = state.keys
     if not keys:

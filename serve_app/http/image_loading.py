@@ -17,10 +17,16 @@ from itertools import chain
 import httpx
 from fastapi import Request
 
-from deployments.errors import DeadlineExceeded, InvalidRequest
-from deployments.media.images import MAX_IMAGE_BYTES, measure, refusal, too_many_bytes
+from deployments.errors import DeadlineExceeded
+from deployments.media.images import (
+    MAX_IMAGE_BYTES,
+    NO_TOWER,
+    check_readable,
+    measure,
+    refusal,
+    too_many_bytes,
+)
 from deployments.protocol.messages import Conversation, Image
-from deployments.protocol.specs import ChatSpec
 from serve_app.http.image_memory import Hold
 from serve_app.http.image_parts import SentImage
 from serve_app.http.image_urls import allowed_url, fetch
@@ -50,31 +56,23 @@ async def load_images(
     loader = _Loader(request.app.state.image_hosts, Hold.of(request), samples)
     started_s, deadline_ms = time.monotonic(), body.deadline_ms or model.spec.deadline_ms
     try:
-        with current_caller().client.admitted():
+        with current_caller().admitted():
             async with asyncio.timeout(deadline_ms and deadline_ms / 1000):
-                images = await loader.load_all(sent)
+                images = await loader.load_all([each for each in sent if not each.loaded])
     except TimeoutError:
         raise DeadlineExceeded("the deadline passed while the images were read") from None
     if deadline_ms:
         body.deadline_ms = max(1, deadline_ms - 1000 * (time.monotonic() - started_s))
-    for part in parts:
-        part["image"] = images[part["image"]]
+    for part, each in zip(parts, sent, strict=True):
+        part["image"] = each.loaded = each.loaded or images[each]
 
 
 def _check_model(model: Model, sent: Sequence[SentImage]) -> None:
     """Its replica would refuse these too, but only after it has woken and they are fetched."""
-    spec, plan = model.spec, model.plan
-    if not isinstance(spec, ChatSpec):
-        why = "only the kind `chat` reads images"
-    elif plan.vision is False and not plan.fallback_shares:
-        why = hide_paths(plan.vision_reason or "it has no vision tower")
-    elif len(sent) > (most := spec.max_images):
-        message = f"the request has {len(sent)} images, and max_images allows {most}"
-        raise InvalidRequest(message, sent[most].where, "too_many_images")
-    else:
-        return
-    message = f"model '{model.name}' cannot read the image, because {why}"
-    raise InvalidRequest(message, sent[0].where, "images_not_supported")
+    plan, why_blind = model.plan, None
+    if plan.vision is False and not plan.fallback_shares:
+        why_blind = hide_paths(plan.vision_reason or NO_TOWER)
+    check_readable([each.where for each in sent], model.spec, why_blind, f"model '{model.name}'")
 
 
 class _Loader:

@@ -7,6 +7,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import CoreSchema, core_schema, from_json
 
+from deployments.protocol.messages import Image
+
 _SLICE_BYTES = 128 * 2**10  # about a millisecond's work
 _ESCAPE_BYTES = len(rb"\u002b")
 
@@ -18,6 +20,7 @@ class SentImage:
     source: str | bytearray = field(repr=False)
     is_url: bool = True
     where: str = ""
+    loaded: Image | None = None  # kept for the next model, if a route falls back
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: Any) -> CoreSchema:

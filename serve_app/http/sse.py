@@ -6,12 +6,13 @@ A frame goes from its generator straight to the server: no queue, task or timer 
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from deployments.errors import FleetError
 from serve_app.http.errors import Problem, to_problem
 
 KEEP_ALIVE_S = 15.0
@@ -49,6 +50,8 @@ class EventStream(Response):
         self._has_begun = False
         self._first = asyncio.ensure_future(anext(frames, ""))
         self._is_sending = False
+        self.instead: Callable[[FleetError], Awaitable[Response]] | None = None
+        """Answers anew, or raises, if the request is refused after the headers have gone."""
 
     async def opened(self) -> "EventStream":
         """Wait for the first frame, or until a keep-alive is due."""
@@ -93,7 +96,7 @@ class EventStream(Response):
     async def _send_all(self, send: Send) -> None:
         last = ""
         try:
-            if first := await self._first:
+            if first := await self._first_frame():
                 await self._send(send, first)
             self._has_begun = True
             async for frame in self._frames:
@@ -102,6 +105,18 @@ class EventStream(Response):
         except Exception as error:
             last = self._error_frame(to_problem(error))
         await self._send(send, last, more=False)
+
+    async def _first_frame(self) -> str:
+        try:
+            return await self._first
+        except FleetError as error:
+            if self.instead is None:
+                raise
+            other = await self.instead(error)
+        assert isinstance(other, EventStream)
+        self._frames, self._first, self.instead = other._frames, other._first, other.instead
+        self._error_frame, self._keep_alive = other._error_frame, other._keep_alive
+        return await self._first_frame()
 
     async def _send(self, send: Send, frame: str, more: bool = True) -> None:
         self._is_sending, self._sent_s = True, time.monotonic()

@@ -3,43 +3,20 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from deployments.adapters.listing import Listed, Listing, adapter_problem
-from deployments.protocol.messages import AdapterRef
 from deployments.protocol.specs import ModelSpec
 from serve_app.config import INGRESS
 from serve_app.routing.router import Model
-from serve_app.telemetry.request_metrics import Meter
 from serve_app.telemetry.stats_actor import Counts
 
 logger = logging.getLogger("ray.serve")
 
 _PERIOD_S = 1.0
 _LEAST_PERIOD_S = 0.2  # when requests name adapters that are not known
-_WARM_S = 10  # after its last tokens
 _CPU_PART = 0.01  # of a core, that watching may take
-
-
-class AdapterModel(Model):
-    """It has a name and counts of its own. Its replicas, queue and limits are its base model's."""
-
-    def __init__(self, base: Model, ref: AdapterRef, meter: Meter) -> None:
-        self.base, self.adapter, self.name, self.meter = base, ref, ref.name, meter
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.base, name)
-
-    @property
-    def is_cold(self) -> bool:
-        return time.monotonic() - self.meter.answered_s > _WARM_S
-
-    @property
-    def spec(self) -> ModelSpec:  # type: ignore[override]
-        assert self.adapter
-        return self.base.spec.model_copy(update={"source": self.adapter.source, "aliases": ()})
 
 
 @dataclass(frozen=True)
@@ -51,18 +28,21 @@ class Fault:
 
 class Adapters:
     def __init__(self) -> None:
-        self.served: dict[str, AdapterModel] = {}
+        self.served: dict[str, Model] = {}
         self.faults: list[Fault] = []  # of the refused, and of the served whose new files are
         self._bases: Mapping[str, Model] = {}
         self._specs: Mapping[str, ModelSpec] = {}
+        self._routes: Collection[str] = ()
         self._listings: dict[tuple[str, str], Listing] = {}  # by model and version
-        self._removed: dict[str, AdapterModel] = {}  # their last requests are still to be counted
+        self._removed: dict[str, Model] = {}  # their last requests are still to be counted
         self._scanning = asyncio.Lock()
         self._scanned_s, self._period_s = 0.0, _PERIOD_S
 
-    def configure(self, bases: Mapping[str, Model], specs: Mapping[str, ModelSpec]) -> None:
+    def configure(
+        self, bases: Mapping[str, Model], specs: Mapping[str, ModelSpec], routes: Collection[str]
+    ) -> None:
         """The next scan reads these."""
-        self._bases, self._specs = bases, specs
+        self._bases, self._specs, self._routes = bases, specs, routes
 
     @property
     def are_configured(self) -> bool:
@@ -119,14 +99,14 @@ class Adapters:
     ) -> None:
         """Of two with one name, that which the config names wins, and then that which is served."""
         owners = {n: name for name, spec in specs.items() for n in (name, *spec.aliases)}
-        owners[INGRESS] = INGRESS
-        served: dict[str, AdapterModel] = {}
+        owners |= {name: name for name in (INGRESS, *self._routes)}
+        served: dict[str, Model] = {}
         faults = []
 
         def precedence(pair: tuple[str, Listed]) -> tuple[bool, bool]:
             before = self.served.get(pair[1].ref.name)
             is_named = isinstance(specs[pair[0]].adapters, dict)
-            return not is_named, not (before and before.base.name == pair[0])
+            return not is_named, not (before and before.deployment == pair[0])
 
         pairs = [(base, each) for base, listed in found.items() for each in listed.values()]
         for base, each in sorted(pairs, key=precedence):
@@ -135,8 +115,8 @@ class Adapters:
                 fault = fault or f"its name is taken by '{owners[name]}'"
             elif each.is_served:
                 before = self.served.get(name) or self._removed.pop(name, None)
-                meter = before.meter if before else Meter(name)
-                served[name], owners[name] = AdapterModel(bases[base], each.ref, meter), base
+                served[name] = Model(bases[base].link, each.ref, before.meter if before else None)
+                owners[name] = base
             if fault:
                 faults.append(Fault(base, name, fault))
         for new in set(faults).difference(self.faults):

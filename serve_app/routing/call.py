@@ -17,6 +17,7 @@ from ray.serve.exceptions import (
 
 from deployments.errors import Unavailable
 from deployments.protocol.messages import Delta
+from serve_app.telemetry.timeline import CallRecord
 
 _LOSSES = (RayActorError, ActorUnavailableError, ReplicaUnavailableError, ConnectionError)
 _LAST_DELTA_WAIT_S = 20  # once the call has returned; the delta was sent before that
@@ -32,9 +33,10 @@ class Call:
     _open: ClassVar[dict[str, "Call"]] = {}
     _tasks: ClassVar[set[asyncio.Task[None]]] = set()
 
-    def __init__(self, model: str, client: str, prefix: bytes = b"") -> None:
+    def __init__(self, model: str, client: str, record: CallRecord, prefix: bytes = b"") -> None:
         self.id = secrets.token_hex(8)
         self.client = client
+        self.record = record
         self.prefix = prefix  # calls with the same one prefer the same replica
         self.version: str | None = None  # of the replica that a resumed stream started on
         self.adapter: str | None = None  # its name
@@ -42,6 +44,7 @@ class Call:
         self.is_cold = False  # its adapter has not answered lately
         self.pack_to = 0  # if set, a replica gets this many calls before the next gets any
         self.replica: str | None = None  # set by the replica router
+        self.can_leave: Callable[[], bool] = lambda: False  # for another model of its route
         self.was_isolated = False  # when it failed
         self.answers = 0
         self.on_answer: Callable[[Any], None] | None = None  # as each arrives, read or not
@@ -101,6 +104,7 @@ class Call:
     def close(self) -> None:
         """Stop the replica's work, if there is any left."""
         self._end_isolation()
+        self.record.end(self.replica)
         if self._open.pop(self.id, None) and not self._finished and self._task:
             if self._response is None:
                 self._task.cancel()
@@ -134,6 +138,7 @@ class Call:
     def _put(self, item: Any, is_last: bool) -> None:
         self._inbox.append(item)
         self.answers += 1
+        self.record.saw(item)
         if self.on_answer:
             self.on_answer(item)
         if is_last:

@@ -5,16 +5,21 @@ Each ingress replica enforces the whole of a limit, and learns once a second wha
 
 import asyncio
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from deployments.errors import FleetError, InvalidRequest, Overloaded, Unavailable
-from deployments.protocol.specs import ModelSpec
 from serve_app.config import ClientLimits
 from serve_app.routing.token_bucket import TokenBucket
 from serve_app.telemetry.stats_actor import ClientLoad, StatsClient
+from serve_app.telemetry.timeline import CallRecord
+
+if TYPE_CHECKING:
+    from serve_app.routing.routes import Routing
 
 _EXCHANGE_PERIOD_S = 1.0
 _NO_LIMITS = ClientLimits()
@@ -47,15 +52,20 @@ class Client:
         self.limits, self.tokens.per_minute = limits, limits.tokens_per_minute or 0
         self.audio_s.per_minute = limits.audio_seconds_per_minute or 0
 
-    def may_use(self, name: str, spec: ModelSpec | None = None) -> bool:
-        """An adapter has no spec, and does not come with its base model."""
-        allowed, aliases = self.limits.models, spec.aliases if spec else ()
+    @property
+    def in_flight(self) -> int:
+        """On all ingresses. Batch lines are left out, so that they keep no live request out."""
+        return self._in_flight + self._in_flight_elsewhere
+
+    def may_use(self, name: str, aliases: Sequence[str] = ()) -> bool:
+        """An adapter does not come with its base model, nor a route with its members."""
+        allowed = self.limits.models
         return allowed is None or any(each in allowed for each in (name, *aliases))
 
     @contextmanager
     def admitted(self) -> Iterator[None]:
         most = self.limits.max_concurrency
-        if most and self._in_flight + self._in_flight_elsewhere >= most:
+        if most and self.in_flight >= most:
             raise RateLimited(f"client '{self.name}' is at its max_concurrency of {most}")
         self.check_room(1)
         self._in_flight += 1
@@ -136,16 +146,19 @@ class Clients:
 
 @dataclass
 class Caller:
-    """One HTTP request's client, and what the access log says of the request."""
+    """One HTTP request's client, and what its log line and its trace say of it."""
 
     client: Client = field(default_factory=Client)
     request_id: str = ""
     is_known: bool = False  # it sent a valid key, or the fleet has none
     is_admin: bool = False
     is_flex: bool = False  # it asked for `service_tier: flex`, or is a line of a batch
+    is_batch_line: bool = False  # the batch worker sent it, and holds it to `max_concurrency`
     model: str = ""
-    prompt_tokens: int = 0
-    generated_tokens: int = 0
+    routing: "Routing | None" = None  # if it named a route
+    has_output: bool = False  # its model has begun to answer, so no other may
+    counts: Counter[str] = field(default_factory=Counter)  # by the names of a model's counters
+    calls: list[CallRecord] = field(default_factory=list)
     failed: bool = False  # even if it was answered with 200, as a stream is
     _reserved_tokens: int = 0  # that it has not used yet
 
@@ -153,8 +166,11 @@ class Caller:
     def is_background(self) -> bool:
         return self.is_flex or self.client.limits.background
 
-    def may_see(self, name: str, spec: ModelSpec | None = None) -> bool:
-        return self.is_admin or (self.is_known and self.client.may_use(name, spec))
+    def may_see(self, name: str, aliases: Sequence[str] = ()) -> bool:
+        return self.is_admin or (self.is_known and self.client.may_use(name, aliases))
+
+    def admitted(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.is_batch_line else self.client.admitted()
 
     @contextmanager
     def reserving(self, tokens: int) -> Iterator[None]:
@@ -166,11 +182,12 @@ class Caller:
         finally:
             self._release(tokens)
 
-    def charge(self, prompt_tokens: int, generated_tokens: int) -> None:
-        self.prompt_tokens += prompt_tokens
-        self.generated_tokens += generated_tokens
-        self.client.tokens.charge(prompt_tokens + generated_tokens)
-        self._release(prompt_tokens + generated_tokens)
+    def count(self, counter: str, amount: int) -> None:
+        """Tokens are charged to the client's limit too."""
+        self.counts[counter] += amount
+        if counter in ("prompt_tokens", "generated_tokens"):
+            self.client.tokens.charge(amount)
+            self._release(amount)
 
     def _release(self, tokens: int) -> None:
         tokens = min(tokens, self._reserved_tokens)
@@ -179,6 +196,8 @@ class Caller:
 
 
 CALLER: ContextVar[Caller] = ContextVar("caller")
+CALLER_KEY = "fleetserve.caller"
+"""In the ASGI scope of a request that the ingress sends itself: a `Caller` that needs no key."""
 
 
 def current_caller() -> Caller:

@@ -22,6 +22,10 @@ _REFUSE_FOR_S = 300
 _MOST_REFUSED = 1024
 
 
+class KillsReplicas(Unavailable):
+    """The request may be the cause, so no other model is given it."""
+
+
 class Losses:
     def __init__(self, model: str) -> None:
         self.isolation = asyncio.Lock()
@@ -39,7 +43,7 @@ class Losses:
         if was_isolated:
             self._refused[_fingerprint(request)] = None
         if was_isolated or attempt == MAX_ATTEMPTS:
-            raise Unavailable(f"{attempt} replicas of '{self._model}' were lost on this request")
+            raise KillsReplicas(f"{attempt} replicas of '{self._model}' were lost on this request")
 
 
 def _fingerprint(request: Any) -> bytes:

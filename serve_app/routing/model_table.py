@@ -1,4 +1,4 @@
-"""The ingress's view of the whole fleet: which model a request means, and how each is doing.
+"""The ingress's view of the whole fleet: its names, and how each model is doing.
 
 A deploy changes it in place. `config`, `plan`, `specs` and `models` are then bound anew.
 """
@@ -6,27 +6,33 @@ A deploy changes it in place. `config`, `plan`, `specs` and `models` are then bo
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import PurePath
 
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from deployments.errors import AdapterRefused, InvalidRequest, Unavailable, UnknownModel
-from deployments.protocol.kinds import KINDS, kinds_of
-from deployments.protocol.specs import Kind, ModelSpec
+from deployments.errors import Unavailable
+from deployments.protocol.kinds import kinds_of
 from serve_app import ray_private
 from serve_app.deploying import kuberay
 from serve_app.deploying.table import FleetTable, ModelVersion
-from serve_app.routing.adapters import AdapterModel, Adapters
-from serve_app.routing.clients import Client, Forbidden, current_caller
-from serve_app.routing.health import FleetHealth, ModelHealth, hide_paths, read_health
+from serve_app.routing.clients import current_caller
+from serve_app.routing.health import FleetHealth, ModelHealth, read_health
+from serve_app.routing.link import Link
+from serve_app.routing.names import Names
 from serve_app.routing.own_view import own_status, own_view
 from serve_app.routing.router import Model
-from serve_app.telemetry.stats_actor import ModelStatus, ModelView, Scaling, StatsClient
+from serve_app.telemetry.stats_actor import (
+    ModelStatus,
+    ModelView,
+    RouteCounts,
+    Scaling,
+    StatsClient,
+)
 
 logger = logging.getLogger("ray.serve")
 
@@ -39,15 +45,12 @@ _QUIET_MAX_AGE_S = 30
 _PROBE_WAIT_S = 0.2
 
 
-class Fleet:
+class Fleet(Names):
     def __init__(self, table: FleetTable, handles: Mapping[str, DeploymentHandle]) -> None:
+        super().__init__()
         self.started_at = time.time()
         self.is_stopping = False
-        self.models: dict[str, Model] = {}
         self._handles = dict(handles)
-        self._aliases: dict[str, str] = {}
-        self.adapters = Adapters()
-        self._warming: set[str] = set()  # added by a deploy, and not yet able to serve
         self._context = serve.get_replica_context()
         self._stats = StatsClient()
         self._health: FleetHealth | None = None
@@ -73,76 +76,10 @@ class Fleet:
                 self.models[name] = before.pop(name)
             else:
                 handle = self._handles.pop(name, None) or ray_private.handle_for(name)
-                self.models[name] = Model(name, table.config.models[name], plan, handle)
+                self.models[name] = Model(Link(name, table.config.models[name], plan, handle))
         for removed in before.values():
-            removed.close()
+            removed.link.close()
         self._route_to({n: table.replaced.get(n) or table.serving(n, None) for n in self.models})
-
-    def visible(self) -> dict[str, ModelSpec]:
-        """The models that the current request's client may know of."""
-        caller = current_caller()
-        return {name: spec for name, spec in self.specs.items() if caller.may_see(name, spec)}
-
-    def visible_adapters(self) -> dict[str, AdapterModel]:
-        caller = current_caller()
-        return {n: each for n, each in self.adapters.served.items() if caller.may_see(n)}
-
-    def shown(self) -> dict[str, str]:
-        """The client's models, with its adapters of other models. Each gives whose state it has."""
-        own = self.visible()
-        others = {n: each.deployment for n, each in self.visible_adapters().items()}
-        return {name: name for name in own} | {n: d for n, d in others.items() if d not in own}
-
-    def spec_of(self, name: str) -> ModelSpec:
-        return self.specs[name] if name in self.specs else self.adapters.served[name].spec
-
-    def find(self, name: str | None, kinds: Sequence[Kind]) -> Model:
-        """The model that `resolve` names, if the client may use it."""
-        name, client = self.resolve(name, kinds), current_caller().client
-        if not client.may_use(name, self.spec_of(name)):
-            raise _forbidden(client)
-        if name not in self.specs:
-            return self.adapters.served[name]
-        if name not in self.models:
-            raise Unavailable(f"model '{name}' could not be loaded")
-        return self.models[name]
-
-    def resolve(self, name: str | None, kinds: Sequence[Kind]) -> str:
-        """The model with that name, alias or source; without one, the first kind's default.
-
-        A client's own models come first, and no error names another.
-        """
-        caller = current_caller()
-        if not name:
-            meant = {n: spec for n, spec in self.specs.items() if spec.kind in kinds}
-            if not any(caller.client.may_use(n, spec) for n, spec in meant.items()):
-                adapters = self.visible_adapters().items()
-                meant |= {n: each.spec for n, each in adapters if each.base.spec.kind in kinds}
-        elif (owner := self._aliases.get(name, name)) in self.specs:
-            meant = {owner: self.specs[owner]}
-        elif name in self.adapters.served:
-            meant = {name: self.adapters.served[name].spec}
-        else:
-            meant = {n: spec for n, spec in self.specs.items() if public_source(spec) == name}
-        if not meant:
-            for fault in self.adapters.faults:
-                if fault.name == name and caller.may_see(name):
-                    raise AdapterRefused.because(name, hide_paths(fault.cause))
-            message = "unknown model" if name else f"this fleet has no {kinds[0]} model"
-            if name and caller.is_known:
-                message += f" '{name[:100]}'; the models are: {', '.join(self.visible())}"
-                if count := len(self.visible_adapters()):
-                    message += f", and {count} adapters that /v1/models lists"
-            raise UnknownModel(message, "model", "model_not_found")
-        own = {n: spec for n, spec in meant.items() if caller.client.may_use(n, spec)}
-        if not (own or caller.is_admin):
-            raise _forbidden(caller.client)
-        name = self._first_of(kinds, own) or next(iter(own or meant))
-        if (kind := meant[name].kind) not in kinds:
-            raise InvalidRequest(
-                f"model '{name}' is of kind {kind}: use {KINDS[kind].routes}", "model"
-            )
-        return name
 
     async def health(self) -> FleetHealth:
         """From Ray Serve's controller, which is asked at most twice a second."""
@@ -184,6 +121,21 @@ class Fleet:
             for name, view in zip(names, views, strict=True)
         ]
 
+    async def route_counts(self) -> RouteCounts:
+        """Current, and of the routes that the client may know of. An admin gets all clients'."""
+        if not (routes := self.visible_routes()):
+            return Counter()
+        await self._post_counts()
+        counts: RouteCounts = await self._stats.call("route_counts")
+        caller = current_caller()
+        return Counter(
+            {
+                key: amount
+                for key, amount in counts.items()
+                if key.route in routes and (caller.is_admin or key.client == caller.client.name)
+            }
+        )
+
     async def latest_scalings(self) -> list[Scaling]:
         with suppress(Unavailable):
             return await self._stats.call("latest_scalings")
@@ -192,23 +144,20 @@ class Fleet:
     def stop_admitting(self) -> None:
         self.is_stopping = True
         for model in self.models.values():
-            model.stop_admitting()
+            model.link.stop_admitting()
 
     def abort(self) -> None:
         for model in self.models.values():
-            model.abort("the server is stopping")
+            model.link.abort("the server is stopping")
 
     def count_in_flight(self) -> int:
         return sum(model.in_flight for model in self.models.values())
 
     def _own_in_flight(self, name: str) -> int:
         model = self.models.get(name)
-        return model.admission.in_flight_by_client[current_caller().client.name] if model else 0
-
-    def _first_of(self, kinds: Sequence[Kind], specs: Mapping[str, ModelSpec]) -> str | None:
-        """A model that was added becomes its kind's default only once it is warm."""
-        names = (name for kind in kinds for name, spec in specs.items() if spec.kind == kind)
-        return min(names, key=lambda name: name in self._warming, default=None)
+        return (
+            model.link.admission.in_flight_by_client[current_caller().client.name] if model else 0
+        )
 
     def _route_to(self, serving: Mapping[str, ModelVersion]) -> None:
         self.specs = {
@@ -216,15 +165,10 @@ class Fleet:
             for name, spec in self.config.models.items()
         }
         for name, version in serving.items():
-            self.models[name].update(version.spec, version.plan, self.config.start_wait_s)
-        self.adapters.configure(self.models, self.config.models)
-        # An alias that moves to a new model stays with the old one until that is warm.
-        self._aliases = {
-            alias: before if name in self._warming and before in self.models else name
-            for name, spec in self.config.models.items()
-            for alias in spec.aliases
-            for before in [self._aliases.get(alias, name)]
-        }
+            self.models[name].link.update(version.spec, version.plan, self.config.start_wait_s)
+        self.adapters.configure(self.models, self.config.models, self.config.routes)
+        self.routes.specs = self.config.routes
+        self._assign_aliases(self.config.models)
 
     @property
     def _health_age_s(self) -> float:
@@ -248,9 +192,11 @@ class Fleet:
             self._warming -= {name for name, state in health.models.items() if state.can_serve}
             self._route_to(health.serving)
             for name, model in self.models.items():
-                model.replicas = health.models[name].replicas
-                if health.models[name].error and not model.replicas:
-                    model.give_up()
+                state, link = health.models[name], model.link
+                link.replicas = state.replicas
+                link.has_failed = bool(state.error) and not state.replicas
+            for model in self.models.values():  # once it is known which others can serve
+                model.link.release_waiting()
             await self._leave_out_failed(health)
 
     async def _leave_out_failed(self, health: FleetHealth) -> None:
@@ -266,7 +212,9 @@ class Fleet:
         counts = {name: model.meter.take(model.in_flight) for name, model in self.models.items()}
         counts |= self.adapters.take_counts()
         ingress = self._context.replica_id.unique_id
-        planned_at, self._statuses = await self._stats.call("post_counts", ingress, counts)
+        planned_at, self._statuses = await self._stats.call(
+            "post_counts", ingress, counts, self.routes.take_counts()
+        )
         if planned_at < self.table.planned_at:
             await self._stats.call("post_plan", self.plan, self.table.planned_at)
 
@@ -306,14 +254,14 @@ class Fleet:
         return self._health is None or self._is_unsettled(self._health)
 
     def _has_stale_count(self, model: Model) -> bool:
-        """Whether it has a queue, whose bound depends on a replica count that may be outdated."""
-        is_queueing = model.in_flight > model.plan.share.max_concurrency * min(1, model.replicas)
-        return is_queueing and self._health_age_s > _QUEUEING_MAX_AGE_S
+        """Whether its count of replicas may be outdated, while requests depend on that.
 
-
-def _forbidden(client: Client) -> Forbidden:
-    allowed = ", ".join(client.limits.models or ()) or "none"
-    return Forbidden(f"this key may not use that model; its models are: {allowed}")
+        It bounds the queue, and says when a waiting request should fall back.
+        """
+        link = model.link
+        is_queueing = model.in_flight > model.plan.share.max_concurrency * min(1, link.replicas)
+        is_old = self._health_age_s > _QUEUEING_MAX_AGE_S
+        return is_old and (is_queueing or link.has_calls_that_can_leave)
 
 
 def _log_failure(reading: asyncio.Task[None]) -> None:
@@ -323,8 +271,3 @@ def _log_failure(reading: asyncio.Task[None]) -> None:
         logger.warning("Cannot read the models' health: %s", error)
     elif error:
         logger.error("Reading the models' health failed", exc_info=error)
-
-
-def public_source(spec: ModelSpec) -> str:
-    is_local = spec.source.startswith(("/", "~", "."))
-    return PurePath(spec.source).name if is_local else spec.source

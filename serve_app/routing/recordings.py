@@ -40,7 +40,6 @@ async def transcribe_upload(
                 recording = await stack.enter_async_context(_DECODER.open(upload, most_s))
         except TimeoutError:
             raise DeadlineExceeded("the deadline passed while the file was decoded") from None
-        upload.close()
         total_s, charged_s = billed_s(recording.duration_s), 0
         client.check_audio_room(total_s)
         parts = await stack.enter_async_context(aclosing(_windows(recording, request, send, width)))
@@ -51,7 +50,7 @@ async def transcribe_upload(
                 charged_s += seconds
                 client.audio_s.reserved -= seconds
                 client.audio_s.charge(seconds)
-                timing.transcribed(seconds, sum(len(each.tokens) for each in part.segments))
+                timing.transcribed(seconds, part.tokens)
                 yield replace(part, duration_s=recording.duration_s)
         finally:
             client.audio_s.reserved -= total_s - charged_s

@@ -1,42 +1,33 @@
-"""The ingress's way to one model: it sends each request, and resumes it on another replica."""
+"""A model as dialects call it: each request is admitted, sent to a replica, counted and charged."""
 
-import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, aclosing, contextmanager
 from dataclasses import replace
-from itertools import count
+from functools import partial
+from pathlib import PurePath
 from typing import IO, Any
 
-import ray
-from ray.serve.handle import DeploymentHandle
-
-from deployments.errors import FleetError, InvalidRequest, Unavailable
-from deployments.protocol.kinds import KINDS
+from deployments.errors import FleetError, InvalidRequest
 from deployments.protocol.messages import (
     AdapterRef,
     ClassifyRequest,
+    Conversation,
     Delta,
     EmbedRequest,
     GenerateRequest,
     LabelScores,
-    Opening,
     PairScore,
     ScoreRequest,
     TextsRequest,
     TextVector,
-    merge,
 )
 from deployments.protocol.specs import ModelSpec, TranscriptionSpec
 from deployments.protocol.speech import TranscribeRequest, Transcript
-from deployments.protocol.step_stream import StepReceiver, StreamAddress
 from serve_app.planning.plan import ModelPlan
-from serve_app.routing.admission import Admission
-from serve_app.routing.call import Call, ReplicaLost
 from serve_app.routing.clients import Caller, Client, current_caller
-from serve_app.routing.content_keys import prefix_key
 from serve_app.routing.interleave import interleave
-from serve_app.routing.losses import Losses
+from serve_app.routing.link import Errand, Link
 from serve_app.routing.recordings import transcribe_upload
 from serve_app.routing.reservation import (
     Ask,
@@ -44,43 +35,54 @@ from serve_app.routing.reservation import (
     reserve_for_replies,
     reserve_for_texts,
 )
-from serve_app.routing.timeouts import Timeouts
 from serve_app.telemetry.request_metrics import Meter, Timing
 
-logger = logging.getLogger(__name__)
-
-
 _BY_ADAPTER = ("tokenize", "tokenizer_info")  # the methods whose answer its template changes
+_WARM_S = 10  # an adapter, after its last tokens
+_OPERATIONS = {"embed": "embeddings"}  # where OpenTelemetry's name is not the method's
 
 
 class Model:
-    adapter: AdapterRef | None = None  # that its requests run with
+    """An adapter is one too, with a name and counts of its own, on the link of its base model."""
 
     def __init__(
-        self, name: str, spec: ModelSpec, plan: ModelPlan, handle: DeploymentHandle
+        self, link: Link, adapter: AdapterRef | None = None, meter: Meter | None = None
     ) -> None:
-        self.name = name
-        self.deployment = name  # for an adapter, its base model
-        self.spec = spec
-        self.plan = plan
-        self.meter = Meter(name)
-        self.admission = Admission(name)
-        self.replicas = 0  # running, as last seen
-        self._handle = handle
-        self._timeouts = Timeouts(name, lambda: self.replicas > 0)
-        self._losses = Losses(name)
-        self._aborted = self._closed = False
-        host = ray.util.get_node_ip_address() if ray.is_initialized() else "127.0.0.1"
-        self._steps = StepReceiver(host, Call.receive)
+        self.link = link
+        self.adapter = adapter
+        self.name = adapter.name if adapter else link.name
+        self.meter = meter or Meter(self.name)
+
+    @property
+    def deployment(self) -> str:
+        return self.link.name
+
+    @property
+    def spec(self) -> ModelSpec:
+        """That of its deployment. An adapter has its own `source`, and no `aliases`."""
+        return self.link.spec
+
+    @property
+    def plan(self) -> ModelPlan:
+        return self.link.plan
+
+    @property
+    def source(self) -> str:
+        """As clients may know it."""
+        return public_source(self.adapter or self.spec)
+
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        return () if self.adapter else self.spec.aliases
 
     @property
     def in_flight(self) -> int:
-        return self.admission.in_flight
+        return self.link.admission.in_flight
 
     @property
-    def is_cold(self) -> bool:
-        """Whether a request will probably wait for weights to be loaded beside those of others."""
-        return False
+    def places(self) -> int:
+        """The requests that its replicas work on at once."""
+        return self.plan.share.max_concurrency * max(1, self.link.replicas)
 
     async def generate(
         self, requests: Sequence[GenerateRequest], deadline_ms: float | None = None
@@ -99,10 +101,12 @@ class Model:
             if len(replies) == 1:
                 async with aclosing(replies[0]) as deltas:
                     async for delta in deltas:
+                        caller.has_output = True
                         yield 0, delta
             else:
                 async with aclosing(interleave(replies, width)) as items:
                     async for item in items:
+                        caller.has_output = True
                         yield item
 
     async def complete(
@@ -136,48 +140,37 @@ class Model:
         with self._admitted(1) as caller, self._timing(caller) as timing:
             request = replace(request, **self._common_fields(caller, deadline_ms))
 
-            async def send(window: TranscribeRequest) -> Any:
-                return await self._call(
-                    "transcribe", (window,), window, caller, window.deadline, []
+            async def send(window: TranscribeRequest) -> Transcript:
+                errand = self._errand("transcribe", caller)
+                part = await self.link.call(
+                    "transcribe", (window,), window, window.deadline, errand
                 )
+                errand.records[-1].generated_tokens = part.tokens
+                return part
 
             def width() -> int:
                 """Open recordings divide the replicas' places, so none queues behind another."""
-                return self.plan.share.max_concurrency * max(1, self.replicas) // self.in_flight
+                return self.places // self.in_flight
 
             most_s = self.spec.max_audio_s
             parts = transcribe_upload(upload, request, most_s, send, width, caller.client, timing)
             async with aclosing(parts):
                 async for part in parts:
+                    caller.has_output = True
+                    upload.close()  # no other model will need it now
                     yield part
 
     async def call(self, method: str, *args: Any) -> Any:
         """Any other method of a replica, such as `tokenize`."""
         with self._admitted(1) as caller:
-            return await self._call(method, args, args, caller, None, [])
+            result = await self._ask(caller, None, method, *args)
+            caller.has_output = True
+            return result
 
-    def update(self, spec: ModelSpec, plan: ModelPlan, start_wait_s: float) -> None:
-        self.spec, self.plan, self._timeouts.start_wait_s = spec, plan, start_wait_s
-
-    def give_up(self) -> None:
-        """Fail the requests that wait. Ray would keep them for a replica that cannot start."""
-        for call in self._timeouts.calls:
-            if call.replica is None:
-                call.fail(Unavailable(f"model '{self.name}' could not be loaded"))
-
-    def stop_admitting(self) -> None:
-        self.admission.refusal = self.admission.refusal or "the server is stopping"
-
-    def abort(self, message: str) -> None:
-        """End every request now, so that its client gets an error and not a cut connection."""
-        self.admission.refusal, self._aborted = message, True
-        for call in self._timeouts.calls:
-            call.fail(Unavailable(message))
-
-    def close(self) -> None:
-        """The model has left the config. Its open requests may finish."""
-        self._closed = True
-        self._close_if_drained()
+    def _reply(self, request: GenerateRequest, caller: Caller) -> AsyncGenerator[Delta, None]:
+        operation = "chat" if isinstance(request.prompt, Conversation) else "text_completion"
+        request = replace(request, adapter=self.adapter) if self.adapter else request
+        return self.link.reply(request, self._errand(operation, caller), self._timing(caller))
 
     async def _read_texts(
         self, method: str, request: TextsRequest, deadline_ms: float | None
@@ -185,19 +178,22 @@ class Model:
         with self._admitted(1) as caller:
             request = replace(request, **self._common_fields(caller, deadline_ms))
             tokens = await self._reserve(reserve_for_texts, request, caller, request.deadline)
-            calls: list[Call] = []
+            errand = self._errand(_OPERATIONS.get(method, method), caller)
             with caller.reserving(tokens), self._timing(caller) as timing:
                 try:
-                    results = await self._call(
-                        method, (request,), request, caller, request.deadline, calls
+                    results = await self.link.call(
+                        method, (request,), request, request.deadline, errand
                     )
                 except BaseException as error:  # a hang-up too
                     # A replica reports no progress, so texts that reached one are charged in full.
-                    if any(c.replica for c in calls) and not isinstance(error, InvalidRequest):
+                    has_reached = any(record.replica for record in errand.records)
+                    if has_reached and not isinstance(error, InvalidRequest):
                         context = self.plan.share.max_context
                         timing.abandoned(tokens or estimate_texts(request, context))
                     raise
-                timing.scored(sum(result.tokens for result in results))
+                errand.records[-1].prompt_tokens = read = sum(each.tokens for each in results)
+                timing.scored(read)
+                caller.has_output = True
                 return results
 
     async def _reserve(
@@ -207,86 +203,28 @@ class Model:
         caller: Caller,
         deadline: float | None,
     ) -> int:
-        async def ask(method: str, *args: Any) -> Any:
-            return await self._call(method, args, args, caller, deadline, [])
-
+        ask = partial(self._ask, caller, deadline)
         try:
             return await reserve(caller.client, work, self.plan.share.max_context, ask)
         except FleetError:
             self.meter.refused(caller.client.name)
             raise
 
-    async def _call(
-        self,
-        method: str,
-        args: tuple[Any, ...],
-        request: Any,
-        caller: Caller,
-        deadline: float | None,
-        calls: list[Call],
-    ) -> Any:
-        """Each attempt is added to `calls`."""
-        self._losses.check(request)
-        args += (self.adapter,) if self.adapter and method in _BY_ADAPTER else ()
-        for attempt in count(1):
-            calls.append(call := Call(self.name, caller.client.name))
-            with self._attempt(call, request, attempt, deadline):
-                self._send(call, method, args, attempt)
-                return (await call.take())[0]
+    async def _ask(self, caller: Caller, deadline: float | None, method: str, *args: Any) -> Any:
+        sent = (*args, self.adapter) if self.adapter and method in _BY_ADAPTER else args
+        return await self.link.call(method, sent, args, deadline, self._errand(method, caller))
 
-    async def _reply(self, request: GenerateRequest, caller: Caller) -> AsyncGenerator[Delta, None]:
-        """One unbroken reply. If its replica is lost, another goes on from the tokens so far."""
-        request = replace(request, adapter=self.adapter) if self.adapter else request
-        prefix = prefix_key(request) if KINDS[self.spec.kind].routes_by_prefix else b""
-        sent_ids: list[int] = []
-        opening: Opening | None = None
-        with self._timing(caller) as timing:
-            self._losses.check(request)
-            for attempt in count(1):
-                # A token limit needs each token as it is made, and an isolated retry its first.
-                streamed = request.stream or bool(caller.client.tokens.per_minute) or attempt > 1
-                endpoint = await self._steps.endpoint()
-                call = Call(self.name, request.client, prefix)
-                call.version = opening.version if opening else None
-                call.adapter_digest = digest = opening.adapter_digest if opening else None
-                call.on_answer = timing.saw
-                address = StreamAddress(endpoint, call.id)
-                rest = replace(
-                    request, stream=streamed, resume_ids=tuple(sent_ids), adapter_digest=digest
-                )
-                with self._attempt(call, request, attempt, request.deadline):
-                    self._send(call, "deliver", (rest, address), attempt, streamed=True)
-                    while True:
-                        delta = merge(await call.take(whole=not request.stream))
-                        if delta.opening and opening:
-                            self._check_version(opening, delta.opening)
-                            delta = replace(delta, opening=None)
-                        opening = opening or delta.opening
-                        sent_ids += delta.token_ids
-                        yield delta
-                        if delta.finish_reason:
-                            return
-
-    def _send(
-        self, call: Call, method: str, args: tuple[Any, ...], attempt: int, streamed: bool = False
-    ) -> None:
-        if self._aborted:
-            raise Unavailable(self.admission.refusal)
-        if self.spec.sleep_after_s is not None:  # spreading calls would keep every replica awake
-            call.pack_to = self.plan.share.max_concurrency
-        call.adapter = self.adapter.name if self.adapter else None
-        call.is_cold = self.is_cold
-        handle = self._handle.options(method_name=method, session_id=call.id)
-        isolation = self._losses.isolation if attempt > 1 else None
-        call.start(lambda: handle.remote(*args), streamed, isolation)
-
-    def _check_version(self, first: Opening, later: Opening) -> None:
-        if first.version != later.version:
-            raise Unavailable(f"model '{self.name}' was replaced during this reply; ask again")
+    def _errand(self, operation: str, caller: Caller) -> Errand:
+        if self.adapter is None:
+            return Errand(operation, caller, self.meter)
+        is_cold = time.monotonic() - self.meter.answered_s > _WARM_S
+        return Errand(operation, caller, self.meter, self.name, is_cold)
 
     def _common_fields(self, caller: Caller, deadline_ms: float | None) -> dict[str, Any]:
         deadline_ms = deadline_ms or self.spec.deadline_ms
         deadline = None if deadline_ms is None else time.time() + deadline_ms / 1000
+        if routing := caller.routing:  # falling back gains a request no time
+            deadline = routing.deadline = routing.deadline or deadline
         return {
             "client": caller.client.name,
             "deadline": deadline,
@@ -294,40 +232,24 @@ class Model:
         }
 
     def _timing(self, caller: Caller) -> Timing:
-        return Timing(self.meter, caller.client.name, caller.charge)
+        return Timing(self.meter, caller.client.name, caller.count)
 
     @contextmanager
     def _admitted(self, width: int) -> Iterator[Caller]:
         """Within the client's own limits, and then the model's."""
         caller = current_caller()
-        client = caller.client.name
-        capacity = self.plan.share.max_concurrency * max(1, self.replicas) + self.spec.max_queue
+        client, capacity = caller.client.name, self.places + self.spec.max_queue
         with ExitStack() as stack:
-            stack.callback(self._close_if_drained)
+            stack.callback(self.link.close_if_drained)
             try:
-                stack.enter_context(caller.client.admitted())
-                stack.enter_context(self.admission.admitted(client, width, capacity))
+                stack.enter_context(caller.admitted())
+                stack.enter_context(self.link.admission.admitted(client, width, capacity))
             except FleetError:
                 self.meter.refused(client)
                 raise
             yield caller
 
-    def _close_if_drained(self) -> None:
-        if self._closed and not self.in_flight:
-            self._steps.close()
 
-    @contextmanager
-    def _attempt(
-        self, call: Call, request: Any, attempt: int, deadline: float | None
-    ) -> Iterator[None]:
-        """Times the call. Swallows the loss of its replica if the request may be retried."""
-        self._timeouts.start(call, deadline)
-        try:
-            yield
-        except ReplicaLost:
-            self._losses.count(request, attempt, call.was_isolated)
-            logger.warning("Lost a replica of %s; the request moves to another", self.name)
-            self.meter.add("resumes", 1, call.client)
-        finally:
-            call.close()
-            self._timeouts.stop(call)
+def public_source(of: ModelSpec | AdapterRef) -> str:
+    is_local = of.source.startswith(("/", "~", "."))
+    return PurePath(of.source).name if is_local else of.source

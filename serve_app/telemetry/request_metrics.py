@@ -22,6 +22,15 @@ COUNTERS = {
     "cache_hits": "Replies from the response cache",
     "cache_misses": "Replies that the response cache lacked",
 }
+ROUTE_COUNTERS = {
+    "requests": "Requests that named the route, by the model that answered",
+    "errors": "Requests that ended in an error, whatever models they tried",
+    "fallbacks": "Requests that another model than their first choice answered",
+    **{
+        name: COUNTERS[name]
+        for name in ("prompt_tokens", "prefix_hit_tokens", "generated_tokens", "audio_seconds")
+    },
+}
 HISTOGRAMS = {
     "queue_seconds": "Wait before the model starts on a request",
     "first_token_seconds": "Time to the first token or score",
@@ -48,7 +57,7 @@ class Meter:
     def __init__(self, model: str) -> None:
         self.open_calls = 0
         self.answered_s = -math.inf  # when it last counted a generated token
-        self._model = model
+        self.model = model
         self._counts = Counts()
 
     @property
@@ -74,20 +83,20 @@ class Meter:
         counters, histograms = _instruments()
         for name, counter in counters.items():
             if counts.totals[name]:
-                counter.inc(counts.totals[name], {"model": self._model})
+                counter.inc(counts.totals[name], {"model": self.model})
         for name, observations_s in counts.observations_s.items():
             for seconds in observations_s:
-                histograms[name].observe(seconds, {"model": self._model})
+                histograms[name].observe(seconds, {"model": self.model})
         return counts
 
 
 class Timing:
-    """Counts and times one call. `charge` is told of its prompt tokens and generated tokens."""
+    """Counts and times one call. `count` is told of all that it adds to a counter."""
 
-    def __init__(self, meter: Meter, client: str, charge: Callable[[int, int], None]) -> None:
+    def __init__(self, meter: Meter, client: str, count: Callable[[str, int], None]) -> None:
         self._meter = meter
         self._client = client
-        self._charge = charge
+        self._count = count
         self._started_s = time.monotonic()
         self._prompt_is_counted = False
         self._generated_tokens = 0
@@ -119,7 +128,6 @@ class Timing:
         """One more window of a recording."""
         self._add("audio_seconds", audio_s)
         self._add("generated_tokens", tokens)
-        self._charge(0, tokens)
         if not self._prompt_is_counted:
             self.scored(0)
 
@@ -127,8 +135,7 @@ class Timing:
         """A reply that starts again on another replica counts each of its tokens once."""
         meter, tokens = self._meter, max(0, delta.completion_tokens - self._generated_tokens)
         self._generated_tokens += tokens
-        meter.add("generated_tokens", tokens, self._client)
-        self._charge(0, tokens)
+        self._add("generated_tokens", tokens)
         if tokens:
             meter.answered_s = time.monotonic()
         if not self._prompt_is_counted and delta.prompt_tokens:
@@ -146,7 +153,7 @@ class Timing:
     def _count_prompt(self, tokens: int) -> None:
         self._prompt_is_counted = True
         self._add("prompt_tokens", tokens)
-        self._charge(tokens, 0)
 
     def _add(self, name: str, amount: int = 1) -> None:
         self._meter.add(name, amount, self._client)
+        self._count(name, amount)

@@ -13,7 +13,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray import serve
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 # The actor is detached, so it outlives an upgrade, and it unpickles its arguments by module path.
 # Raise this when its methods or their types change: the old actor is then left to exit by itself.
-_INTERFACE = 7
+_INTERFACE = 8
 _SILENCE_S = 5  # a replica that has not posted for this long is taken to be gone
 _RATE_WINDOW_S = 10
 _LATENCY_WINDOW_S = 60
@@ -48,6 +48,17 @@ class Counts:
     observations_s: dict[str, list[float]] = field(default_factory=dict)  # by histogram
     in_flight: int = 0
     parent: str | None = None  # an adapter's base model, whose totals and rates include these
+
+
+class RouteKey(NamedTuple):
+    route: str
+    model: str  # that answered, or "" if none did
+    client: str
+    counter: str
+
+
+RouteCounts = Counter[RouteKey]
+"""Of requests that named a route. Their models' own counts include them too."""
 
 
 @dataclass
@@ -112,6 +123,7 @@ class StatsActor:
         self._infos: dict[str, ModelInfo] = {}
         self._totals: dict[str, Counter[str]] = defaultdict(Counter)
         self._by_client: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
+        self._route_counts: RouteCounts = Counter()
         self._histograms: dict[str, dict[str, Histogram]] = defaultdict(dict)
         self._client_loads: dict[str, tuple[float, Mapping[str, ClientLoad]]] = {}  # by ingress
         self._unheard_tokens: dict[str, Counter[str]] = defaultdict(Counter)  # by ingress
@@ -128,10 +140,11 @@ class StatsActor:
             self._plan, self._planned_at = plan, planned_at
 
     async def post_counts(
-        self, ingress: str, counts: Mapping[str, Counts]
+        self, ingress: str, counts: Mapping[str, Counts], route_counts: RouteCounts
     ) -> tuple[float, dict[str, ModelStatus]]:
         """Returns when its plan was made, which may be stale, and the status of those models."""
         self._posted_s = now_s = time.monotonic()
+        self._route_counts.update(route_counts)
         for model, new in counts.items():
             self._totals[model].update(new.totals)
             self._by_client[model].update(new.by_client)
@@ -177,6 +190,9 @@ class StatsActor:
 
     async def latest_scalings(self) -> list[Scaling]:
         return list(self._latest_scalings)
+
+    async def route_counts(self) -> RouteCounts:
+        return self._route_counts
 
     async def views(self, models: Sequence[str]) -> list[ModelView]:
         return [self._view(model) for model in models]

@@ -14,12 +14,14 @@ from ray.serve.request_router import PendingRequest, ReplicaID
 from deployments.protocol.messages import Delta, Opening, PairScore
 from deployments.protocol.specs import ChatSpec, Share
 from deployments.protocol.step_stream import StepSender
+from deployments.protocol.stopwatch import Stopwatch, Timed
 from serve_app.config import parse_args
 from serve_app.http.app import apply_config
 from serve_app.ingress import build_api
-from serve_app.routing.adapters import Adapters
 from serve_app.routing.clients import Clients
+from serve_app.routing.link import Link
 from serve_app.routing.model_table import Fleet
+from serve_app.routing.names import Names
 from serve_app.routing.replica_router import ReplicaRouter
 from serve_app.routing.router import Model
 from serve_app.telemetry.stats_actor import StatsActor
@@ -111,6 +113,8 @@ class StandInHandle:
         replica.tasks.add(task := asyncio.current_task())
         self.router.on_new_queue_len_info(replica.replica_id, len(replica.tasks))
         try:
+            if method == "timed":
+                return Timed(await getattr(replica, args[0])(*args[1:]), Stopwatch())
             return await getattr(replica, method)(*args)
         except asyncio.CancelledError:
             if replica.dead:
@@ -126,19 +130,20 @@ def model_on(*replicas, name="chat", spec_type=ChatSpec, **settings):
     plan = SimpleNamespace(share=Share("transformers", "cpu", "float32", 4096, slots, 4096))
     plan.vision, plan.vision_reason, plan.fallback_shares = settings.get("vision"), None, ()
     spec = spec_type(source="org/model", **settings)
-    model = Model(name, spec, plan, StandInHandle(list(replicas)))
-    model.replicas = len(replicas)
-    return model
+    link = Link(name, spec, plan, StandInHandle(list(replicas)))
+    link.replicas = len(replicas)
+    return Model(link)
 
 
 class StandInFleet(Fleet):
     """The real model table, with no Ray behind it."""
 
-    def __init__(self, models):
+    def __init__(self, models, routes=None):
+        Names.__init__(self)
         self.models = {model.name: model for model in models}
         self.specs = {model.name: model.spec for model in models}
-        self.started_at, self._aliases, self._warming = 0, {}, set()
-        self.adapters = Adapters()
+        self.started_at, self.routes.specs = 0, routes or {}
+        self._assign_aliases(self.specs)
         self.table = SimpleNamespace(planned_at=0)
         self._context = SimpleNamespace(replica_id=ReplicaID("ingress", DEPLOYMENT))
         actor = StatsActor()
@@ -153,10 +158,12 @@ def _api():
 @asynccontextmanager
 async def serving(*models, http="auto", **args):
     """An HTTP client of the ingress's application, which is its `api`."""
-    entries = {model.name: {"kind": "chat", "source": "org/model"} for model in models}
+    entries = {model.name: model.spec for model in models}
     api = _api()
-    api.state.fleet, api.state.clients, api.state.keys = StandInFleet(models), Clients(), None
-    apply_config(api, parse_args({"models": entries, **args}))
+    fleet_config = parse_args({"models": entries, **args})
+    api.state.fleet = StandInFleet(models, fleet_config.routes)
+    api.state.clients, api.state.keys = Clients(), None
+    apply_config(api, fleet_config)
     config = uvicorn.Config(api, port=0, http=http, log_config=None, lifespan="off")
     server = uvicorn.Server(config)
     running = asyncio.create_task(server._serve())
@@ -171,4 +178,4 @@ async def serving(*models, http="auto", **args):
         server.servers[0].close()
         running.cancel()
         for model in models:
-            model.close()
+            model.link.close()

@@ -1,17 +1,17 @@
 """OpenAI's `/v1/audio/transcriptions` and `/v1/audio/translations`."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from typing import IO, Literal
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import IO, Annotated, Literal
 
-from fastapi import Request, Response
+from fastapi import Depends, Request, Response
 from pydantic import ConfigDict, Field
 
 from deployments.errors import InvalidRequest
-from deployments.protocol.speech import TranscribeRequest, Transcript
+from deployments.protocol.speech import TranscribeRequest
 from serve_app.api.audio.output import ResponseFormat, events, whole_response
 from serve_app.http import unsupported
-from serve_app.http.dialect import dialect, model_for
+from serve_app.http.dialect import dialect, model_for, with_fallback
 from serve_app.http.errors import openai_envelope, openai_error
 from serve_app.http.limits import Body
 from serve_app.http.openapi import OPENAI_ERRORS
@@ -53,13 +53,23 @@ class AudioFields(Body):
     """Events with the text, for `json` and `text`."""
 
 
+async def _form(request: Request) -> AsyncIterator[tuple[IO[bytes], AudioFields]]:
+    """It is read once and kept until the response has ended, since a route may fall back."""
+    upload, fields = await read_upload(request, AudioFields)
+    with upload.file:
+        yield upload.file, fields
+
+
+Form = Annotated[tuple[IO[bytes], AudioFields], Depends(_form)]
+
+
 @routes.post(
     "/v1/audio/transcriptions",
     summary="Turn speech into text",
     openapi_extra=form_schema(AudioFields),
 )
-async def transcriptions(request: Request) -> Response:
-    return await _answer(request, translate=False)
+async def transcriptions(request: Request, form: Form) -> Response:
+    return await with_fallback(partial(_answer, request, *form, translate=False))
 
 
 @routes.post(
@@ -67,36 +77,28 @@ async def transcriptions(request: Request) -> Response:
     summary="Turn speech into English text",
     openapi_extra=form_schema(AudioFields),
 )
-async def translations(request: Request) -> Response:
-    return await _answer(request, translate=True)
+async def translations(request: Request, form: Form) -> Response:
+    return await with_fallback(partial(_answer, request, *form, translate=True))
 
 
-async def _answer(request: Request, translate: bool) -> Response:
-    upload, fields = await read_upload(request, AudioFields)
-    parts = _transcribe(request, upload.file, fields, translate)
+async def _answer(
+    request: Request, upload: IO[bytes], fields: AudioFields, translate: bool
+) -> Response:
+    _check(fields)
+    call = TranscribeRequest(
+        translate=translate,
+        language=None if fields.language == "auto" else fields.language,
+        prompt=fields.prompt,
+        temperature=fields.temperature,
+        word_times="word" in fields.timestamp_granularities,
+    )
+    model = model_for(request, "transcription", name=fields.model)
+    parts = model.transcribe(upload, call, fields.deadline_ms)
     if fields.stream:
         stream = EventStream(events(parts), lambda problem: data_frame(openai_envelope(problem)))
         return await stream.opened()
-    has_words = "word" in fields.timestamp_granularities
-    return whole_response([p async for p in parts], fields.response_format, translate, has_words)
-
-
-async def _transcribe(
-    request: Request, upload: IO[bytes], fields: AudioFields, translate: bool
-) -> AsyncGenerator[Transcript, None]:
-    with upload:
-        _check(fields)
-        call = TranscribeRequest(
-            translate=translate,
-            language=None if fields.language == "auto" else fields.language,
-            prompt=fields.prompt,
-            temperature=fields.temperature,
-            word_times="word" in fields.timestamp_granularities,
-        )
-        model = model_for(request, "transcription", name=fields.model)
-        async with aclosing(model.transcribe(upload, call, fields.deadline_ms)) as parts:
-            async for part in parts:
-                yield part
+    whole = [part async for part in parts]
+    return whole_response(whole, fields.response_format, translate, call.word_times)
 
 
 def _check(fields: AudioFields) -> None:

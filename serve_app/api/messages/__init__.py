@@ -35,8 +35,8 @@ routes.responses = {key: each | {"model": AnthropicError} for key, each in OPENA
 @routes.post("/v1/messages", summary="Answer a conversation, in Anthropic's form")
 async def create_message(body: MessagesBody, request: Request) -> Response:
     """Anthropic's `message`, or with `stream` its events."""
-    model = model_for(request, *GENERATIVE, name=body.model)
     conversation = body.conversation()
+    model = model_for(request, *GENERATIVE, name=body.model, sticks_to=conversation.messages)
     call = body.call(conversation, body.max_tokens)
     await load_images(conversation, body, model, request)
     output = MessageOutput(model.name, body.max_tokens, model.plan.share.max_context)
@@ -45,8 +45,8 @@ async def create_message(body: MessagesBody, request: Request) -> Response:
 
 @routes.post("/v1/messages/count_tokens", summary="Count the tokens of a conversation's prompt")
 async def count_tokens(body: CountTokensBody, request: Request) -> Json:
-    model = model_for(request, *GENERATIVE, name=body.model)
     unsupported.refuse(body, unsupported.COUNT_TOKENS)
     conversation = body.conversation()
+    model = model_for(request, *GENERATIVE, name=body.model, sticks_to=conversation.messages)
     await load_images(conversation, body, model, request)
     return Json({"input_tokens": len(await model.call("tokenize", conversation, False))})

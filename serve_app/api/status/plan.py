@@ -57,6 +57,10 @@ async def plan(request: Request) -> Json:
             load = _load(view)
             entry["load"] = load if caller.is_admin else {key: load[key] for key in _OWN_LOAD}
     document["failed"] = {n: s.error for n, s in found.models.items() if s.error and n in visible}
+    document["routes"] = {
+        name: {"kind": fleet.kind_of(name), **fleet.visible_members(name)}
+        for name in fleet.visible_routes()
+    }
     client = {"name": caller.client.name, "admin": caller.is_admin}
     document["client"] = client if request.app.state.keys else None
     return Json(document | problems(request, found))

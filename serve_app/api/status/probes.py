@@ -14,9 +14,9 @@ from serve_app.http.dialect import dialect, fleet_of, model_for, require_key
 from serve_app.http.errors import Json
 from serve_app.http.openapi import OPTIONAL_KEY
 from serve_app.routing.clients import current_caller
-from serve_app.routing.health import ModelHealth
-from serve_app.routing.model_table import public_source
-from serve_app.routing.router import Model
+from serve_app.routing.health import FleetHealth, ModelHealth
+from serve_app.routing.model_table import Fleet
+from serve_app.routing.router import Model, public_source
 
 routes = dialect("Fleet")
 public = dialect("Fleet", public=True)
@@ -61,8 +61,10 @@ async def health(request: Request) -> Json:
     found = await fleet.known_health()
     shown = fleet.shown() if is_known else {name: name for name in found.models}
     states = {name: found.models[own] for name, own in shown.items() if own in found.models}
-    ready = all(state.ready for state in states.values())
-    failed = any(state.status == "failed" for state in states.values())
+    routes = {name: _route_health(fleet, found, name) for name in fleet.visible_routes()}
+    judged = [*states.values(), *routes.values()]
+    ready = all(state.ready for state in judged)
+    failed = any(state.status == "failed" for state in judged)
     body: dict[str, Any] = {"status": "healthy" if ready else "degraded" if failed else "starting"}
     if is_known:
         plans = {name: each.plan for name, each in found.serving.items()}
@@ -72,6 +74,8 @@ async def health(request: Request) -> Json:
             for name, state in states.items()
         }
         body |= {"model_loaded": ready, "models": models} | problems(request, found)
+    if routes:
+        body["routes"] = {name: {"status": state.status} for name, state in routes.items()}
     return Json(body, 200 if ready else 503)
 
 
@@ -88,14 +92,14 @@ async def describe(request: Request) -> Response:
 
 @routes.get("/models/{name}/")
 async def describe_model(name: str, request: Request) -> Json:
-    model = model_for(request, *KINDS)
-    state = (await fleet_of(request).healths())[model.deployment]
+    fleet, model = fleet_of(request), model_for(request, *KINDS)
+    state, is_route = (await fleet.healths())[model.deployment], name in fleet.routes.specs
     return Json(
         {
-            "name": model.name,
+            "name": name if is_route else model.name,
             "version": VERSION,
             "kind": model.spec.kind,
-            "model": public_source(model.spec),
+            "model": name if is_route else model.source,
             "status": "running",
             **_capacity(model, state),
         }
@@ -108,10 +112,12 @@ async def model_health(name: str, request: Request) -> Json:
     fleet, caller = fleet_of(request), current_caller()
     found = await fleet.known_health()
     name = fleet.resolve(name, tuple(KINDS))
-    model = fleet.models.get(name) or fleet.adapters.served.get(name)
+    model, kind = fleet.deployed(name), fleet.kind_of(name)
     own = model.deployment if model else name
-    state, spec = found.models.get(own, ModelHealth("starting")), fleet.spec_of(name)
-    status = state.status if not state.ready else "ok" if spec.kind == "reranker" else "healthy"
+    state = found.models.get(own, ModelHealth("starting"))
+    if name in fleet.routes.specs:
+        state = _route_health(fleet, found, name)
+    status = state.status if not state.ready else "ok" if kind == "reranker" else "healthy"
     body: dict[str, Any] = {"status": status}
     if caller.is_known:
         caller.model, body["model_loaded"] = name, state.ready
@@ -120,12 +126,20 @@ async def model_health(name: str, request: Request) -> Json:
         info, running = (load.info, load.activity.running) if load else (ModelInfo(), 0)
         queued = max(0, load.in_flight - running) if load else 0
         body |= {"active_workers": running, "queue_size": queued, **_capacity(model, state)}
-        if spec.kind == "gpt":
+        if kind == "gpt":
             body["test_generation"] = info.get("test_generation")
-        if spec.kind == "reranker":
+        if kind == "reranker":
             body |= {key: info.get(key) for key in _RERANKER_FIELDS}
-            body |= {"uptime_seconds": time.time() - fleet.started_at, "model": public_source(spec)}
+            body |= {"uptime_seconds": time.time() - fleet.started_at, "model": model.source}
     return Json(body, 200 if state.ready else 503)
+
+
+def _route_health(fleet: Fleet, found: FleetHealth, name: str) -> ModelHealth:
+    """That of the best of its models."""
+    deployments = (model.deployment for model in fleet.routes.models(name))
+    statuses = {found.models.get(each, ModelHealth("starting")).status for each in deployments}
+    best = (each for each in ("healthy", "idle", "starting") if each in statuses)
+    return ModelHealth(next(best, "failed"))  # type: ignore[arg-type]
 
 
 def _capacity(model: Model, state: ModelHealth) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from serve_app.routing.clients import current_caller
 from serve_app.routing.health import FleetHealth, ModelHealth, hide_paths
 from serve_app.routing.model_table import Fleet
 from serve_app.telemetry.stats_actor import ModelStatus
+from serve_app.telemetry.tracing import tracing
 
 
 def model_state(
@@ -56,6 +57,7 @@ def problems(request: Request, found: FleetHealth) -> dict[str, str]:
     texts = {
         "deploy_error": found.deploy_error,
         "keys_error": request.app.state.keys.problem,
+        "tracing_error": tracing().problem,
         "warning": found.table.warning,
     }
     return {key: hide_paths(text) for key, text in texts.items() if text}

@@ -55,14 +55,14 @@ async def test_an_aborted_stream_gets_a_last_frame(http):
     http.replica.hold_at = 2
     body = {"prompt": "x", "max_tokens": 9, "stream": True}
     async with http.stream("POST", "/v1/completions", json=body) as response:
-        http.api.state.fleet.models["chat"].abort("the server is stopping")
+        http.api.state.fleet.models["chat"].link.abort("the server is stopping")
         *_, last = (await response.aread()).decode().strip().split("\n\n")
     assert last.startswith('data: {"error"') and "the server is stopping" in last
     await until(lambda: not http.replica.tasks)
 
 
 async def test_a_model_that_is_slow_to_start_gives_503_with_retry_after(http):
-    http.api.state.fleet.models["other"]._timeouts.start_wait_s = 0.01
+    http.api.state.fleet.models["other"].link._timeouts.start_wait_s = 0.01
     body = {"model": "other", "prompt": "x", "stream": True}
     response = await http.post("/v1/completions", json=body)
     assert (response.status_code, response.headers["Retry-After"]) == (503, "5")

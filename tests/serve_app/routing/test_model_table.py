@@ -53,7 +53,7 @@ async def deploy(shelf, monkeypatch):
 
 async def test_a_new_model_takes_the_default_and_an_alias_only_once_it_is_warm(deploy):
     def meant():
-        return [fleet.find(name, ["chat"]).name for name in (None, "prod", "135m", "new")]
+        return [fleet.permitted(name, ["chat"]) for name in (None, "prod", "135m", "new")]
 
     fleet = await deploy({"old"}, old=["prod"])
     old = fleet.models["old"]
@@ -64,19 +64,19 @@ async def test_a_new_model_takes_the_default_and_an_alias_only_once_it_is_warm(d
     await deploy({"new"}, new=[])
     for gone in ("old", "prod"):
         with pytest.raises(UnknownModel):
-            fleet.find(gone, ["chat"])
+            fleet.permitted(gone, ["chat"])
 
 
 async def test_any_reading_that_finds_a_model_failed_ends_the_wait_for_it(deploy, monkeypatch):
     fleet = await deploy(set(), chat=[])
     waiting = asyncio.create_task(fleet.models["chat"].complete([GenerateRequest("x")]))
-    await until(fleet.models["chat"]._handle.router._waiting)
+    await until(fleet.models["chat"].link._handle.router._waiting)
     states = {"chat": DeploymentState("DEPLOY_FAILED", "LoadError: no weights", ())}
     monkeypatch.setattr(model_table, "read_health", lambda _, table: judge(table, states, None))
     await fleet._start_reading()
     with pytest.raises(Unavailable, match="could not be loaded"):
         await waiting
-    fleet.models["chat"].close()
+    fleet.models["chat"].link.close()
 
 
 @pytest.mark.parametrize(
@@ -93,4 +93,4 @@ async def test_only_a_silent_controller_is_blamed_for_a_failed_reading(
     with pytest.raises(raised):
         await fleet._start_reading()
     assert [name for name, *_ in log.method_calls] == [logged]
-    assert fleet.models["chat"].replicas == 1
+    assert fleet.models["chat"].link.replicas == 1

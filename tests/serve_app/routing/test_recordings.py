@@ -91,7 +91,7 @@ async def test_a_long_recording_leaves_a_clip_its_turn_and_stops_with_its_client
             assert json.loads((await anext(lines)).removeprefix("data: "))["delta"] == "0"
             await until(lambda: len(replica.tasks) == 2)
             short = send(http, SPOKEN.read_bytes())
-            await until(lambda: len(model._timeouts.calls) == 3)
+            await until(lambda: len(model.link._timeouts.calls) == 3)
             replica.hold_at = 60  # one more window of the long one
             assert (await short).json()["text"] == "0"
         await until(lambda: not replica.tasks and not model.in_flight)

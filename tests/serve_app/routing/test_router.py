@@ -9,10 +9,9 @@ import pytest
 from deployments.errors import DeadlineExceeded, InvalidRequest, Overloaded, Unavailable
 from deployments.protocol.messages import AdapterRef, Conversation, GenerateRequest, ScoreRequest
 from serve_app.routing import replica_router
-from serve_app.routing.adapters import AdapterModel
 from serve_app.routing.call import Call
 from serve_app.routing.clients import CALLER, Caller, Client
-from serve_app.telemetry.request_metrics import Meter
+from serve_app.routing.router import Model
 from tests.support.stand_in_fleet import CountingReplica, model_on, until
 
 TEN = "".join(f"{n} " for n in range(10))
@@ -35,7 +34,7 @@ def start(model, prompt="x", client="", stream=True, deadline_ms=None, max_token
 
 
 def offer(model, *replicas):
-    model._handle.router.update_replicas(list(replicas))
+    model.link._handle.router.update_replicas(list(replicas))
 
 
 def opening_with(text):
@@ -61,7 +60,7 @@ async def test_hanging_up_stops_the_replica_and_leaves_nothing_behind():
     model = model_on(replica := CountingReplica("a", slots=1, hold_at=3))
     running, queued = start(model), start(model)
     await until(lambda: len(running.parts) == 3)
-    ids = [call.id for call in model._timeouts.calls]
+    ids = [call.id for call in model.link._timeouts.calls]
     running.cancel(), queued.cancel()
     await until(lambda: not replica.tasks)
     assert (model.in_flight, len(replica.requests), len(ids)) == (0, 1, 2)
@@ -122,7 +121,7 @@ async def test_a_flood_neither_fails_nor_starves_another_client():
     with pytest.raises(Overloaded):
         await start(model, client="flood")
     light = start(model, client="light")
-    await until(lambda: len(model._handle.router._waiting()) == 21)
+    await until(lambda: len(model.link._handle.router._waiting()) == 21)
     next(task for task in flood if task.parts).cancel()
     await until(lambda: light.parts)
     assert [request.client for request in replica.requests] == ["flood", "flood", "light"]
@@ -137,7 +136,7 @@ async def test_a_reply_survives_two_lost_replicas_if_it_makes_progress(stream):
     reply = start(model, stream=stream)
     await until(lambda: len(reply.parts) == 3 if stream else first.requests)
     first.die(), offer(model, second)
-    await until(lambda: second.requests and not model._losses.isolation.locked())
+    await until(lambda: second.requests and not model.link._losses.isolation.locked())
     second.die(), offer(model, CountingReplica("c"))
     assert await reply == TEN
 
@@ -210,7 +209,7 @@ async def test_a_cold_start_after_a_loss_is_not_taken_for_a_second_loss(monkeypa
 async def test_the_wait_for_a_starting_model_is_bounded_but_a_long_reply_is_not(monkeypatch):
     starting, running = model_on(), model_on(replica := CountingReplica("a", slots=1, hold_at=3))
     for model in (starting, running):
-        model.update(model.spec, model.plan, start_wait_s=0.01)
+        model.link.update(model.spec, model.plan, start_wait_s=0.01)
     replies = [start(running, stream=False), start(running)]
     with pytest.raises(Unavailable, match="still starting"):
         await start(starting)
@@ -224,18 +223,18 @@ async def test_a_stopping_model_finishes_its_requests_until_it_is_aborted():
     model = model_on(CountingReplica("a", hold_at=3))
     reply = start(model)
     await until(lambda: reply.parts)
-    model.stop_admitting()
+    model.link.stop_admitting()
     with pytest.raises(Unavailable, match="stopping"):
         await start(model)
     assert not reply.done()
-    model.abort("stopped at once")
+    model.link.abort("stopped at once")
     with pytest.raises(Unavailable, match="stopped at once"):
         await reply
     assert model.in_flight == 0
 
 
 def with_adapter(model, name):
-    return AdapterModel(model, AdapterRef(name, f"/loras/{name}"), Meter(name))
+    return Model(model.link, AdapterRef(name, f"/loras/{name}"))
 
 
 async def test_an_adapter_goes_to_the_replica_that_holds_it():
@@ -257,7 +256,7 @@ async def test_a_warm_adapter_does_not_wait_behind_a_flood_of_cold_ones():
     tasks = [start(with_adapter(model, f"cold-{index}")) for index in range(30)]
     await until(lambda: model.in_flight == 30 and len(replica.requests) == 2)
     tasks.append(start(warm))
-    await until(lambda: len(model._handle.router._waiting()) == 29)
+    await until(lambda: len(model.link._handle.router._waiting()) == 29)
     replica.hold_at = None
     await asyncio.gather(*tasks)
     assert [each.adapter.name for each in replica.requests].index("warm") < 15

@@ -1,0 +1,33 @@
+"""What tells one conversation from another on a route, and is the same in each of its turns."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+_IMAGE_HEAD_BYTES = 16 * 2**10
+
+
+def conversation_key(client: str, messages: Sequence[Mapping[str, Any]]) -> bytes:
+    """Of the messages up to the first reply to the user, before their images are loaded.
+
+    An agent's first user message may describe only its workspace, so all of that turn's count.
+    """
+    key = hashlib.blake2b(client.encode(), digest_size=16)
+    has_user = False
+    for message in messages:
+        if has_user and message["role"] == "assistant":
+            break
+        has_user |= message["role"] == "user"
+        for piece in _pieces(message["content"]):
+            key.update(piece + b"\0")
+    return key.digest()
+
+
+def _pieces(content: str | Sequence[Mapping[str, Any]]) -> Iterator[bytes]:
+    for part in [{"text": content}] if isinstance(content, str) else content:
+        with suppress(ValueError):  # what cannot be read is refused later, with its cause
+            if "image" in part:
+                yield next(part["image"].slices(), b"")[:_IMAGE_HEAD_BYTES]
+            else:
+                yield part["text"].encode()

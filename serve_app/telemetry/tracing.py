@@ -1,0 +1,168 @@
+"""OpenTelemetry traces, set up by the standard `OTEL_*` variables. Off without an endpoint.
+
+The ingress makes all of a request's spans once it has ended, from the times that its replicas
+reported. So no replica runs an exporter, and one that dies still has its span.
+"""
+
+import asyncio
+import logging
+import os
+import pkgutil
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+
+from opentelemetry import propagate
+from opentelemetry.context import Context
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
+
+from serve_app.telemetry.timeline import CallRecord
+
+logger = logging.getLogger("ray.serve")
+
+MOST_CALLS = 32  # of one request, that get spans: a long recording makes hundreds
+_FLUSH_TIMEOUT_S = 3
+_EXPORTERS = {
+    "http/protobuf": "opentelemetry.exporter.otlp.proto.http.trace_exporter:OTLPSpanExporter",
+    "grpc": "opentelemetry.exporter.otlp.proto.grpc.trace_exporter:OTLPSpanExporter",
+}
+
+Attributes = Mapping[str, str | int | Sequence[str] | None]
+
+
+@dataclass(frozen=True)
+class TracedRequest:
+    name: str
+    headers: Mapping[str, str]  # that may join it to its caller's trace
+    started_s: float  # by `time.monotonic`
+    attributes: Attributes
+    error: str | None
+    route: str | None
+    calls: Sequence[CallRecord]
+
+
+class Tracing:
+    """It starts a thread, so none may be made at import."""
+
+    def __init__(self) -> None:
+        self.problem: str | None = None  # why it is off, although it was asked for
+        self._provider: TracerProvider | None = None
+        try:
+            self._provider = _provider_from_environment()
+        except (ValueError, OSError) as error:  # the fleet serves all the same
+            self.problem = f"tracing is off: {error}"
+            logger.error("%s", self.problem)
+        if self._provider:
+            self._tracer = self._provider.get_tracer("fleetserve", version("fleetserve"))
+
+    @property
+    def is_on(self) -> bool:
+        return self._provider is not None
+
+    def record(self, request: TracedRequest) -> str | None:
+        """Queue the spans of a request that has just ended. Gives its trace's id, if sampled."""
+        clock = _Clock(time.time_ns(), time.monotonic())
+        span = self._tracer.start_span(
+            request.name,
+            propagate.extract(request.headers, Context()),
+            SpanKind.SERVER,
+            _given({**request.attributes, "error.type": request.error}),
+            start_time=clock.ns(request.started_s),
+        )
+        if not span.is_recording():
+            return None
+        for call in request.calls[:MOST_CALLS]:
+            self._record_call(call, request.route, set_span_in_context(span, Context()), clock)
+        if request.error:
+            span.set_status(StatusCode.ERROR)
+        span.end()
+        return f"{span.get_span_context().trace_id:032x}"
+
+    async def flush(self) -> None:
+        """Send the queued spans. The SDK would wait for a silent collector, whatever it is told."""
+        if self._provider:
+            sending = threading.Thread(target=self._provider.force_flush, daemon=True)
+            sending.start()
+            await asyncio.to_thread(sending.join, _FLUSH_TIMEOUT_S)
+
+    def _record_call(
+        self, call: CallRecord, route: str | None, parent: Context, clock: "_Clock"
+    ) -> None:
+        attributes: Attributes = {
+            "gen_ai.provider.name": "fleetserve",
+            "gen_ai.operation.name": call.operation,
+            "gen_ai.request.model": route or call.model,
+            "gen_ai.response.model": None if call.error else call.model,
+            "gen_ai.response.finish_reasons": call.finish_reason and [call.finish_reason],
+            "gen_ai.usage.input_tokens": call.prompt_tokens or None,
+            "gen_ai.usage.cache_read.input_tokens": call.cached_tokens or None,
+            "gen_ai.usage.output_tokens": call.generated_tokens or None,
+            "fleetserve.replica": call.replica,
+            "error.type": call.error,
+        }
+        span = self._tracer.start_span(
+            f"{call.operation} {call.model}",
+            parent,
+            attributes=_given(attributes),
+            start_time=clock.ns(call.started_s),
+        )
+        inside = set_span_in_context(span, parent)
+        for phase, (start_s, end_s) in call.phases().items():
+            child = self._tracer.start_span(phase, inside, start_time=clock.ns(start_s))
+            child.end(clock.ns(end_s))
+        if call.error:
+            span.set_status(StatusCode.ERROR)  # with no message, which might quote the request
+        span.end(clock.ns(call.ended_s or time.monotonic()))
+
+
+@dataclass(frozen=True)
+class _Clock:
+    """One moment on both clocks."""
+
+    epoch_ns: int
+    monotonic_s: float
+
+    def ns(self, monotonic_s: float) -> int:
+        return self.epoch_ns + round(1e9 * (monotonic_s - self.monotonic_s))
+
+
+@cache
+def tracing() -> Tracing:
+    """That of this process."""
+    return Tracing()
+
+
+def _provider_from_environment() -> TracerProvider | None:
+    exporters = os.environ.get("OTEL_TRACES_EXPORTER") or "otlp"
+    is_disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+    if is_disabled or exporters.strip().lower() == "none" or not _otlp_setting("ENDPOINT"):
+        return None
+    if "otlp" not in exporters.lower().replace(",", " ").split():
+        raise ValueError(f"OTEL_TRACES_EXPORTER is '{exporters}', and must be otlp or none")
+    if (protocol := _otlp_setting("PROTOCOL").lower() or "http/protobuf") not in _EXPORTERS:
+        raise ValueError(
+            f"the OTLP protocol is '{protocol}', and must be {' or '.join(_EXPORTERS)}"
+        )
+    # These quote a caller's malformed headers.
+    for name in ("opentelemetry.trace.span", "opentelemetry.baggage"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    defaults = {"service.name": "fleetserve", "service.version": version("fleetserve")}
+    resource = Resource.create(defaults).merge(OTELResourceDetector().detect())
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    provider.add_span_processor(BatchSpanProcessor(pkgutil.resolve_name(_EXPORTERS[protocol])()))
+    return provider
+
+
+def _otlp_setting(name: str) -> str:
+    values = (os.environ.get(f"OTEL_EXPORTER_OTLP_{scope}{name}", "") for scope in ("TRACES_", ""))
+    return next(filter(None, map(str.strip, values)), "")
+
+
+def _given(attributes: Attributes) -> dict[str, str | int | Sequence[str]]:
+    return {key: value for key, value in attributes.items() if value is not None}
