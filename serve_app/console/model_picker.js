@@ -1,4 +1,4 @@
-// A tab's choice of model: each model of its kind, with its adapters under it.
+// A tab's choice of model: each model of its kind, with its adapters under it, and the routes.
 
 import { send } from "./api.js";
 import { element } from "./dom.js";
@@ -22,9 +22,14 @@ export async function readAdapters(plan, signal) {
   return new Map(own.cards.filter(isAdapter).map((card) => [card.id, card]));
 }
 
-/** The names of a kind's adapters, by base model. A client may have an adapter without its base. */
+const namesOf = (entries, kind) => Object.keys(entries).filter((n) => entries[n].kind === kind);
+
+/**
+ * The names of a kind's adapters, by base model. A client may have an adapter without its base.
+ * A route is there too, with none.
+ */
 export function modelsOf(plan, kind) {
-  const bases = Object.keys(plan.models).filter((name) => plan.models[name].kind === kind);
+  const bases = [...namesOf(plan.models, kind), ...namesOf(plan.routes ?? {}, kind)];
   const models = new Map(bases.map((name) => [name, []]));
   for (const { id, parent } of [...plan.adapters.values()].filter((each) => each.kind === kind)) {
     if (!models.has(parent)) models.set(parent, []);
@@ -36,21 +41,23 @@ export function modelsOf(plan, kind) {
 /** `wanted` is the choice that a person made before. */
 export function offerModels(select, plan, kind) {
   const byName = new Intl.Collator(undefined, { numeric: true }).compare;
+  const routes = namesOf(plan.routes ?? {}, kind);
   const groups = [...modelsOf(plan, kind)].map(([base, adapters]) => ({
-    base,
     own: base in plan.models ? [base] : [],
-    adapters: adapters.sort(byName),
+    label: `Adapters of ${base}`,
+    grouped: adapters.sort(byName),
   }));
-  const names = groups.flatMap(({ own, adapters }) => [...own, ...adapters]);
+  groups.push({ own: [], label: "Routes", grouped: routes });
+  const names = groups.flatMap(({ own, grouped }) => [...own, ...grouped]);
   if (String([...select.options].map((option) => option.value)) === String(names)) return;
   const choices = [select.value, plan.ownModel.name, select.dataset.wanted];
   const chosen = choices.find((name) => names.includes(name));
   const option = (name) => new Option(name, name, false, name === chosen);
   select.replaceChildren(
-    ...groups.flatMap(({ base, own, adapters }) => {
-      const group = element("optgroup", "", ...adapters.map(option));
-      group.label = `Adapters of ${base}`;
-      return [...own.map(option), ...(adapters.length ? [group] : [])];
+    ...groups.flatMap(({ own, label, grouped }) => {
+      const group = element("optgroup", "", ...grouped.map(option));
+      group.label = label;
+      return [...own.map(option), ...(grouped.length ? [group] : [])];
     }),
   );
   const finder = select.parentElement.querySelector(".find");

@@ -37,8 +37,8 @@ class AccessLog:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers = Headers(scope=scope)
-        sent_id = headers.get("x-request-id", "")[:_MAX_ID_CHARS]  # Serve's proxy echoes this one
+        # Serve's proxy adds one where the client sent none, and puts it on the response.
+        sent_id = Headers(scope=scope).get("x-request-id", "")[:_MAX_ID_CHARS]
         caller: Caller = scope.get(CALLER_KEY) or Caller()
         caller.request_id = quote(caller.request_id or sent_id, "/:@+%") or str(uuid.uuid4())
         started_s = time.monotonic()
@@ -58,17 +58,20 @@ class AccessLog:
         try:
             await self._app(scope, receive, send_and_note)
         finally:
-            elapsed_s, trace_id = time.monotonic() - started_s, None
-            if scope["method"] == "POST" or caller.calls:  # and so no probe or listing
-                if caller.routing:
-                    caller.routing.count()
-                if tracing().is_on:
-                    trace_id = tracing().record(_traced(scope, headers, status, caller, started_s))
-            logger.info("%s", _line(scope, status, caller, elapsed_s, trace_id))
-            self._flush_soon()
+            if caller.goes_on:
+                caller.goes_on.add_done_callback(lambda _: self._record(scope, status, started_s))
+            else:
+                self._record(scope, status, started_s)
             CALLER.reset(token)
 
-    def _flush_soon(self) -> None:
+    def _record(self, scope: Scope, status: int, started_s: float) -> None:
+        caller, elapsed_s, trace_id = CALLER.get(), time.monotonic() - started_s, None
+        if scope["method"] == "POST" or caller.calls:  # and so no probe or listing
+            if caller.routing:
+                caller.routing.count()
+            if tracing().is_on:
+                trace_id = tracing().record(_traced(scope, status, caller, started_s))
+        logger.info("%s", _line(scope, status, caller, elapsed_s, trace_id))
         if not self._flush_is_due:
             self._flush_is_due = True
             asyncio.get_running_loop().call_later(_FLUSH_AFTER_S, self._flush)
@@ -105,9 +108,7 @@ def _line(scope: Scope, status: int, caller: Caller, elapsed_s: float, trace_id:
     )
 
 
-def _traced(
-    scope: Scope, headers: Headers, status: int, caller: Caller, started_s: float
-) -> TracedRequest:
+def _traced(scope: Scope, status: int, caller: Caller, started_s: float) -> TracedRequest:
     template = getattr(scope.get("route"), "path", None)  # such as /models/{name}/chat
     route = caller.routing.route if caller.routing else None
     # A client's own mistake is no error of a server's span.
@@ -123,6 +124,7 @@ def _traced(
         "fleetserve.route": route,
     }
     name = f"{scope['method']} {template}" if template else scope["method"]
+    headers = Headers(scope=scope)
     return TracedRequest(name, headers, started_s, attributes, error, route, caller.calls)
 
 

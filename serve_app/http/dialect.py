@@ -7,7 +7,7 @@ takes from its model, such as its name and its defaults, is that of the one whic
 import secrets
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.routing import APIRoute
@@ -22,6 +22,8 @@ from serve_app.http.sse import EventStream
 from serve_app.routing.clients import CALLER_KEY, current_caller
 from serve_app.routing.model_table import Fleet
 from serve_app.routing.router import Model
+
+Answer = TypeVar("Answer")
 
 
 def dialect(
@@ -95,11 +97,11 @@ def model_for(
     return model
 
 
-async def with_fallback(answer: Callable[[], Awaitable[Response]]) -> Response:
+async def with_fallback(answer: Callable[[], Awaitable[Answer]]) -> Answer:
     """Calls `answer` again for as long as the request's route passes it to another model."""
     caller = current_caller()
 
-    async def instead(error: FleetError) -> Response:
+    async def instead(error: FleetError) -> Any:
         if not (caller.routing and caller.routing.fall_back(error)):
             raise error
         return await with_fallback(answer)

@@ -7,7 +7,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from ray import serve
@@ -27,6 +27,7 @@ from serve_app.routing.names import Names
 from serve_app.routing.own_view import own_status, own_view
 from serve_app.routing.router import Model
 from serve_app.telemetry.stats_actor import (
+    Counts,
     ModelStatus,
     ModelView,
     RouteCounts,
@@ -46,6 +47,9 @@ _PROBE_WAIT_S = 0.2
 
 
 class Fleet(Names):
+    on_counts: Callable[[Mapping[str, Counts], RouteCounts], None] | None = None
+    """Hears of each count once, even while the stats actor is away."""
+
     def __init__(self, table: FleetTable, handles: Mapping[str, DeploymentHandle]) -> None:
         super().__init__()
         self.started_at = time.time()
@@ -111,7 +115,7 @@ class Fleet(Names):
 
     async def views(self, names: Sequence[str]) -> list[ModelView]:
         """Current figures. Those of a client that is no admin count only its own requests."""
-        await self._post_counts()  # so that a client sees its own requests
+        await self.post_counts()  # so that a client sees its own requests
         views, caller = await self._stats.call("views", names), current_caller()
         if caller.is_admin:
             return views
@@ -125,7 +129,7 @@ class Fleet(Names):
         """Current, and of the routes that the client may know of. An admin gets all clients'."""
         if not (routes := self.visible_routes()):
             return Counter()
-        await self._post_counts()
+        await self.post_counts()
         counts: RouteCounts = await self._stats.call("route_counts")
         caller = current_caller()
         return Counter(
@@ -186,7 +190,7 @@ class Fleet(Names):
             health = await asyncio.to_thread(read_health, self._context.app_name, self.table)
         if self._health is None or self._is_unsettled(self._health):
             with suppress(Unavailable, TimeoutError):  # so that a ready model has its ModelInfo
-                await asyncio.wait_for(self._post_counts(), _POST_PERIOD_S)
+                await asyncio.wait_for(self.post_counts(), _POST_PERIOD_S)
         self._health, self._read_s = health, time.monotonic()
         if health.table is self.table:
             self._warming -= {name for name, state in health.models.items() if state.can_serve}
@@ -208,12 +212,15 @@ class Fleet(Names):
             except (RayError, RayServeException, *ray_private.CHANGED):
                 logger.warning("Cannot leave out %s, so KubeRay will wait", failed, exc_info=True)
 
-    async def _post_counts(self) -> None:
+    async def post_counts(self) -> None:
         counts = {name: model.meter.take(model.in_flight) for name, model in self.models.items()}
         counts |= self.adapters.take_counts()
+        route_counts = self.routes.take_counts()
+        if self.on_counts:
+            self.on_counts(counts, route_counts)
         ingress = self._context.replica_id.unique_id
         planned_at, self._statuses = await self._stats.call(
-            "post_counts", ingress, counts, self.routes.take_counts()
+            "post_counts", ingress, counts, route_counts
         )
         if planned_at < self.table.planned_at:
             await self._stats.call("post_plan", self.plan, self.table.planned_at)
@@ -221,7 +228,7 @@ class Fleet(Names):
     async def _keep_posting(self) -> None:
         while True:
             with suppress(Unavailable):
-                await self._post_counts()
+                await self.post_counts()
             if (
                 self._is_changing()
                 or any(map(self._has_stale_count, self.models.values()))

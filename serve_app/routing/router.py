@@ -239,15 +239,18 @@ class Model:
         """Within the client's own limits, and then the model's."""
         caller = current_caller()
         client, capacity = caller.client.name, self.places + self.spec.max_queue
-        with ExitStack() as stack:
-            stack.callback(self.link.close_if_drained)
-            try:
-                stack.enter_context(caller.admitted())
-                stack.enter_context(self.link.admission.admitted(client, width, capacity))
-            except FleetError:
+        is_admitted = False
+        try:
+            with caller.admitted(), self.link.admission.admitted(client, width, capacity):
+                is_admitted = True
+                yield caller
+        except FleetError as error:
+            caller.model_error = error
+            if not is_admitted:
                 self.meter.refused(client)
-                raise
-            yield caller
+            raise
+        finally:
+            self.link.close_if_drained()
 
 
 def public_source(of: ModelSpec | AdapterRef) -> str:

@@ -100,7 +100,10 @@ class Routing:
 
     def fall_back(self, error: FleetError) -> bool:
         """Whether the request should be answered anew, by the model that `choose` gives next."""
-        if self.model is None or self._caller.has_output or not _is_the_models_fault(error):
+        caller = self._caller
+        if self.model is None or caller.has_output or error is not caller.model_error:
+            return False
+        if not _is_the_models_fault(error):
             return False
         if _is_too_long(error):  # no model is started only to say the same
             tokens = self.model.plan.share.max_context

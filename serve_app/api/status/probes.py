@@ -74,6 +74,9 @@ async def health(request: Request) -> Json:
             for name, state in states.items()
         }
         body |= {"model_loaded": ready, "models": models} | problems(request, found)
+    if current_caller().is_admin:
+        problem = request.app.state.store.problem
+        body["store"] = {"status": "unavailable" if problem else "ok", "error": problem}
     if routes:
         body["routes"] = {name: {"status": state.status} for name, state in routes.items()}
     return Json(body, 200 if ready else 503)

@@ -32,7 +32,7 @@ async def deploy(shelf, monkeypatch):
     monkeypatch.setattr(tables, "live_cluster", lambda _: described_cluster(0, 0))
     monkeypatch.setattr(model_table, "read_health", read_running)
     monkeypatch.setattr(model_table.Fleet, "_keep_posting", post_nothing)
-    monkeypatch.setattr(model_table.Fleet, "_post_counts", post_nothing)
+    monkeypatch.setattr(model_table.Fleet, "post_counts", post_nothing)
     monkeypatch.setattr("ray.serve.get_replica_context", lambda: SimpleNamespace(app_name="fleet"))
     monkeypatch.setattr("serve_app.ray_private.handle_for", lambda _: StandInHandle([]))
 
