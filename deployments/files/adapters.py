@@ -11,6 +11,7 @@ from pathlib import Path
 
 from deployments.errors import LoadError
 from deployments.files.folders import model_cache
+from deployments.files.in_use import hold
 from deployments.files.names import (
     ADAPTER_CONFIG,
     TEMPLATES_FOLDER,
@@ -46,6 +47,7 @@ def linked_folder(adapter: Path, base: Path, identity: str) -> Path:
         folder = model_cache("adapters", "linked") / identity
         if not folder.is_dir():
             _publish(links, folder)
+        hold(folder)
     except OSError as error:
         raise LoadError(
             f"cannot link {adapter} to its base model: {error}. HF_ASSETS_CACHE moves the cache"

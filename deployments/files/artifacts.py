@@ -19,6 +19,7 @@ from filelock import FileLock
 
 from deployments.errors import LoadError
 from deployments.files.folders import check_owner, machine_cache, model_cache
+from deployments.files.in_use import hold
 from deployments.files.sources import Source
 
 logger = logging.getLogger(__name__)
@@ -40,15 +41,20 @@ def cached_artifact(
     which is renamed afterwards.
     """
     key = _key([_revision(source), source.file, version, settings])
-    label = re.sub(r"[^\w.-]+", "--", source.folder.name if source.folder else source.repo_id)
     try:
-        entry = model_cache(kind, label if label.strip(".") else "model") / key
+        entry = model_cache(kind, label_of(source)) / key
         _ensure(entry, build)
     except OSError as error:
         raise LoadError(
             f"cannot write {source} as {kind}: {error}. HF_ASSETS_CACHE moves the cache"
         ) from error
     return entry
+
+
+def label_of(source: Source) -> str:
+    """The name of the folder for what is derived from it."""
+    label = re.sub(r"[^\w.-]+", "--", source.folder.name if source.folder else source.repo_id)
+    return label if label.strip(".") else "model"
 
 
 def cached_on_machine(kind: str, identity: object, build: Callable[[Path], object]) -> Path:
@@ -75,12 +81,14 @@ def _key(identity: object) -> str:
 
 
 def _ensure(entry: Path, build: Callable[[Path], object]) -> None:
+    hold(entry)
     if not entry.is_dir():
         # The kernel releases the lock of a process that dies, so nobody waits for ever.
         with FileLock(entry.with_suffix(".lock")):
             if not entry.is_dir():
                 logger.info("Writing %s", entry)
                 _publish(entry, build)
+            hold(entry)
     check_owner(entry)
 
 

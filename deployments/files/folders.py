@@ -5,29 +5,21 @@ made beforehand is never used.
 """
 
 import os
-import re
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import constants as hub
-from platformdirs import user_state_path
 
 
 def model_cache(*parts: str) -> Path:
     """A folder for what is derived from a model. Nodes may share it. Raises OSError."""
-    return _own_folder(os.environ.get("HF_ASSETS_CACHE") or hub.HF_ASSETS_CACHE, parts)
+    return _cache(os.environ.get("HF_ASSETS_CACHE") or hub.HF_ASSETS_CACHE, parts)
 
 
 def machine_cache(*parts: str) -> Path:
     """A folder for what holds on this machine alone. Raises OSError."""
-    return _own_folder(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", parts)
-
-
-def fleet_state(app_name: str, port: int, *parts: str) -> Path:
-    """A folder for what outlives a fleet, such as its store and its logs. Raises OSError."""
-    name = re.sub(r"[^\w.-]+", "-", f"{app_name}-{port}")
-    return _own_folder(user_state_path(), (name, *parts))
+    return _cache(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", parts)
 
 
 def private_folder(path: Path) -> Path:
@@ -52,7 +44,7 @@ def write_private(path: Path, text: str) -> None:
         file.write(text)
 
 
-def _own_folder(home: Path | str, parts: tuple[str, ...]) -> Path:
+def _cache(home: Path | str, parts: tuple[str, ...]) -> Path:
     home = Path(home).expanduser().resolve()
     try:
         folder = private_folder(home / "fleetserve")

@@ -3,6 +3,7 @@
 import logging
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from glob import escape
@@ -19,7 +20,7 @@ from huggingface_hub import (
     snapshot_download,
 )
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import httpx
+from huggingface_hub.utils import disable_progress_bars, httpx
 
 from deployments.errors import LoadError
 from deployments.protocol.specs import BaseSpec
@@ -29,6 +30,13 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _TRANSIENT_STATUSES = (408, 429, *range(500, 600))
+
+
+def silence_client() -> None:
+    """For a command, which shows its own progress and gives a failure one line."""
+    logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", module="huggingface_hub|" + __name__)
+    disable_progress_bars()
 
 
 def with_retries(spec: BaseSpec, action: Callable[[], Result]) -> Result:
@@ -63,11 +71,15 @@ def download(repo_id: str, commit: str, names: Sequence[str]) -> Path:
     return Path(str(folder))
 
 
+def repo_cache(repo_id: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="model"))
+
+
 def cached_snapshot(repo_id: str, revision: str | None) -> Path:
     """Where the cache has that revision, if it has it."""
     ref = _ref(repo_id, revision)
     commit = ref.read_text() if ref.is_file() else revision or "main"
-    return _cache(repo_id) / "snapshots" / commit
+    return repo_cache(repo_id) / "snapshots" / commit
 
 
 def remember_commit(repo_id: str, revision: str | None, commit: str) -> None:
@@ -76,7 +88,7 @@ def remember_commit(repo_id: str, revision: str | None, commit: str) -> None:
         ref = _ref(repo_id, revision)
         with suppress(OSError):  # a read-only cache
             ref.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=_cache(repo_id)) as scratch:
+            with tempfile.TemporaryDirectory(dir=repo_cache(repo_id)) as scratch:
                 (partial := Path(scratch, "ref")).write_text(commit)
                 partial.replace(ref)
 
@@ -134,9 +146,5 @@ def _explain(error: BaseException, repo_id: str, revision: str | None) -> LoadEr
     return LoadError(f"cannot download {repo_id}: {type(error).__name__}: {error}", transient=True)
 
 
-def _cache(repo_id: str) -> Path:
-    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="model"))
-
-
 def _ref(repo_id: str, revision: str | None) -> Path:
-    return _cache(repo_id) / "refs" / (revision or "main")
+    return repo_cache(repo_id) / "refs" / (revision or "main")

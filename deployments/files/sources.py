@@ -17,11 +17,13 @@ from typing import Any
 from huggingface_hub import ModelInfo, errors, hf_hub_download
 
 from deployments.errors import LoadError
-from deployments.files import hub
+from deployments.files import hub, in_use
 from deployments.files import names as files
 from deployments.files.adapters import linked_folder
+from deployments.files.downloads import Progress, download_large
 from deployments.protocol.specs import BaseSpec, EmbeddingSpec
 
+NANOGPT_TOKENIZER = "openai-community/gpt2"
 _BUILTIN, _BUNDLED = "builtin:", Path(__file__).parents[1] / "bundled"
 _HUB_HOST = re.compile(r"^(https://)?(hf|huggingface)\.co/")
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:[/:](.+))?")
@@ -62,16 +64,19 @@ class Source:
         folder, _, gguf_type = str(path).rpartition(":")
         if folder and Path(folder).is_dir():
             return replace(common, folder=Path(folder).absolute(), gguf_type=gguf_type)
-        match = _HUB_ID.fullmatch(_HUB_HOST.sub("", spec.source))
+        return replace(common, revision=spec.revision).at_hub_id(spec.source)
+
+    def at_hub_id(self, text: str) -> "Source":
+        """With the repository, and perhaps the file or GGUF type, that `text` names."""
+        match = _HUB_ID.fullmatch(_HUB_HOST.sub("", text))
         if match is None or match[1].endswith(files.WEIGHT_SUFFIXES):
             raise LoadError(
-                f"{path} does not exist on this machine. On a cluster, a local path must exist on "
-                "every node: mount it, or use a hub id"
+                f"{Path(text).expanduser()} does not exist on this machine. On a cluster, a local "
+                "path must exist on every node: mount it, or use a hub id"
             )
-        remote = replace(common, repo_id=match[1], revision=spec.revision)
         if (match[2] or "").endswith(files.WEIGHT_SUFFIXES):
-            return replace(remote, file=match[2])
-        return replace(remote, gguf_type=match[2])
+            return replace(self, repo_id=match[1], file=match[2])
+        return replace(self, repo_id=match[1], gguf_type=match[2])
 
     def on_disk(self) -> Path | None:
         """The folder, if everything needed to load the model is there already."""
@@ -80,6 +85,10 @@ class Source:
             if folder and (base := self.base(self._sizes(folder))) and not base.on_disk():
                 return None
         return folder
+
+    def is_cached(self) -> bool:
+        """Whether its own files are on the disk: of an adapter, perhaps not its base model's."""
+        return self._own_folder() is not None
 
     def list_files(self) -> dict[str, int]:
         """The size in bytes of each file, by name. Downloads nothing."""
@@ -185,18 +194,43 @@ class Source:
             raise LoadError(f"{name} in {self} does not hold a {expected.__name__}")
         return content
 
-    def fetch_own(self) -> Path:
-        """Its own folder: of an adapter, without the base model."""
-        return self._own_folder() or self._download()
+    def missing_files(self) -> dict[str, int]:
+        """The size in bytes of each file that `fetch_own` would download."""
+        return {} if self.is_cached() else self._missing(self._hub_info())
 
-    def fetch(self) -> Path:
+    def download(self, progress: Progress | None = None) -> Path:
+        """What its revision means on the hub now. With `progress`, large files can be resumed."""
+        info = self._hub_info()
+        commit, missing = str(info.sha), self._missing(info)
+        with suppress(OSError):  # the download names the cause
+            hub.repo_cache(self.repo_id).mkdir(parents=True, exist_ok=True)
+        self.hold()
+        with self.explaining_errors():
+            if progress:
+                download_large(self.repo_id, commit, missing, progress)
+            folder = hub.download(self.repo_id, commit, [*missing])
+        hub.remember_commit(self.repo_id, self.revision, commit)
+        return folder
+
+    def hold(self) -> None:
+        """Keep `fleetserve cache` from removing its download while this process lives."""
+        if self.repo_id:
+            with suppress(errors.HFValidationError):
+                in_use.hold(hub.repo_cache(self.repo_id))
+
+    def fetch_own(self, progress: Progress | None = None) -> Path:
+        """Its own folder: of an adapter, without the base model."""
+        self.hold()
+        return self._own_folder() or self.download(progress)
+
+    def fetch(self, progress: Progress | None = None) -> Path:
         """The folder with the weights, config and tokenizer. A named `file` lies within it.
 
         For an adapter, it is the folder that `adapters` describes.
         """
-        folder = self.fetch_own()
+        folder = self.fetch_own(progress)
         if base := self.base(self._sizes(folder)):
-            base_folder = base.fetch()
+            base_folder = base.fetch(progress)
             key = _digest([str(folder), str(base_folder), self.identity()])
             return linked_folder(folder, base_folder, key)
         return folder
@@ -214,20 +248,18 @@ class Source:
                 raise errors.OfflineModeIsEnabled
             return hub.repo_info(self.repo_id, self.revision)
 
-    def _download(self) -> Path:
-        info = self._hub_info()
-        names, commit = _hub_sizes(info), str(info.sha)
-        weights = self.weight_files(names)
-        first = weights if weights[0].endswith(".gguf") else weights + files.side_files(names)
-        with self.explaining_errors():
-            folder = hub.download(self.repo_id, commit, first)
-            if rest := [name for name in self._needed(names, folder) if name not in first]:
-                hub.download(self.repo_id, commit, rest)
-        hub.remember_commit(self.repo_id, self.revision, commit)
-        return folder
+    def _missing(self, info: ModelInfo) -> dict[str, int]:
+        sizes, commit = _hub_sizes(info), str(info.sha)
+        snapshot, names = hub.cached_snapshot(self.repo_id, commit), self.weight_files(sizes)
+        if not names[0].endswith(".gguf"):
+            with self.explaining_errors():
+                for listing in sizes.keys() & {files.shard_index(names[0]), files.MODULES_FILE}:
+                    hf_hub_download(self.repo_id, listing, revision=commit)
+            names = self._needed(sizes, snapshot) + files.side_files(sizes)
+        return {name: sizes[name] for name in names if not (snapshot / name).is_file()}
 
     def _needed(self, names: Collection[str], folder: Path) -> list[str]:
-        """Which of `names` change the results. `folder` has the side files among them."""
+        """Which of `names` change the results. `folder` has its indexes and modules.json."""
         needed = self.weight_files(names)
         if needed[0].endswith(".gguf"):  # which holds its own config and tokenizer
             return needed
@@ -283,6 +315,13 @@ class Source:
             return True
         modules = Source(snapshot).read_json(files.MODULES_FILE, list)
         return all(f"{each}/config.json" in names for each in files.module_folders(modules, False))
+
+
+def nanogpt_tokenizer(local_files_only: bool) -> Path:
+    """The folder of GPT-2's tokenizer, which a nanoGPT checkpoint is saved without."""
+    gpt2 = Source(repo_id=NANOGPT_TOKENIZER, local_files_only=local_files_only)
+    gpt2.fetch_file("config.json")  # names the tokenizer's class
+    return gpt2.fetch_file("tokenizer.json").parent
 
 
 def _hub_sizes(info: ModelInfo) -> dict[str, int]:

@@ -5,10 +5,12 @@ from itertools import accumulate, cycle, groupby
 
 from rich import box
 from rich.console import Group, RenderableType
+from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
 from deployments.adapters.listing import describe_local
+from deployments.files.downloads import free_cache_bytes
 from deployments.protocol.budgets import MIB
 from deployments.protocol.specs import ModelSpec
 from serve_app.deploying.changes import ModelChange
@@ -63,6 +65,21 @@ def render_changes(changes: Mapping[str, ModelChange]) -> RenderableType:
     for name, change in changes.items():
         table.add_row(name, Text(change.action, _ACTION_STYLES[change.action]), change.detail)
     return table
+
+
+def render_verdict(plan: Plan, where: str, download_bytes: Mapping[str, int]) -> RenderableType:
+    if not plan.models:
+        return Text("Nothing can be served.", "red")
+    subject = "The rest" if plan.failed else "It"
+    return Group(Text(f"{subject} fits {where}.", "green"), describe_download(download_bytes))
+
+
+def describe_download(sizes_bytes: Mapping[str, int]) -> Text:
+    if not (total_bytes := sum(sizes_bytes.values())):
+        return Text("Nothing is left to download.")
+    free_bytes = free_cache_bytes()
+    text = f"The download is {decimal(total_bytes)}, and the cache's disk has {decimal(free_bytes)}"
+    return Text(f"{text} free.", "red" if total_bytes > free_bytes else "")
 
 
 def describe_turns(plan: Plan) -> list[Text]:

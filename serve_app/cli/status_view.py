@@ -1,31 +1,23 @@
 """`fleetserve status`: a running fleet's `/plan` as a table."""
 
-import ssl
 import time
 from typing import Any
 
-import httpx
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from deployments.adapters.listing import adapter_problem
-from deployments.errors import FleetError
+from serve_app.cli.target import NoFleet, Target
+from serve_app.cli.terminal import printable
 
 
-def fetch_plan(url: str, api_key: str | None, tls: ssl.SSLContext | bool = True) -> dict[str, Any]:
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    try:
-        response = httpx.get(f"{url.rstrip('/')}/plan", headers=headers, timeout=30, verify=tls)
-        if response.status_code == 401:
-            raise FleetError(f"{url} needs a valid API key: pass --api-key")
-        return response.raise_for_status().json()
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        cause = str(error).partition("\n")[0]
-        if "CERTIFICATE_VERIFY_FAILED" in cause:
-            cause += "; name the certificate to trust with --ca-file"
-        raise FleetError(f"no fleet answers at {url}: {cause}") from None
+def fetch_plan(target: Target) -> dict[str, Any]:
+    plan = target.get_json("/plan")
+    if not isinstance(plan, dict) or not plan.keys() >= {"models", "failed"}:
+        raise NoFleet(f"no fleet answers at {target.url}: its answer is not a plan")
+    return plan
 
 
 def is_whole(plan: dict[str, Any]) -> bool:
@@ -55,7 +47,7 @@ def render_status(plan: dict[str, Any]) -> RenderableType:
     table = Table(
         "Model", "Status", *figures, box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1)
     )
-    notes = [Text(problem, "red") for problem in list_problems(plan)]
+    notes = [Text(printable(problem), "red") for problem in list_problems(plan)]
     if not is_whole(plan):
         notes.append(Text("These are one client's models and counts. An admin's key shows all."))
     for name, model in plan["models"].items():

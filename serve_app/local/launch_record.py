@@ -26,6 +26,7 @@ class Flags(BaseModel):
     port: int | None = None
     host: str | None = None
     allow_anonymous: bool = False
+    log_dir: Path | None = None
 
     def over(self, document: dict[str, Any]) -> dict[str, Any]:
         from serve_app.config import fleet_application
@@ -39,13 +40,14 @@ class Flags(BaseModel):
 
 
 class LaunchRecord(BaseModel):
-    config_path: Path | None
+    origin: str  # the path of its config, or what stands for that
     url: str
     app_name: str
     http_options: dict[str, Any]
     dashboard_url: str
     token_path: Path
     flags: Flags = Flags()
+    store: Path | None = None  # unless the config names one
     env_vars: dict[str, str] = {}  # that the launcher set, whatever the config says
 
     def save(self) -> None:
@@ -73,6 +75,8 @@ class LaunchRecord(BaseModel):
         document = with_defaults(document) | {"http_options": self.http_options}
         application = fleet_application(document)
         application["args"].setdefault("dashboard_url", self.dashboard_url)
+        if self.store:
+            application["args"].setdefault("store", str(self.store))
         for options in (application, document["controller_options"]):
             options["runtime_env"]["env_vars"] |= self.env_vars
         return document
@@ -91,7 +95,7 @@ def find_launch(config_path: Path, config_port: int, port: int | None) -> Launch
     """The fleet on `port`. Without that, the one started from this config, or on its port."""
     records = running_launches()
     on_port = [r for r in records if r.http_options["port"] == (port or config_port)]
-    from_config = [r for r in records if r.config_path == config_path and not port]
+    from_config = [r for r in records if r.origin == str(config_path) and not port]
     if len({record.url for record in from_config}) > 1:
         raise LaunchError(f"several fleets were started from {config_path}: choose one with --port")
     if found := from_config or on_port:

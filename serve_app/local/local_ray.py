@@ -10,23 +10,23 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 import httpx
 from huggingface_hub import constants as hub
-from platformdirs import user_state_dir
 
 from deployments.files.folders import machine_cache, write_private
-from serve_app.config import FAST_PATH
+from serve_app.config import FAST_PATH, fleet_application
 from serve_app.deploying import stop_channel
 from serve_app.local import haproxy, worker_stub
 from serve_app.local.machine import FOLDER_PREFIX, FOLDERS, end_session, start_session
 from serve_app.local.machine import HOST as HOST
 from serve_app.local.machine import LaunchError as LaunchError
 from serve_app.local.machine import free_port as free_port
+from serve_app.store.location import state_home
 
 _LOCAL_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -54,6 +54,9 @@ _FOR_ONE_MACHINE = {
     # Only a worker without a runtime_env can be started ahead, and Serve has none such.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # Of each log file. Ray's own limits come to 3 GiB.
+    "RAY_ROTATION_MAX_BYTES": str(16 * 2**20),
+    "RAY_ROTATION_BACKUP_COUNT": "4",
     # On a busy machine a process is slow, not dead.
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "120",
@@ -63,6 +66,7 @@ _FOR_ONE_MACHINE = {
 }
 _OBJECT_STORE_BYTES = 256 * 2**20  # requests travel by gRPC, so next to nothing is stored
 _START_TIMEOUT_S = 400
+_SESSION = "session_local"
 _RUN_NODE = """
 import json, sys
 from serve_app.ray_private import run_node
@@ -74,7 +78,7 @@ class LocalRay:
     """A context manager. `env` lets `ray` and `serve` commands reach the cluster.
 
     Workers whose runtime_env is just `env_vars` are forked, which saves them their imports.
-    Without `wait`, entering returns while Ray starts.
+    Without `wait`, entering returns while Ray starts. Serve writes its logs to `serve_logs`.
     """
 
     def __init__(
@@ -85,10 +89,12 @@ class LocalRay:
         with_haproxy: bool = False,
         env_vars: Mapping[str, str] = FAST_PATH,
         wait: bool = True,
+        serve_logs: Path | None = None,
     ) -> None:
         self._head_resources = {"num_cpus": num_cpus, "num_gpus": num_gpus}
         self._env_vars, self._waits = dict(env_vars), wait
         self.keeps_logs = True  # after an error
+        self.on_stopped: Callable[[], None] = lambda: None  # while its folder is still there
         self._fork_server: subprocess.Popen[bytes] | None = None
         self._dashboard_port = dashboard_port or free_port()
         self._nodes: list[subprocess.Popen[bytes]] = []
@@ -96,8 +102,11 @@ class LocalRay:
         self.dashboard_url = f"http://{HOST}:{self._dashboard_port}"
         self.folder = Path(tempfile.mkdtemp(prefix=FOLDER_PREFIX, dir=FOLDERS))
         # Ray opens its own folder to every user, so that one lies inside the private one.
-        (self.folder / "session_latest").symlink_to("ray/session_latest")
+        (self.folder / "session_latest").symlink_to(f"ray/{_SESSION}")
         self.logs = self.folder / "session_latest" / "logs"
+        (self.folder / "ray" / _SESSION / "logs").mkdir(parents=True)
+        if serve_logs:
+            (self.logs / "serve").symlink_to(serve_logs)
         self.token_path = self.folder / "token"
         write_private(self.token_path, token := secrets.token_hex(32))
         self.dashboard = dashboard_client(self.dashboard_url, token)
@@ -130,6 +139,7 @@ class LocalRay:
             "dashboard_host": HOST,
             "dashboard_port": self._dashboard_port,
             "temp_dir": str(self.folder / "ray"),
+            "session_name": _SESSION,
         }
         try:
             self._start_node(head | self._head_resources)
@@ -146,6 +156,7 @@ class LocalRay:
             self.remove_node(self._nodes[-1])
         if self._fork_server:
             end_session(self._fork_server, abruptly=True)
+        self.on_stopped()
         self.dashboard.close()
         self.ingresses.close()
         if not (failure and issubclass(failure, Exception) and self.keeps_logs):
@@ -177,6 +188,10 @@ class LocalRay:
         except LaunchError:
             self._check_running(self._nodes[0])
             raise
+
+    def error_streams(self) -> list[Path]:
+        """What its processes wrote to stderr, such as the last words of one that crashed."""
+        return [*self.folder.glob("*.log"), *self.logs.glob("worker-*.err")]
 
     def applications(self) -> dict[str, Any]:
         """Ray Serve's details of each application: its status, deployments and replicas."""
@@ -229,6 +244,15 @@ class LocalRay:
             raise LaunchError("\n".join([f"Ray has exited. Its logs are in {self.logs}", *tail]))
 
 
+def env_vars_of(document: dict[str, Any]) -> dict[str, str]:
+    """What a config gives its replicas: they inherit the variables of Serve's controller."""
+    controller, application = (
+        (options.get("runtime_env") or {}).get("env_vars") or {}
+        for options in (document.get("controller_options") or {}, fleet_application(document))
+    )
+    return controller | application
+
+
 def dashboard_client(url: str, token: str) -> httpx.Client:
     headers = {"Authorization": f"Bearer {token}"}
     return httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False)
@@ -252,7 +276,8 @@ def _user_folders() -> dict[str, str]:
     folders = {
         "HF_HOME": hub.HF_HOME,
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
-        "XDG_STATE_HOME": user_state_dir(),
+        "XDG_STATE_HOME": str(state_home()),
+        "PGPASSFILE": str(Path.home() / ".pgpass"),
         "PYTHONUSERBASE": site.getuserbase(),
     }
     with suppress(OSError):  # Triton's cache is then in the private home, and goes with it

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -22,6 +23,8 @@ FOLDER_PREFIX = "fleetserve-"
 _STOP_TIMEOUT_S = 10
 _PORTS = range(20000, 31000)
 _UNUSED_PORTS = iter(random.SystemRandom().sample(_PORTS, len(_PORTS)))
+_PICKED_LOCKS: deque[socket.socket] = deque()
+_MOST_PICKED_LOCKS = 64  # more than a launch picks
 _PR_SET_PDEATHSIG = 1
 
 
@@ -32,7 +35,7 @@ class LaunchError(FleetError):
 def free_port() -> int:
     """Not one that the system picks: it could give that to any of Ray's sockets meanwhile."""
     for port in _UNUSED_PORTS:
-        if port_problem(HOST, port) is None:
+        if _lock_pick(port) and port_problem(HOST, port) is None:
             return port
     raise LaunchError(f"no port is free from {_PORTS.start} to {_PORTS.stop}")
 
@@ -98,6 +101,20 @@ def end_session(leader: subprocess.Popen[bytes], abruptly: bool) -> None:
     deadline_s = time.monotonic() + _STOP_TIMEOUT_S
     while any(map(_is_running, processes)) and time.monotonic() < deadline_s:
         time.sleep(0.05)
+
+
+def _lock_pick(port: int) -> bool:
+    """Keep other processes from picking it too. `claim_port` has the UDP port of its own number."""
+    lock = socket.socket(type=socket.SOCK_DGRAM)
+    try:
+        lock.bind((HOST, port + len(_PORTS)))
+    except OSError:
+        lock.close()
+        return False
+    _PICKED_LOCKS.append(lock)
+    if len(_PICKED_LOCKS) > _MOST_PICKED_LOCKS:
+        _PICKED_LOCKS.popleft().close()
+    return True
 
 
 def _end_with_parent() -> None:

@@ -22,6 +22,7 @@ from deployments.backends.llama.descriptor import ARCHITECTURES
 from deployments.backends.llama.vocabulary import add_vocabulary
 from deployments.errors import LoadError
 from deployments.files.artifacts import cached_artifact, flush_to_disk
+from deployments.files.downloads import Progress
 from deployments.files.sources import Source
 from deployments.files.stored_tensors import StoredTensors, refuse_adapter_beside
 from deployments.files.transformers_catalog import config_defaults
@@ -51,7 +52,7 @@ def cached_conversion(source: Source, quantization: str) -> Path:
     return cached_artifact(source, "gguf", _FORMAT_VERSION, settings, build) / "model.gguf"
 
 
-def convert(source: Source, out: Path, quantization: str) -> None:
+def convert(source: Source, out: Path, quantization: str, progress: Progress | None = None) -> None:
     """Write `source` to `out` with weights of one of TYPES. Raises LoadError."""
     if quantization.lower() not in TYPES:
         raise LoadError(f"'{quantization}' is not one of the GGUF types {', '.join(TYPES)}")
@@ -60,6 +61,9 @@ def convert(source: Source, out: Path, quantization: str) -> None:
         if not names[0].endswith(".safetensors"):
             raise ValueError(f"its weights are in {names[0]}, and only safetensors convert")
         config = _read_config(source.fetch_file("config.json"))  # refuse before the download
+        if out.is_dir():
+            raise ValueError(f"{out} is a folder. Name the file to write")
+        source.fetch(progress)
         stored = _read_tensors(source)
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:

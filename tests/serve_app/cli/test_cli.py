@@ -137,7 +137,7 @@ def test_up_serves_beyond_loopback_only_with_keys_or_when_told_to(monkeypatch):
 def test_apply_keeps_the_flags_of_up_and_refuses_what_serve_would_ignore(tmp_path):
     running = {"host": "0.0.0.0", "port": 8000}
     record = LaunchRecord(
-        config_path=None,
+        origin="",
         url="http://127.0.0.1:8000",
         app_name="fleet",
         http_options=running,
