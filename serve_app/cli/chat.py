@@ -15,7 +15,7 @@ from serve_app.cli.terminal import stderr
 if TYPE_CHECKING:
     from serve_app.cli.target import Target
 
-_CAN_CHAT = ("chat", "gpt", "action")
+_CAN_CHAT = ("chat", "gpt", "action")  # the last two, if they have a chat template
 
 
 def chat(
@@ -97,7 +97,7 @@ def _name_in(fleet: "Target", model: str | None) -> str:
     except (LookupError, TypeError):
         raise NoFleet(f"no fleet answers at {fleet.url}: it lists no kinds of models") from None
     if model is None:
-        found = sorted(cards, key=lambda card: _CAN_CHAT.index(card["kind"]))
+        found = [card for card in cards if card["kind"] == "chat"]
     else:
         found = [card for key in ("id", "root") for card in cards if card.get(key) == model]
     if not found:
@@ -117,7 +117,7 @@ def _own_fleet(source: str) -> Iterator["Target"]:
     if config_in([source]):
         raise FleetError(f"{source} is a config. Serve it with `fleetserve up`, then chat")
     (spec,) = parse_args(fleet_application(read_fleet([source]))["args"]).models.values()
-    if spec.kind not in _CAN_CHAT:
+    if spec.kind != "chat":
         raise FleetError(f"{source} is of kind {spec.kind}, which cannot chat")
     with private_fleet(spec, stderr) as (url, api_key):
         yield find_target(url, None, api_key)

@@ -55,9 +55,8 @@ def _config_of(sources: list[str]) -> str:
     from serve_app.cli.model_arguments import models_of
 
     silence_client()
-    text = yaml.safe_dump(
-        models_of(sources), default_flow_style=None, width=1 << 20, sort_keys=False
-    )
+    models = models_of(sources)
+    text = yaml.safe_dump(models, default_flow_style=None, width=1 << 20, sort_keys=False)
     lines = "".join(_MODEL_INDENT + line for line in text.splitlines(keepends=True))
     return _MODEL_LINES.sub(lambda _: lines, DEFAULT_CONFIG.read_text(), count=1)
 

@@ -17,16 +17,26 @@ from typing import Any
 
 import ray
 from ray._private.authentication.http_token_authentication import start_metrics_wsgi_server
-from ray.serve._private import controller, haproxy
+from ray.serve._private import controller, haproxy, proxy, proxy_state
+
+from serve_app.http import fast_path
 
 logger = logging.getLogger("ray.serve")
 
 _WATCH_PERIOD_S = 0.5
+_HEALTH_CHECK_PERIOD_S = 1.0  # a proxy is replaced after three failures
+_SERVES_PROXY: Any = proxy.ProxyActor.__ray_actor_class__  # type: ignore[attr-defined]
 _SERVES_MANAGER: Any = haproxy.HAProxyManager.__ray_actor_class__  # type: ignore[attr-defined]
 
 
 def install() -> None:
-    _replace(controller, "HAProxyManager", ray.remote(num_cpus=0)(HAProxyManager))
+    """It also puts either proxy on the fast path."""
+    as_actor = ray.remote(num_cpus=0, **fast_path.actor_options())
+    _replace(controller, "HAProxyManager", as_actor(HAProxyManager))
+    for module in (controller, proxy_state):
+        _replace(module, "ProxyActor", as_actor(_SERVES_PROXY))
+    if "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S" not in os.environ:
+        _replace(proxy_state, "PROXY_HEALTH_CHECK_PERIOD_S", _HEALTH_CHECK_PERIOD_S)
 
 
 class HAProxyManager(_SERVES_MANAGER):

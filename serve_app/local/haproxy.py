@@ -6,37 +6,17 @@ Ray's usual proxy is a Python process that passes each request, and each streame
 import importlib.util
 from collections.abc import Callable
 
-_INGRESS_PORTS = 1000
+from serve_app.config import HAPROXY_VARIABLE
+from serve_app.http.fast_path import WITH_HAPROXY
 
-# Serve has no setting for these. It writes the balancing algorithm as the last line of HAProxy's
-# `defaults` section, so they can follow it there.
-_BALANCE_AND_MORE = """\
-leastconn
-timeout http-request 10s
-option http-buffer-request
-option http-ignore-probes
-global
-maxconn 16384
-no strict-limits
-nosplice
-resolvers default
-"""
-# `http-buffer-request` brings a body's first 16 KiB under that timeout. After it has spliced a
-# body, HAProxy 2.8 can miss that the client has hung up. Without a `resolvers` section, it opens a
-# socket to each of the machine's name servers.
+_INGRESS_PORTS = 1000
 
 FOR_EITHER_PROXY = {
     "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "serve_app.http.haproxy_manager.install",
-    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "1",  # a proxy is replaced after three failures
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "1",
 }
-SETTINGS = FOR_EITHER_PROXY | {
-    "RAY_SERVE_ENABLE_HA_PROXY": "1",
-    # HAProxy is restarted when the ingress scales, and the old one still has its streams.
-    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "86400",
-    "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",  # they cost a datagram to Python for each request
-    "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": _BALANCE_AND_MORE,
-}
-"""The same on every machine. The shipped configs hold them, for `serve deploy`."""
+SETTINGS = FOR_EITHER_PROXY | {HAPROXY_VARIABLE: "1"} | WITH_HAPROXY
+"""In the node's own environment, so that no actor needs more than a forked worker has."""
 
 
 def obstacle(host: str, has_tls: bool = False) -> str | None:

@@ -34,7 +34,7 @@ from serve_app.local.local_ray import LocalRay, env_vars_of
 from serve_app.local.machine import HOST, LaunchError, claim_port
 from serve_app.local.progress import showing_progress
 from serve_app.local.pulling import hold_downloads
-from serve_app.local.run_logs import INGRESS_LOGS, RunLogs, ingress_warnings
+from serve_app.local.run_logs import INGRESS_LOGS, RunLogs, refused_adapters
 from serve_app.planning.nodes import local_cluster
 from serve_app.planning.planner import make_plan
 from serve_app.store.location import claim_fleet_folder
@@ -272,7 +272,7 @@ class _Launch:
 
     def _announce(self, ray: LocalRay) -> None:
         logs = self._logs.folder if self._logs else ray.logs / "serve"
-        for warning in ingress_warnings(logs):
+        for warning in refused_adapters(logs):
             self._warn(warning)
         places = {
             "API": self._url,

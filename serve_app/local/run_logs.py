@@ -29,7 +29,7 @@ _RUN_PREFIX, _MARK = "run-", ".fleetserve"
 _OUR_FILE = re.compile(r"(replica|controller|proxy|stderr)_.*\.log(\.\d+)?")
 _STREAM_BYTES = 2**20  # of the end of each process's stderr
 _RAY_HEADER = re.compile(rb"^:\w+:.*\n", re.MULTILINE)
-_WARNING = re.compile(r"^WARNING .*? -- (.*)", re.MULTILINE)
+_REFUSAL = re.compile(r"^WARNING .*? -- (The .*adapter.* are refused: .*)", re.MULTILINE)
 
 
 class RunLogs:
@@ -78,10 +78,10 @@ class RunLogs:
             self._copied_bytes[stream] = size_bytes
 
 
-def ingress_warnings(folder: Path) -> list[str]:
-    """Such as the adapters that it has refused."""
+def refused_adapters(folder: Path) -> list[str]:
+    """As the ingress has logged them. It reads every adapter before it takes requests."""
     texts = (path.read_text(errors="replace") for path in folder.glob(INGRESS_LOGS))
-    return [*dict.fromkeys(warning for text in texts for warning in _WARNING.findall(text))]
+    return [*dict.fromkeys(line for text in texts for line in _REFUSAL.findall(text))]
 
 
 def _trim(files: dict[Path, os.stat_result]) -> None:
