@@ -43,7 +43,8 @@ class Gpt(TextReplica[GptSpec]):
         # Logprobs would make an entry thousands of times larger. An adapter's files may change.
         if not repeatable or request.resume_ids or request.logprobs is not None or request.adapter:
             return None
-        essence = replace(request, sampling={}, stream=True, deadline=None), sampling
+        plain = replace(request, sampling={}, stream=True, deadline=None, background=False)
+        essence = plain, sampling
         return hashlib.sha256(repr(essence).encode()).digest()
 
     def _store(self, key: bytes, reply: Delta) -> None:

@@ -18,9 +18,10 @@ _NUCLEUS_GUESS = 64  # most nuclei fit in this many tokens, which saves sorting 
 _LEAST_EXPONENT = -60.0  # far below what a draw can reach; denormal numbers are slow on a CPU
 _LEAST_WEIGHT = 1e-25  # a little above its exponential
 _BELOW_ONE = 1 - 2**-24
+_DIGIT_BITS = 10  # a float32 from 0 to 1 has three such digits
 
 NucleusSearch = Callable[[Tensor, Tensor], Tensor]
-"""As `sort_nucleus`."""
+"""As `find_nucleus`."""
 
 
 class Filters:
@@ -96,16 +97,36 @@ def _top_k_cutoffs(weights: Tensor, top_k: Tensor, top_p: Tensor, width: int) ->
     return best.gather(1, last.where(top_p < 1, kth)).where(top_k > 0, 0)
 
 
-def sort_nucleus(weights: Tensor, needed: Tensor) -> Tensor:
+def find_nucleus(weights: Tensor, needed: Tensor) -> Tensor:
     """Each row's largest cutoff that keeps its `needed` mass, or 0 if that is 0."""
-    # A GPU cannot be asked whether a guess was enough.
-    best, _ = largest(weights, _NUCLEUS_GUESS if weights.is_cpu else weights.shape[1])
+    return (sort_nucleus if weights.is_cpu else select_nucleus)(weights, needed)
+
+
+def sort_nucleus(weights: Tensor, needed: Tensor) -> Tensor:
+    """`find_nucleus` for a CPU, which can be asked whether the few best tokens were enough."""
+    best, _ = largest(weights, _NUCLEUS_GUESS)
     mass = best.cumsum(dim=-1)
     cutoffs = best.gather(1, torch.searchsorted(mass, needed).clamp(max=best.shape[1] - 1))
-    if weights.is_cpu:
-        for row in (mass[:, -1] < needed[:, 0]).nonzero()[:, 0].tolist():
-            cutoffs[row] = _wide_nucleus_cutoff(weights[row].numpy(), float(needed[row]))
+    for row in (mass[:, -1] < needed[:, 0]).nonzero()[:, 0].tolist():
+        cutoffs[row] = _wide_nucleus_cutoff(weights[row].numpy(), float(needed[row]))
     return cutoffs.where(needed > 0, 0)
+
+
+def select_nucleus(weights: Tensor, needed: Tensor) -> Tensor:
+    """`find_nucleus` by radix selection, with no sort and no read: for a GPU without our kernel.
+
+    Non-negative floats are ordered as their bits are. Each pass weighs the tokens by their next
+    digit. A GPU adds them in any order, which in float64 moves no cutoff.
+    """
+    bits, mass, digits = weights.view(torch.int32), weights.double(), 1 << _DIGIT_BITS
+    cutoffs = bits.new_zeros(len(bits), 1)
+    for shift in (2 * _DIGIT_BITS, _DIGIT_BITS, 0):
+        # The first bin has the tokens above every digit, and the last those below.
+        bins = (digits - ((bits - cutoffs) >> shift)).clamp_(0, digits + 1).long()
+        totals = mass.new_zeros(len(bits), digits + 2).scatter_add_(1, bins, mass).cumsum(dim=-1)
+        too_high = (totals[:, 1:digits].float() < needed).sum(dim=-1, keepdim=True)
+        cutoffs += (digits - 1 - too_high.int()) << shift
+    return cutoffs.view(torch.float32).where(needed > 0, 0)
 
 
 def _wide_nucleus_cutoff(weights: NDArray[np.float32], needed: float) -> float:

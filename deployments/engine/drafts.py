@@ -5,9 +5,19 @@ very token, so drafting changes the speed and never the choice.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+
+CHEAP_ROWS = {"cpu": 12, "cuda": 64}
+"""Up to this many rows, a step is bound by memory, and takes little longer than a step of one."""
 
 _NGRAM = 3
 _MAX_DRAFT = 11
+
+
+@dataclass(frozen=True)
+class DraftLimits:
+    cheap_rows: int  # guesses fill a step only up to this many rows
+    cheap_context: float  # a longer sequence gets none: its rows cost too much
 
 
 class NgramLookup:

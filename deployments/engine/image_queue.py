@@ -1,7 +1,8 @@
 """Sequences that wait for their images, and the cache of the images that have been encoded.
 
 A sequence comes here when it could run, and lacks the vectors of an image beyond its cached
-prefix. One image is encoded at a time, in slices, and the clients take turns image by image.
+prefix. One image is encoded at a time, in slices, and the clients take turns image by image. A live
+sequence waits for no background one: it stops that one's encoding, and has room apart from it.
 """
 
 from __future__ import annotations
@@ -40,6 +41,10 @@ class ImageQueue:
     def __contains__(self, sequence: Sequence) -> bool:
         return sequence in self._starts
 
+    @property
+    def live(self) -> int:
+        return self._queue.live
+
     def supply(self, sequence: Sequence, start: int) -> bool:
         """Give it the vectors that it needs from `start` on. False if some are yet to be made."""
         lacking = _lacking(sequence, start)
@@ -52,6 +57,8 @@ class ImageQueue:
     def add(self, sequence: Sequence, start: int) -> None:
         self._starts[sequence] = start
         self._queue.append(sequence)
+        if not sequence.background and all(s.background for s in self.waiting_for_current()):
+            self._current = None
 
     def remove(self, sequence: Sequence) -> None:
         """It has ended, or is preempted. An encoding that nobody waits for stops."""
@@ -93,16 +100,17 @@ class ImageQueue:
     def _start_next(self) -> tuple[bytes, Encoding] | None:
         sequence = self._queue.peek(())
         tokens = sum(each.tokens for each in sequence.input.embedded)
-        if not self._reserved or sum(self._reserved.values()) + tokens <= self._held_tokens:
+        rivals = {s: n for s, n in self._reserved.items() if s.background <= sequence.background}
+        if not rivals or sum(rivals.values()) + tokens <= self._held_tokens:
             self._reserved[sequence] = tokens
-        elif begun := [each for each in self._reserved if each in self._starts]:
+        elif begun := [each for each in rivals if each in self._starts]:
             sequence = sequence if sequence in begun else begun[0]
         else:
             return None
         if not self._requeue_if_supplied(sequence):
             image = _lacking(sequence, self._starts[sequence])[0]
             self._current = image.digest, image.encode()
-            self._queue.end_turn(sequence.client)
+            self._queue.end_turn(sequence)
         return self._current
 
     def _deliver(self, digest: bytes, vectors: Tensor) -> None:

@@ -96,7 +96,8 @@ class Chunk:
     tokens: Sequence[int]
     num_logits: int  # wanted for this many of the last tokens
     input: SequenceInput | None = None  # of the whole sequence
-    picks: Tensor | None = None  # on the device. If its last token is `~i`, that means `picks[i]`
+    # On the device, and for the whole step: in any of its chunks, a token `~i` means `picks[i]`.
+    picks: Tensor | None = None
 
 
 def fill_in_picks(token_ids: Tensor, chunks: Sequence[Chunk]) -> None:
@@ -121,7 +122,7 @@ class Runner(Protocol):
     shares_cells: bool = False  # a fork shares memory, so the tokens that it copies count once
     cache_slots: int = 0  # beyond `max_concurrency`, for cached prefixes
     takes_embeddings: bool = False  # those of a chunk's `input`
-    search_nucleus: NucleusSearch | None = None  # a faster `sort_nucleus` for its device
+    search_nucleus: NucleusSearch | None = None  # a faster `find_nucleus` for its device
     runs_ahead: bool = False  # `forward` takes `picks`, and does not wait for its device
     interruptible: bool = False  # `forward` heeds an Interrupt, and `truncate` then undoes it
 

@@ -12,7 +12,7 @@ from deployments.engine.reply import Reply
 from deployments.engine.sampler import Pick, Row, draw
 from deployments.engine.sequence import Sequence
 from deployments.errors import EngineFailure
-from deployments.protocol.messages import TokenLogprob
+from deployments.protocol.messages import Delta, TokenLogprob
 
 _MAX_FORCED = 16
 
@@ -25,9 +25,10 @@ class JobState:
         tokens = [*job.prompt_ids, *job.resume_ids]
         logits_from = 0 if job.prompt_logprobs else len(tokens) - 1
         self.sequence = Sequence(
-            tokens, logits_from, job.prefix_reuse, job.client, job.sequence_input
+            tokens, logits_from, job.prefix_reuse, job.client, job.sequence_input, job.background
         )
-        self.started_s = self._first_token_s = 0.0
+        self.started_s = self.first_token_s = 0.0
+        self.is_scheduled = True  # until the scheduler has let go of it
         self._lookup = NgramLookup(tokens)
         self._guessed_at: int | None = None  # the length when the lookup last drafted
         self._seed = secrets.randbits(63) if job.sampling.seed is None else job.sampling.seed
@@ -37,21 +38,22 @@ class JobState:
             first = TokenLogprob(tokens[0], reply.tokenizer.piece(tokens[0]), None)
             reply.prompt_logprobs.append(first)
 
-    def draft(self, spare_rows: int) -> list[int]:
-        """Tokens that the grammar forces, which always pay; else a guess of up to `spare_rows`."""
+    def propose(self, spare_rows: int) -> tuple[list[int], bool]:
+        """A draft, and whether it is a guess: the grammar's forced tokens always pay."""
         length, grammar = self.reply.length, self.reply.grammar
-        if self._guessed_at is not None:
-            self._lookup.record(accepted=max(0, length - self._guessed_at - 1))
-            self._guessed_at = None
         room = self.job.max_tokens - length - 1
-        if not self.job.speculation or not length or room <= 0 or self.sequence.pending != 1:
-            return []
+        if not self.job.speculation or not length or room <= 0:
+            return [], False
         if grammar and (forced := grammar.forced()):
-            return forced[: min(room, _MAX_FORCED)]
+            return forced[: min(room, _MAX_FORCED)], False
         guess = self._lookup.propose()[: min(room, spare_rows)] if spare_rows else []
-        if guess:
-            self._guessed_at = length
-        return guess
+        return guess, bool(guess)
+
+    def draft(self, spare_rows: int) -> None:
+        """Give its sequence a draft for the next step, if there is one."""
+        if self.sequence.pending == 1:
+            self.sequence.draft, is_guess = self.propose(spare_rows)
+            self._guessed_at = self.reply.length if is_guess else None
 
     def rows(self, first: int, count: int) -> list[Row]:
         """What to do with its `count` rows of the step's logits, which start at row `first`.
@@ -78,10 +80,9 @@ class JobState:
             rows.append(row)
         return rows
 
-    def accept(self, rows: list[Row], picks: list[Pick]) -> bool:
-        """Take the picks up to the first that departs from the draft. Returns whether it sent."""
+    def accept(self, rows: list[Row], picks: list[Pick]) -> None:
+        """Take the picks up to the first that departs from the draft."""
         sequence, reply = self.sequence, self.reply
-        due = not sequence.pending
         for row, pick in zip(rows, picks, strict=True):
             if pick.token < 0:
                 raise EngineFailure("the model's logits are not finite; try a wider dtype")
@@ -91,12 +92,15 @@ class JobState:
             reply.push(pick.token, None if row.top is None else self._logprob(pick))
             if not sequence.append(pick.token) or reply.finish_reason:
                 break
-        if due:
-            now_s = time.monotonic()
-            self._first_token_s = self._first_token_s or now_s
-            times_s = now_s - self.started_s, now_s - self._first_token_s
-            self.outbox.items.append(reply.take_delta(sequence.reused or 0, *times_s))
-        return due
+        if self._guessed_at is not None:
+            self._lookup.record(accepted=max(0, reply.length - self._guessed_at - 1))
+            self._guessed_at = None
+
+    def take_delta(self) -> Delta:
+        now_s = time.monotonic()
+        self.first_token_s = self.first_token_s or now_s
+        times_s = now_s - self.started_s, now_s - self.first_token_s
+        return self.reply.take_delta(self.sequence.reused or 0, *times_s)
 
     def _logprob(self, pick: Pick) -> TokenLogprob:
         piece = self.reply.tokenizer.piece

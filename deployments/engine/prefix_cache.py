@@ -84,6 +84,9 @@ class PrefixCache:
                 best = max(best, found, key=lambda each: (each.length, each.pinned, each.whole))
         return Match(best.slot, best.length, best.pinned, best.whole, common)
 
+    def length(self, slot: int) -> int:
+        return self._leaves[slot].end
+
     def open(self, slot: int, namespace: str | None) -> None:
         """An empty slot starts running. With no namespace, nothing will match it."""
         root = _Node()

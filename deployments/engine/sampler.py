@@ -1,12 +1,12 @@
 """Picks the next token of every row of a step's logits, on the device that holds them.
 
 Penalties, grammar masks, sampling and logprobs are batched over the rows, drafts included. A step
-uploads one buffer and reads one tensor back; nothing in between waits for a GPU. A draw depends on
+uploads one buffer and reads one tensor back, and only that read waits for a GPU. A draw depends on
 the seed and the position alone, so neither batch-mates nor a resume change it.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +18,10 @@ from torch import Tensor
 from deployments.engine.distribution import (
     Filters,
     NucleusSearch,
+    find_nucleus,
     largest,
     most_likely,
     sample_rows,
-    sort_nucleus,
 )
 from deployments.engine.penalties import Adjustment
 from deployments.protocol.messages import Sampling
@@ -63,19 +63,52 @@ def draw(seed: int, position: int) -> float:
     return int.from_bytes(digest) / 2**24
 
 
-def sample(logits: Tensor, rows: Sequence[Row], search: NucleusSearch = sort_nucleus) -> list[Pick]:
-    """A pick for each of the rows, which are in order. Overwrites the logits, [any rows, vocab]."""
-    if not rows:
-        return []
-    reported = [i for i, row in enumerate(rows) if row.top is not None]
-    width = min(max((rows[i].top or 0 for i in reported), default=0), logits.shape[1])
-    values = pick_on_device(logits, rows, reported, width, search).tolist()
-    picks = [Pick(int(token)) for token in values[: len(rows)]]
-    for i, at in zip(reported, range(len(rows), len(values), 1 + 2 * width), strict=True):
-        ids = map(int, values[at + 1 + width : at + 1 + 2 * width])
-        picks[i].logprob = values[at]
-        picks[i].top = list(zip(ids, values[at + 1 : at + 1 + width], strict=True))[: rows[i].top]
-    return picks
+class Picks:
+    """A pick for each of the rows, which are in order. A GPU may still be making them."""
+
+    def __init__(
+        self, logits: Tensor, rows: Sequence[Row], search: NucleusSearch = find_nucleus
+    ) -> None:
+        """Overwrites the logits, [any rows, vocab]."""
+        self._rows = rows
+        self._reported = [i for i, row in enumerate(rows) if row.top is not None]
+        self._width = min(max((row.top or 0 for row in rows), default=0), logits.shape[1])
+        self._result = logits.new_empty(0)
+        if rows:
+            self._result = pick_on_device(logits, rows, self._reported, self._width, search)
+        self._download = start_download(self._result)
+
+    def tokens(self) -> Tensor:
+        """On the device, for the next forward pass. That of a broken row is any valid token."""
+        return self._result[: len(self._rows)].long().clamp(min=0)
+
+    def read(self) -> list[Pick]:
+        """Waits for these picks, and for nothing that was queued after them."""
+        values, count, width = self._download().tolist(), len(self._rows), self._width
+        picks = [Pick(int(token)) for token in values[:count]]
+        for i, at in zip(self._reported, range(count, len(values), 1 + 2 * width), strict=True):
+            ids = map(int, values[at + 1 + width : at + 1 + 2 * width])
+            best = list(zip(ids, values[at + 1 : at + 1 + width], strict=True))
+            picks[i].logprob, picks[i].top = values[at], best[: self._rows[i].top]
+        return picks
+
+
+def sample(logits: Tensor, rows: Sequence[Row], search: NucleusSearch = find_nucleus) -> list[Pick]:
+    return Picks(logits, rows, search).read()
+
+
+def start_download(result: Tensor) -> Callable[[], Tensor]:
+    """Queues its copy to the host. The function waits for that copy, and returns it."""
+    if not result.is_cuda:
+        return lambda: result
+    host = result.to("cpu", non_blocking=True)  # which torch pins
+    copied = torch.cuda.current_stream(result.device).record_event()
+
+    def finish() -> Tensor:
+        copied.synchronize()
+        return host
+
+    return finish
 
 
 def pick_on_device(
@@ -83,7 +116,7 @@ def pick_on_device(
     rows: Sequence[Row],
     reported: list[int],
     width: int,
-    search: NucleusSearch = sort_nucleus,
+    search: NucleusSearch = find_nucleus,
 ) -> Tensor:
     """The tokens; then for each reported row its logprob, the `width` best, and their ids."""
     vocab = logits.shape[1]

@@ -2,16 +2,23 @@
 
 A running sequence lives in one of the runner's slots. When it ends, the slot stays in the prefix
 cache until the room is needed. Admission reserves KV for a whole prompt, so a prefill always ends.
-The oldest running sequence advances in every step and is never preempted, so none starves.
+The oldest live sequence advances in every step and is never preempted, so none starves.
+
+Background sequences come after all live ones, in the queue and among those that run. A live one
+that needs their slots or KV takes them in the same step, and it never waits for one's prefix.
 """
 
+import math
+from bisect import insort
 from dataclasses import dataclass, field
 from typing import Self
 
+from deployments.engine.chunking import Chunking
 from deployments.engine.image_queue import ImageQueue
 from deployments.engine.interfaces import Chunk, Runner
-from deployments.engine.prefix_cache import Match, PrefixCache, common_length
+from deployments.engine.prefix_cache import Match, common_length
 from deployments.engine.sequence import FairQueue, Sequence
+from deployments.engine.slots import Fork, Free, Slots
 
 __all__ = ["Fork", "Free", "Scheduler", "Sequence", "Step"]
 
@@ -19,20 +26,7 @@ _FEW_TOKENS = 16  # a saving of no more is worth neither a wait nor a snapshot
 # A conversation's next turn often renders the generation prompt differently, so the state that it
 # can continue from lies a little before the end of this turn's prompt.
 _SNAPSHOT_MARGIN = 16
-_OLDEST_DIVISOR = 4  # the oldest prefill gets at least one part in this many of the budget
-_LOGITS_DIVISOR = 4  # prompt logprobs get this part of a step: they hold a few copies of their rows
-
-
-@dataclass(frozen=True)
-class Fork:
-    source: int
-    target: int
-    length: int
-
-
-@dataclass(frozen=True)
-class Free:
-    slot: int
+_LIVE_CACHE_DIVISOR = 2  # background work leaves this part of the KV and slots to live prefixes
 
 
 @dataclass
@@ -54,11 +48,11 @@ class Scheduler:
     def __post_init__(self) -> None:
         self.waiting = FairQueue()
         self.images = ImageQueue(self.waiting.appendleft)
-        self.running: list[Sequence] = []  # in the order of admission
-        self.cache = PrefixCache()
+        self.running: list[Sequence] = []  # live, then background; each in the order of admission
+        self.slots = Slots(self.max_running + self.cache_slots, self.shares_cells)
+        self.cache = self.slots.cache
         self.preempted = 0
-        self._empty = list(range(self.max_running + self.cache_slots))[::-1]
-        self._moves: list[Fork | Free] = []
+        self.spares_live_cache = True  # if not, background work may evict all of it
         self._rewound: list[Sequence] = []  # their slots hold more, until their next chunk
 
     @classmethod
@@ -69,13 +63,20 @@ class Scheduler:
     @property
     def running_tokens(self) -> int:
         """What the running sequences hold or have reserved. A shared token counts once."""
-        own = sum(len(each.tokens) + len(each.draft) - each.indexed for each in self.running)
-        return self.cache.pinned_tokens + own
+        return self.cache.pinned_tokens + sum(each.own_tokens for each in self.running)
 
     @property
     def cached_tokens(self) -> int:
-        """What only idle slots hold."""
-        return self.cache.tokens - self.cache.pinned_tokens
+        return self.slots.idle_tokens
+
+    def live_rows(self) -> int | None:
+        """Those of the next step, as the Pacer takes them."""
+        if self.waiting.live or self.images.live:
+            return 0
+        live = [each for each in self.running if not each.background]
+        if any(each.pending > 1 or each.slot < 0 for each in live):
+            return 0
+        return sum(each.pending + len(each.draft) for each in live) if live else None
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -90,29 +91,23 @@ class Scheduler:
         if keep_prefix and sequence.prefix_reuse and sequence.computed:
             held = sequence.tokens[: sequence.computed] + sequence.unconfirmed
             self.cache.extend(sequence.slot, sequence.input.cache_keys(held)[sequence.indexed :])
-            self.cache.release(sequence.slot)
+            self.slots.release(sequence.slot, sequence.background and not sequence.has_live_slot)
         else:
-            self._free(sequence.slot)
+            self.slots.free(sequence.slot)
         sequence.slot = -1
 
-    def schedule(self) -> Step:
-        """Give each decoding sequence its token, then divide a token budget among the prefills."""
+    def schedule(self, background_tokens: float = math.inf) -> Step:
+        """Background sequences get at most so many tokens, but for one each after a rewind."""
         self._fit()
         for follower in [each for each in self.running if each.leader]:
             self._check_leader(follower)
         self._fit()  # a follower whose leader has gone needs more than it reserved
-        while len(self.running) < self.max_running and self.waiting and self._admit():
+        while self.waiting and self._admit(background_tokens):
             pass
         self._evict()
-
-        started = [each for each in self.running if each.slot >= 0]
-        sizes = {each: 1 for each in started if each.pending == 1}
-        if prefilling := [each for each in started if each.pending > 1]:
-            # Prefill delays the next token of every stream, so it gets less while there are any.
-            budget = max(1, self.step_tokens // 2) if sizes else self.step_tokens
-            sizes |= self._divide_prefill(prefilling, budget)
-        step = Step(self._moves, {each: _chunk(each, size) for each, size in sizes.items() if size})
-        self._moves, self._rewound = [], []
+        chunks = Chunking(self.running, self._rewound, self.step_tokens).chunks(background_tokens)
+        step = Step(self.slots.moves, chunks)
+        self.slots.moves, self._rewound = [], []
         return step
 
     def advance(self, step: Step) -> None:
@@ -128,46 +123,87 @@ class Scheduler:
                     self._snapshot(sequence)
         self.images.release_read(step.chunks)
 
+    def retract(self, step: Step) -> None:
+        """Record that the step was interrupted, and each of its slots cut where its chunk began."""
+        for sequence in step.chunks:
+            sequence.unconfirmed, sequence.draft = [], []
+
     def discard(self, step: Step) -> None:
         """After a failed step and the removal of its sequences: empty every slot that it moved."""
         moved = {move.target if isinstance(move, Fork) else move.slot for move in step.moves}
-        self._moves += [Free(slot) for slot in moved.intersection(self._empty)]
+        self.slots.moves += [Free(slot) for slot in moved.intersection(self.slots.empty)]
         for slot in moved.intersection(self.cache.idle):
-            self._free(slot)
+            self.slots.free(slot)
         for sequence in [each for each in reversed(self.running) if each.slot in moved]:
             self._requeue(sequence)
 
     def clear_cache(self) -> None:
         """Empty every idle slot, through the moves of the next step."""
         for slot in list(self.cache.idle):
-            self._free(slot)
+            self.slots.free(slot)
         self.images.clear_cache()
 
     def _fit(self) -> None:
-        """Give up drafts, and then the newest sequences, until the rest fit the KV budget."""
-        drafted = sum(len(sequence.draft) for sequence in self.running)
-        if drafted > self.step_tokens // 2 or (drafted and self.running_tokens > self.kv_tokens):
-            for sequence in self.running:
-                sequence.draft = []
-        while self.running_tokens > self.kv_tokens:
-            self._requeue(self.running[-1])
-            self.preempted += 1
+        """Give up drafts, then background work, then the newest sequences, until the rest fit."""
+        if sum(len(sequence.draft) for sequence in self.running) > self.step_tokens // 2:
+            self._drop_drafts()
+        while self.running_tokens > self._limits(self.running[:-1])[1]:
+            if not self._drop_drafts():
+                self._preempt()
 
-    def _admit(self) -> bool:
+    def _drop_drafts(self) -> bool:
+        drafting = [sequence for sequence in self.running if sequence.draft]
+        for sequence in drafting:
+            sequence.draft = []
+        return bool(drafting)
+
+    def _limits(self, earlier: list[Sequence]) -> tuple[int, int]:
+        """The slots and KV that these and one more may fill.
+
+        Background sequences leave room for live prefixes, but one of them can always run.
+        """
+        if not (earlier and earlier[-1].background and self.spares_live_cache):
+            return self.max_running, self.kv_tokens
+        slots, tokens = self.slots.live_cache()
+        free_slots = self.slots.count - min(slots, self.slots.count // _LIVE_CACHE_DIVISOR)
+        free_tokens = self.kv_tokens - min(tokens, self.kv_tokens // _LIVE_CACHE_DIVISOR)
+        return min(self.max_running, free_slots), free_tokens
+
+    def _admit(self, background_tokens: float) -> bool:
+        """Start the next in the queue, or make way for it. False if there is no more to be done."""
         sequence = self.waiting.peek(self.running)
+        most_running, most_tokens = self.max_running, self.kv_tokens
+        if sequence.background:
+            if sum(each.pending for each in self.running if each.background) >= background_tokens:
+                return False
+            most_running, most_tokens = self._limits(self.running)
+        if len(self.running) >= most_running:
+            return self._make_way_for(sequence)
         match, leader, length = self._find_prefix(sequence, self.running)
         if not self.images.supply(sequence, length if leader else match.length):
             self.waiting.remove(sequence)
             self.images.add(sequence, match.length)
             return True
         shared = (length if leader else match.pinned) if self.shares_cells else 0
-        room = self.kv_tokens - self.running_tokens - len(sequence.tokens) + shared
+        room = most_tokens - self.running_tokens - len(sequence.tokens) + shared
         if room < len(self.running):  # no token to spare: it would be preempted straight away
-            return False
+            return self._make_way_for(sequence)
         self.waiting.remove(sequence)
-        self.running.append(sequence)
+        insort(self.running, sequence, key=lambda each: each.background)
         self._place(sequence, match, leader, length)
         return True
+
+    def _make_way_for(self, sequence: Sequence) -> bool:
+        if sequence.background or not (self.running and self.running[-1].background):
+            return False
+        self._preempt()
+        return True
+
+    def _preempt(self) -> None:
+        """The last that runs. Background work stays cached for as long as there is room."""
+        sequence = self.running[-1]
+        self._requeue(sequence, keep_prefix=sequence.background and sequence not in self._rewound)
+        self.preempted += 1
 
     def _check_leader(self, follower: Sequence) -> None:
         leader = follower.leader
@@ -191,7 +227,8 @@ class Scheduler:
         leader, length = None, match.length + _FEW_TOKENS
         for other in older if self.rewinds or self.snapshots else ():
             prefilling = other.slot >= 0 and other.computed < len(other.prefill)
-            if prefilling and other.prefix_reuse and other.input.namespace == namespace:
+            may_lead = prefilling and other.background <= sequence.background
+            if may_lead and other.prefix_reuse and other.input.namespace == namespace:
                 common = common_length(other.prefill, wanted)
                 if common > max(length, other.computed):
                     leader, length = other, common
@@ -207,13 +244,13 @@ class Scheduler:
             return
         # A snapshot at which prompts branch is read again. An end-of-turn snapshot is read once.
         if self.snapshots and match.whole and match.common == match.length:
-            self.cache.release(match.slot)
+            self.slots.touch(match.slot, sequence.background)
         if (match.whole and not self.snapshots) or not self._evict(slots=1, source=match.slot):
             sequence.slot = match.slot
-            self.cache.resume(match.slot, match.length)
+            sequence.has_live_slot = self.slots.resume(match.slot, match.length) and match.whole
             self._rewound += [] if match.whole else [sequence]
         else:
-            sequence.slot = self._copy(match.slot, sequence, match.length)
+            sequence.slot = self.slots.copy(match.slot, sequence, match.length)
         sequence.computed = sequence.indexed = match.length
         if sequence.reused is None:
             sequence.reused = match.length
@@ -221,71 +258,23 @@ class Scheduler:
             lengths = match.common, len(sequence.prefill) - _SNAPSHOT_MARGIN
             sequence.snapshot_at = {each for each in lengths if each > match.length + _FEW_TOKENS}
 
-    def _copy(self, source: int, sequence: Sequence, length: int) -> int:
-        """An empty slot, given the first `length` tokens of the sequence from `source`."""
-        slot = self._empty.pop()
-        if length:
-            self._moves.append(Fork(source, slot, length))
-        if length and self.shares_cells:
-            self.cache.share(source, slot, length)
-        else:
-            self.cache.open(slot, sequence.input.namespace if sequence.prefix_reuse else None)
-            self.cache.extend(slot, sequence.prefill[:length])
-        return slot
-
     def _snapshot(self, sequence: Sequence) -> None:
         cost = 0 if self.shares_cells else sequence.computed
-        if (self._empty or self.cache.idle) and self.running_tokens + cost <= self.kv_tokens:
+        if self.slots.can_spare(sequence) and self.running_tokens + cost <= self.kv_tokens:
             self._evict(cost, slots=1)
-            self.cache.release(self._copy(sequence.slot, sequence, sequence.computed))
-
-    def _divide_prefill(self, prefilling: list[Sequence], budget: int) -> dict[Sequence, int]:
-        """A fixed part for the oldest; the rest goes to the shortest remaining prefill first."""
-        remaining = {sequence: sequence.pending for sequence in prefilling}
-        for follower in self.running:
-            if (leader := follower.leader) in remaining:  # it takes on its followers' priority
-                remaining[leader] = min(remaining[leader], len(follower.tokens) - leader.computed)
-        sizes = {sequence: int(sequence in self._rewound) for sequence in prefilling}
-        turns = [(prefilling[0], max(1, budget // _OLDEST_DIVISOR))]
-        turns += [(each, budget) for each in sorted(prefilling, key=remaining.__getitem__)]
-        logit_rows, whole_budget = max(1, self.step_tokens // _LOGITS_DIVISOR), budget
-        for sequence, most in turns:
-            stops = (at - sequence.computed for at in sequence.snapshot_at)
-            wanted = min((each for each in stops if each > 0), default=sequence.pending)
-            granted = min(wanted - sizes[sequence], most, budget)
-            if sequence.logits_from < len(sequence.tokens) - 1:
-                granted = min(granted, logit_rows)
-                logit_rows -= granted
-            at = sequence.computed + sizes[sequence]
-            if run := sequence.input.whole_run_at(at + granted):
-                # The first to be served takes it whole, even beyond the budget. Others stop short.
-                granted = (run.stop if budget == whole_budget else run.start) - at
-            sizes[sequence] += granted
-            budget = max(0, budget - granted)
-        return sizes
+            copy = self.slots.copy(sequence.slot, sequence, sequence.computed)
+            self.slots.release(copy, sequence.background)
 
     def _evict(self, tokens: int = 0, slots: int = 0, source: int = -1) -> bool:
-        """Free the least recently used slots. False if the next victim is the fork's source."""
+        """Free idle slots until there is room. False if the next victim is the fork's source."""
         room = self.kv_tokens - self.running_tokens - tokens
-        while self.cache.idle and (self.cached_tokens > room or len(self._empty) < slots):
-            if (slot := next(iter(self.cache.idle))) == source:
+        while self.cache.idle and (self.cached_tokens > room or len(self.slots.empty) < slots):
+            if (slot := self.slots.next_victim()) == source:
                 return False
-            self._free(slot)
+            self.slots.free(slot)
         return True
 
-    def _requeue(self, sequence: Sequence) -> None:
-        self.remove(sequence, keep_prefix=False)
+    def _requeue(self, sequence: Sequence, keep_prefix: bool = False) -> None:
+        self.remove(sequence, keep_prefix)
         sequence.reset()
         self.waiting.appendleft(sequence)
-
-    def _free(self, slot: int) -> None:
-        self.cache.drop(slot)
-        self._moves.append(Free(slot))
-        self._empty.append(slot)
-
-
-def _chunk(sequence: Sequence, size: int) -> Chunk:
-    start, end = sequence.computed, sequence.computed + size
-    num_logits = max(0, end - max(start, sequence.logits_from)) + len(sequence.draft)
-    tokens = sequence.tokens[start:end] + sequence.draft
-    return Chunk(sequence.slot, start, tokens, num_logits, sequence.input)

@@ -246,6 +246,7 @@ class TextModel:
             prefix_reuse=self._spec.prefix_reuse,
             speculation=self._spec.speculation,
             client=request.client,
+            background=request.background,
             min_tokens=min(request.min_tokens or self._own.min_tokens, max_tokens),
             stop_ids=frozenset(request.stop_token_ids),
             include_stop_text=request.include_stop_text,

@@ -5,6 +5,7 @@ computes in the engine's thread with as many threads as torch, which samples the
 then use one OpenMP team in turn, and neither's idle threads spin against the other's.
 """
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -26,6 +27,7 @@ from deployments.backends.llama.model import (
 )
 from deployments.backends.llama.tokenizer import LlamaTokenizer
 from deployments.engine.interfaces import STEP_TOKENS, Chunk, LoadedModel, Runner
+from deployments.engine.interrupt import Interrupted, current_interrupt
 from deployments.engine.longrope import LongRopeRunner
 from deployments.engine.loop import BatchingEngine
 from deployments.errors import LoadError
@@ -43,6 +45,11 @@ _PROMPT_TOKENS = 16  # a chunk of this many is worth a pass over the weights of 
 _SHARED_PASS_CELLS = 768  # up to this many, attending to other sequences' cells costs less
 _POOL_MULTIPLE = 256  # llama.cpp rounds a context up to this
 _ONE_THREAD_PARAMETERS = 2_000_000  # below this, a second thread only spins
+_ABORTED = 2  # a status of llama_decode
+# llama.cpp asks this after each operation. Python would have to take the GIL every time, so it is
+# C's `strlen`, of an Interrupt's string.
+_IS_INTERRUPTED = ctypes.cast(ctypes.CDLL(None).strlen, llama_cpp.ggml_abort_callback)
+_NEVER = ctypes.create_string_buffer(1)
 
 
 def load(spec: TextSpec, share: Share) -> LoadedModel:
@@ -115,6 +122,7 @@ class LlamaRunner(Runner):
         slots = share.max_concurrency + self.cache_slots
         self._tokens: list[list[int]] = [[] for _ in range(slots)]  # by slot
         self._splits_steps = share.device == "cpu"
+        self.interruptible = self.shares_cells and share.device == "cpu"
 
         self._context = _create_context(model, share, slots)
         self._step_tokens = llama_cpp.llama_n_batch(self._context)
@@ -182,7 +190,12 @@ class LlamaRunner(Runner):
                 batch.logits[row] = offset >= first_wanted
                 row += 1
         batch.n_tokens = row
+        interrupt = current_interrupt()
+        asked = interrupt.address if interrupt else ctypes.addressof(_NEVER)
+        llama_cpp.llama_set_abort_callback(self._context, _IS_INTERRUPTED, asked)
         if status := llama_cpp.llama_decode(self._context, batch):
+            if status == _ABORTED:
+                raise Interrupted
             cause = "the KV cache is full" if status == 1 else take_errors()
             raise RuntimeError(f"llama.cpp failed a step: {cause}")
 

@@ -15,7 +15,12 @@ from torch import Tensor, nn
 
 from deployments.backends.hf.score import padded_tensors
 from deployments.backends.onnx.export import exported_file, prebuilt_file, save, trace
-from deployments.backends.onnx.session import NUMPY_TYPES, choose_providers, open_session
+from deployments.backends.onnx.session import (
+    NUMPY_TYPES,
+    choose_providers,
+    open_session,
+    run_options,
+)
 from deployments.engine.step_health import StepHealth
 from deployments.errors import LoadError
 from deployments.protocol.specs import BaseSpec, Share
@@ -108,7 +113,8 @@ class _Session(Generic[Input, Result]):
         inputs = pad(batch, self._task.pad_id)
         inputs.setdefault("token_type_ids", 0 * inputs["input_ids"])
         feed = {name: inputs[name].astype(kind, copy=False) for name, kind in self._types.items()}
-        return torch.from_numpy(self._session.run(self._outputs[:1], feed)[0])
+        with run_options() as options:
+            return torch.from_numpy(self._session.run(self._outputs[:1], feed, options)[0])
 
 
 class _OneOutput(nn.Module):

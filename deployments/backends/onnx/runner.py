@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from deployments.backends.onnx.session import NUMPY_TYPES, ort
+from deployments.backends.onnx.session import NUMPY_TYPES, ort, run_options
 from deployments.engine.interfaces import Chunk, Runner
 from deployments.executors.attention.plain import group_by_length
 from deployments.executors.kv_pool import Cells, KvPool
@@ -25,6 +25,7 @@ class OnnxRunner(Runner):
 
     def __init__(self, session: Any, kv_tokens: int, device: Device) -> None:
         self.vocab_size: int = session.get_outputs()[0].shape[-1]
+        self.interruptible = device == "cpu"
         self._session = session
         self._binding = session.io_binding()
         self._pool = KvPool(kv_tokens)
@@ -48,11 +49,15 @@ class OnnxRunner(Runner):
             self._binding.bind_cpu_input(name, array)
         logits = torch.empty(len(inputs["logit_rows"]), self.vocab_size, dtype=torch.float32)
         self._binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, _address(logits))
-        self._session.run_with_iobinding(self._binding)
+        with run_options() as options:
+            self._session.run_with_iobinding(self._binding, options)
         return logits
 
     def fork(self, source: int, target: int, length: int) -> None:
         self._pool.fork(source, target, length)
+
+    def truncate(self, slot: int, length: int) -> None:
+        self._pool.truncate(slot, length)
 
     def free(self, slot: int) -> None:
         self._pool.truncate(slot, 0)

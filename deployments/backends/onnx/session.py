@@ -1,7 +1,9 @@
 """Opens an ONNX Runtime session on exactly the providers asked for, within the replica's share."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read when the library loa
 import numpy as np
 import onnxruntime as ort
 
+from deployments.engine.interrupt import check_interrupt, current_interrupt
 from deployments.errors import LoadError
 from deployments.protocol.specs import Share
 from deployments.sizing.hardware import cpu_count
@@ -67,6 +70,22 @@ def open_session(path: Path, providers: Sequence[str], share: Share) -> Any:
             "TensorRT are the versions that this ONNX Runtime was built for"
         )
     return session
+
+
+@contextmanager
+def run_options() -> Iterator[Any]:
+    """For a run that ends between two operators if this thread's pass is interrupted."""
+    if not (interrupt := current_interrupt()):
+        yield None
+        return
+    options = ort.RunOptions()
+    options.log_severity_level = 4  # or it logs each interruption as an error
+    with interrupt.calling(partial(setattr, options, "terminate", True)):
+        try:
+            yield options
+        except Exception:
+            check_interrupt()
+            raise
 
 
 def _short(provider: str) -> str:

@@ -112,7 +112,7 @@ def test_random_arrivals_and_aborts_leak_nothing_and_starve_nobody(seed, kind):
     assert runner.slots.keys() == scheduler.cache.idle.keys()
     assert (scheduler.running_tokens, scheduler.cached_tokens) == (0, runner.used_tokens)
     every_slot = list(range(slots + scheduler.cache_slots))
-    assert sorted([*scheduler.cache.idle, *scheduler._empty]) == every_slot
+    assert sorted([*scheduler.cache.idle, *scheduler.slots.empty]) == every_slot
 
 
 def test_a_long_prompt_does_not_stall_a_running_stream():
