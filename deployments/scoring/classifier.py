@@ -72,7 +72,9 @@ class BatchingClassifier(Batched[EncodedText, np.ndarray]):
 
     async def classify(self, request: ClassifyRequest) -> list[LabelScores]:
         encoders = self._format.encoders(request)
-        results = await self._batcher.submit(encoders, request.deadline, request.client)
+        results = await self._batcher.submit(
+            encoders, request.deadline, request.client, request.background
+        )
         activation = "none" if request.raw_scores else self.info.activation
         scores = _activate([logits for _, logits in results], activation) if results else []
         return [

@@ -32,7 +32,9 @@ class BatchingEmbedder(Batched[EncodedText, np.ndarray]):
     async def embed(self, request: EmbedRequest) -> list[TextVector]:
         self._check_dimensions(request.dimensions)
         encoders = self._format.encoders(request)
-        results = await self._batcher.submit(encoders, request.deadline, request.client)
+        results = await self._batcher.submit(
+            encoders, request.deadline, request.client, request.background
+        )
         if len(results) * self.info.dimensions > _INLINE_VALUES:
             return await asyncio.to_thread(self._finish, results, request)
         return self._finish(results, request) if results else []

@@ -29,6 +29,8 @@ class Scorer(Protocol):
 
     def activity(self) -> Activity: ...
 
+    def hold_background(self, is_held: bool) -> None: ...
+
     def check_health(self) -> None:
         """Raise if the scorer is dead or stalled."""
 
@@ -49,6 +51,8 @@ class Embedder(Protocol):
 
     def activity(self) -> Activity: ...
 
+    def hold_background(self, is_held: bool) -> None: ...
+
     def check_health(self) -> None:
         """Raise if the embedder is dead or stalled."""
 
@@ -68,6 +72,8 @@ class TextClassifier(Protocol):
         """The tokens that `classify` would report. It stops once over `most`."""
 
     def activity(self) -> Activity: ...
+
+    def hold_background(self, is_held: bool) -> None: ...
 
     def check_health(self) -> None:
         """Raise if the classifier is dead or stalled."""

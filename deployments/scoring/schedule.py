@@ -6,6 +6,7 @@ large one, requests of one size go first come, first served, and none starves.
 The first request's longest input sets the batch's width; inputs of any request fill it up.
 """
 
+import math
 from bisect import bisect_right, insort
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
@@ -79,6 +80,12 @@ class FairSchedule(Generic[Request]):
         self._waiting[request] = _Waiting(client, finish, inputs)
         insort(state.finishes, finish)
 
+    def put_back(self, request: Request, index: int, length: int, client: str = "") -> None:
+        """An input that was taken, and did not run. Its request waits again."""
+        clock = self._clients[client].clock
+        waiting = self._waiting.setdefault(request, _Waiting(client, clock, []))
+        insort(waiting.inputs, (length, index))
+
     def drop(self, request: Request) -> bool:
         """Forget a request's waiting inputs. Returns whether it had any."""
         waiting = self._waiting.pop(request, None)
@@ -95,12 +102,13 @@ class FairSchedule(Generic[Request]):
 
         return sorted(self._waiting, key=turn)
 
-    def next_batch(self) -> list[tuple[Request, int]]:
+    def next_batch(self, most_tokens: float = math.inf) -> list[tuple[Request, int]]:
         """Take inputs, as their request and their index in it. Something must be waiting."""
         requests = self.requests()
         first = self._waiting[requests[0]]
         self._virtual_time = self._clients[first.client].served_tokens
-        room = _Room(self._limits, width=first.inputs[-1][0])
+        limits = replace(self._limits, tokens=int(min(self._limits.tokens, most_tokens)))
+        room = _Room(limits, width=first.inputs[-1][0])
         batch: list[tuple[Request, int]] = []
         tokens = Counter[str]()
         for request in requests:

@@ -29,7 +29,9 @@ class BatchingScorer(Batched[EncodedPair, float]):
 
     async def score(self, request: ScoreRequest) -> list[PairScore]:
         encoders = self._format.encoders(request)
-        margins = await self._batcher.submit(encoders, request.deadline, request.client)
+        margins = await self._batcher.submit(
+            encoders, request.deadline, request.client, request.background
+        )
         if not all(math.isfinite(margin) for _, margin in margins):
             raise EngineFailure(
                 "the model gave a score that is not a number; its dtype may overflow"

@@ -17,6 +17,8 @@ class Transcriber(Protocol):
 
     def activity(self) -> Activity: ...
 
+    def hold_background(self, is_held: bool) -> None: ...
+
     def check_health(self) -> None:
         """Raise if the transcriber is dead or stalled."""
 

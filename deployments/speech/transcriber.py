@@ -10,6 +10,7 @@ from deployments.errors import EngineFailure, InvalidRequest
 from deployments.media.pauses import FRAME, FRAMES_PER_S, sound_frames
 from deployments.protocol.model_info import TranscriptionInfo
 from deployments.protocol.speech import Segment, TranscribeRequest, Transcript
+from deployments.protocol.stopwatch import current_stopwatch
 from deployments.scoring.batcher import Batched, Batcher
 from deployments.scoring.schedule import BatchLimits
 from deployments.speech.segments import hear
@@ -74,7 +75,10 @@ class BatchingTranscriber(Batched[Window, Reading]):
 
     async def _read(self, request: TranscribeRequest, window: Window) -> Reading:
         encoders = [lambda: [window]]
-        [(_, reading)] = await self._batcher.submit(encoders, request.deadline, request.client)
+        [(_, reading)] = await self._batcher.submit(
+            encoders, request.deadline, request.client, request.background
+        )
+        current_stopwatch().decode_s += reading.decode_s
         if not math.isfinite(reading.hypothesis.logprob):
             raise EngineFailure(
                 "the model gave a value that is not a number; its dtype may overflow"

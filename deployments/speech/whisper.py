@@ -1,6 +1,7 @@
 """Runs a batch of windows: the encoder on each, and then the decoder on all of them together."""
 
 import math
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deployments.engine.interrupt import check_interrupt
 from deployments.executors.packed_linear import held_by
 from deployments.media.pauses import FRAME
 from deployments.scoring.inputs import Encoded
@@ -49,6 +51,7 @@ class Reading:
     prefix: list[int]
     hypothesis: Hypothesis
     token_frames: np.ndarray | None = None  # of the text's tokens, with `word_times`
+    decode_s: float = 0.0  # of its batch, after the encoder
 
 
 class Whisper:
@@ -82,12 +85,17 @@ class Whisper:
         running = list(readings)  # by slot
         for slot, reading in enumerate(running):
             self._read_prefix(slot, reading)
+        decoding_s = time.monotonic()
         while running:
+            if first.is_cpu:
+                check_interrupt()
             self._step(running)
             for slot in reversed(range(len(running))):
                 if running[slot].hypothesis.is_done and not self._try_again(running[slot]):
                     self._finish(slot, running)
         decoder.audio.clear()
+        for reading in readings:
+            reading.decode_s = time.monotonic() - decoding_s
         return readings
 
     def _open(self, window: Window, logits: Tensor) -> Reading:
