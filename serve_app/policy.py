@@ -20,6 +20,8 @@ from ray.serve.config import AutoscalingContext
 from serve_app.autoscaling.arbitration import decide
 from serve_app.autoscaling.demand import LoadSample, ScalingLimits, Timing
 from serve_app.autoscaling.memory import PolicyMemory, memory_of
+from serve_app.autoscaling.reported_load import ReportedLoad, from_metrics
+from serve_app.config import INGRESS
 from serve_app.http.heap import keep_heap_trimmed
 from serve_app.planning.plan import Plan
 from serve_app.ray_private import replica_pids
@@ -60,13 +62,14 @@ class FleetPolicy:
             # policy, and would keep a GPU for a minute from the model that it was given to.
             assert context.config is not None
             context.config = context.config.model_copy(update=_NO_DELAYS)
+        loads = _count_only_live(by_name)
         if first := next(iter(by_name.values()), None):
             now = first.current_time or 0.0
             if abs(now - self._decided_at) >= _DECIDE_EVERY_S:
                 self._decided_at = now
                 memory = memory_of(first.app_name or "", now)
                 self._news = self._news or ClusterNews(memory.plan)
-                changes = self._decide(by_name, self._news, memory, now)
+                changes = self._decide(by_name, loads, self._news, memory, now)
                 self._news = self.trade_news(first.app_name or "", changes)
                 memory.plan = self._news.plan
         targets = {
@@ -94,12 +97,13 @@ class FleetPolicy:
     def _decide(
         self,
         contexts: Mapping[str, AutoscalingContext],
+        loads: Mapping[str, ReportedLoad],
         news: ClusterNews,
         memory: PolicyMemory,
         now: float,
     ) -> list[Change]:
         limits = {name: _limits(context, news.plan) for name, context in contexts.items()}
-        samples = {name: _sample(context, news) for name, context in contexts.items()}
+        samples = {n: _sample(context, loads.get(n), news) for n, context in contexts.items()}
         histories = {  # what was learnt under another max_concurrency no longer applies
             name: history
             for name, history in memory.histories.items()
@@ -117,6 +121,20 @@ class FleetPolicy:
         ]
         self._targets = {name: decision.replicas for name, decision in decisions.items()}
         return changes
+
+
+def _count_only_live(contexts: Mapping[str, AutoscalingContext]) -> dict[str, ReportedLoad]:
+    """Corrects Serve's counts, on which it would start a first replica whatever the policy says."""
+    if not (ingress := contexts.get(INGRESS)):
+        return {}
+    loads = from_metrics(ingress.aggregated_metrics or {})
+    for name in loads.keys() & contexts.keys():
+        contexts[name].total_num_requests = min(contexts[name].total_num_requests, loads[name].live)
+    if loads:  # a batch's lines are no HTTP requests, so they may not be in the ingress's count
+        live, background = map(sum, zip(*loads.values(), strict=True))
+        total = ingress.total_num_requests
+        ingress.total_num_requests = min(total, max(live, total - background))
+    return loads
 
 
 @cache
@@ -162,10 +180,13 @@ def _limits(context: AutoscalingContext, plan: Plan | None) -> ScalingLimits:
         priority=model.priority if model else 1 << 62,
         latency_target_ms=model.latency_target_ms if model else None,
         takes={resource: amount for resource, amount in takes.items() if amount},
+        takes_turns=bool(model and model.claim),
     )
 
 
-def _sample(context: AutoscalingContext, news: ClusterNews) -> LoadSample:
+def _sample(
+    context: AutoscalingContext, load: ReportedLoad | None, news: ClusterNews
+) -> LoadSample:
     name, metrics = context.deployment_name, context.aggregated_metrics or {}
     latencies = [latency for latency in metrics.get("latency_ms", {}).values() if latency]
     pressures = metrics.get("kv_pressure", {}).values()
@@ -181,4 +202,5 @@ def _sample(context: AutoscalingContext, news: ClusterNews) -> LoadSample:
         draining=max(0, news.placed.get(name, 0) - context.target_num_replicas),
         kv_pressure=sum(pressures) / len(pressures) if pressures else 0.0,
         is_waking=any(metrics.get("waking", {}).values()),
+        background=load.background if load else 0.0,
     )

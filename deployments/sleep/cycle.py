@@ -1,16 +1,19 @@
 """A replica's cycle of waking, serving and sleeping. It needs no Ray, and knows no backend.
 
 A request holds the replica awake. One that arrives while it is asleep, or while it is making way
-for another replica, waits here for its next wake, so no request is lost.
+for another replica, waits here for its next wake, so no request is lost. A background call keeps it
+from sleeping only until another replica needs the room, and is then handed back to the ingress.
 """
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 
-from deployments.errors import Unavailable
+from deployments.errors import Unavailable, Yielded
 from deployments.sleep.ledger import State
 from deployments.sleep.ledger_file import SLOWEST_POST_S, LedgerFile, Phase
 
@@ -19,6 +22,10 @@ logger = logging.getLogger(__name__)
 Action = Callable[[], Awaitable[None]]
 
 _POLL_S: dict[Phase, float] = {"waiting": 0.02, "awake": 0.1}  # how soon the ledger is obeyed
+_BACKGROUND_WAIT_S = 5.0  # for a wake. Then the call goes back, since another replica may be awake
+
+IN_BACKGROUND: ContextVar[bool] = ContextVar("in_background", default=False)
+"""Whether this task serves a background call."""
 
 
 class SleepCycle:
@@ -31,13 +38,26 @@ class SleepCycle:
         self._serving = 0
         self._is_open = False
         self._queue: list[asyncio.Future[None]] = []
-        self._idle_since_s = time.monotonic()
+        self._opened_s = self._idle_since_s = time.monotonic()
+        self._live = 0  # requests, served or waiting
+        self._live_serving = 0
+        self._live_ended_s = -math.inf
+        self._background: set[asyncio.Timeout] = set()  # of each such call; expiring one ends it
         self._changed = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
     @property
     def waiting(self) -> int:
-        return len(self._queue)
+        """Live requests that wait for a wake."""
+        return self._live - self._live_serving
+
+    @property
+    def has_live(self) -> bool:
+        return self._live > 0
+
+    @property
+    def has_background(self) -> bool:
+        return bool(self._background)
 
     @property
     def has_room(self) -> bool:
@@ -61,17 +81,53 @@ class SleepCycle:
 
     @asynccontextmanager
     async def awake(self) -> AsyncIterator[None]:
+        """For one request. Within `background` there is nothing more to do."""
+        if IN_BACKGROUND.get():
+            yield
+            return
+        self._live += 1
+        try:
+            await self._enter()
+            self._live_serving += 1
+            try:
+                yield
+            finally:
+                self._live_serving -= 1
+                self._leave()
+        finally:
+            self._live -= 1
+            self._live_ended_s = time.monotonic()
+
+    @asynccontextmanager
+    async def background(self, places: int) -> AsyncIterator[None]:
+        """`awake` for a background call, of which it holds `places`. It may end in Yielded."""
+        if len(self._background) >= places:
+            raise Yielded("the replica has no place for more background work")
+        token = IN_BACKGROUND.set(True)
+        timeout = asyncio.timeout(None if self._is_open else _BACKGROUND_WAIT_S)
+        try:
+            async with timeout:
+                self._background.add(timeout)
+                await self._enter()
+                try:
+                    if not timeout.expired():
+                        timeout.reschedule(None if self._is_open else 0)
+                    yield
+                finally:
+                    self._leave()
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            raise Yielded("the replica's memory is wanted for live requests") from None
+        finally:
+            self._background.discard(timeout)
+            IN_BACKGROUND.reset(token)
+
+    async def _enter(self) -> None:
+        """`_open` counts one that waits as serving, so that no sleep comes before its work."""
         if self._is_open:
             self._serving += 1
-        else:
-            await self._join_queue()
-        try:
-            yield
-        finally:
-            self._leave()
-
-    async def _join_queue(self) -> None:
-        """`_open` counts it as serving, so that no sleep can come between that and its work."""
+            return
         self.check_health()
         self._queue.append(turn := asyncio.get_running_loop().create_future())
         self._changed.set()
@@ -116,6 +172,9 @@ class SleepCycle:
                     break
             await self._pause(left_s)
         self._is_open = False
+        for timeout in self._background:
+            if not timeout.expired():
+                timeout.reschedule(0)
         while self._serving:
             await self._pause()
             await self._post("awake")
@@ -139,7 +198,8 @@ class SleepCycle:
             await self._pause()
 
     def _open(self) -> None:
-        self.phase, self._is_open, self._idle_since_s = "awake", True, time.monotonic()
+        self.phase, self._is_open = "awake", True
+        self._opened_s = self._idle_since_s = time.monotonic()
         for turn in self._take_queue():
             self._serving += 1
             turn.set_result(None)
@@ -152,8 +212,9 @@ class SleepCycle:
         self.phase = phase
         if self._ledger is None:
             return "awake"
-        idle_since_s = None if self._serving or self._queue else self._idle_since_s
-        arguments = phase, self.priority, idle_since_s, self.wake_s or 0.0
+        idle_since_s = None if self._live else max(self._live_ended_s, self._opened_s)
+        is_background = bool(self._task) and self.sleep_after_s is not None and not self._live
+        arguments = phase, self.priority, idle_since_s, self.wake_s or 0.0, is_background
         return await asyncio.to_thread(self._ledger.post, *arguments)
 
     async def _posting(self, phase: Phase, work: Awaitable[None]) -> None:

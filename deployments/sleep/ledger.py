@@ -3,6 +3,9 @@
 A replica that wants to wake is granted memory only if that is free. To make room, others are asked
 to sleep: idle ones first, then busy ones of a lower priority, then busy ones whose turn is over.
 One that is asked finishes its running requests first. Nobody waits for ever, whatever its priority.
+
+Background work is apart from all that. A replica that has no other counts as idle, and one that is
+to wake for it gets only memory that is free, and that no other replica waits for.
 """
 
 from collections import Counter
@@ -43,8 +46,9 @@ class Holder:
     since_s: float = 0.0  # when it entered that state, or finished waking
     is_admitted: bool = False  # whether `resident` has been granted
     is_waking: bool = False
-    idle_since_s: float | None = None  # None while it has requests
+    idle_since_s: float | None = None  # None while it has live requests
     wake_s: float = 0.0  # what its latest wake took
+    is_background: bool = False  # it waits to wake, and not for a live request
 
     @property
     def held(self) -> Counter[str]:
@@ -76,7 +80,7 @@ class Ledger:
         """Whether it could wake now, at the expense of idle replicas alone."""
         room = self.free()
         for holder in self.holders.values():
-            if holder.state == "waiting":
+            if holder.state == "waiting" and not holder.is_background:
                 room.subtract(holder.needed)
             elif holder.state == "awake" and _is_idle(holder, now_s):
                 room.update(holder.releasable)
@@ -90,14 +94,20 @@ class Ledger:
         free = self.free()
         coming = _releasable(h for h in self.holders.values() if h.state == "yielding")
         closed: set[str] = set()  # devices that are being cleared for an overdue replica
+        wanted: set[str] = set()  # devices for which a live request goes on waiting
         for waiter in sorted(waiting, key=lambda holder: _rank(holder, now_s)):
             needed = waiter.needed
-            if not closed.isdisjoint(needed):
-                continue
-            if not _short(needed, free):
+            is_open = closed.isdisjoint(needed)
+            is_free = is_open and not _short(needed, free)
+            if is_free and (not waiter.is_background or wanted.isdisjoint(needed)):
                 waiter.state, waiter.since_s = "awake", now_s
                 waiter.is_admitted = waiter.is_waking = True
                 free.subtract(needed)
+                continue
+            if waiter.is_background:
+                continue
+            wanted.update(needed)
+            if not is_open:
                 continue
             victims = self._victims(waiter, _sum(free, coming), now_s)
             if victims is not None:
@@ -135,6 +145,8 @@ class Ledger:
 
 
 def _rank(waiter: Holder, now_s: float) -> tuple[float, ...]:
+    if waiter.is_background:
+        return 2, -waiter.priority, waiter.since_s
     if _is_overdue(waiter, now_s):
         return 0, waiter.since_s
     return 1, -waiter.priority, waiter.since_s

@@ -55,7 +55,14 @@ class LedgerFile:
         self._kept: Counter[str] = Counter()
         self._phase: Phase = "waiting"
 
-    def post(self, phase: Phase, priority: int, idle_since_s: float | None, wake_s: float) -> State:
+    def post(
+        self,
+        phase: Phase,
+        priority: int,
+        idle_since_s: float | None,
+        wake_s: float,
+        is_background: bool = False,
+    ) -> State:
         """Returns what the ledger now says of this replica.
 
         After a sleep, post `asleep` before `waiting`. Raises Unavailable to one that can never fit.
@@ -77,7 +84,7 @@ class LedgerFile:
             holder.releasable = Counter(self._claim.releasable) - self._kept
             holder.priority, holder.idle_since_s, holder.wake_s = priority, idle_since_s, wake_s
             holder.is_admitted |= self._is_admitted
-            enter(holder, phase, now_s)
+            enter(holder, phase, now_s, is_background)
             if now_s >= contents.grants_from_s:
                 ledger.settle(now_s)
             self._is_admitted = holder.is_admitted
@@ -103,17 +110,20 @@ class LedgerFile:
             return b""
 
 
-def enter(holder: Holder, phase: Phase, now_s: float) -> None:
+def enter(holder: Holder, phase: Phase, now_s: float, is_background: bool = False) -> None:
     """Record what a replica says of itself. It is never wrong about holding memory."""
     match phase:
         case "asleep":
             holder.state = "asleep"
         case "waiting" if holder.state == "asleep":
             holder.state, holder.since_s = "waiting", now_s
+        case "waiting" if holder.state == "waiting" and holder.is_background:
+            holder.since_s = now_s  # only a live request's wait makes it overdue
         case "waking" | "awake":
             if holder.state in ("asleep", "waiting") or (holder.is_waking and phase == "awake"):
                 holder.state, holder.since_s = "awake", now_s
             holder.is_waking = phase == "waking"
+    holder.is_background = is_background
 
 
 def _is_alive(key: str) -> bool:

@@ -9,6 +9,9 @@ none, replicas are taken from others, in this order:
 
 Nobody goes below its minimum, or loses its last replica while it has requests. A model with
 requests and no replica may take from anyone; if only last replicas are left, they take turns.
+
+All of that is about live requests. Background work gets replicas last, in the room that is then
+free, and anew in each decision. So it takes from nobody, and whoever needs its room has it at once.
 """
 
 import math
@@ -22,6 +25,7 @@ from serve_app.autoscaling.demand import (
     Timing,
     needed,
     observe,
+    observe_background,
     wanted,
 )
 
@@ -46,6 +50,7 @@ def decide(
 ) -> tuple[dict[str, Decision], dict[str, DemandHistory]]:
     """A decision for every deployment, and the histories to pass to the next call."""
     histories = {n: observe(histories.get(n), limits[n], samples[n], now, timing) for n in samples}
+    histories = {n: observe_background(each, limits[n], timing) for n, each in histories.items()}
     wants = {name: wanted(history, limits[name], timing) for name, history in histories.items()}
     ledger = _Ledger(limits, capacity, histories, timing)
     for name, sample in samples.items():
@@ -66,6 +71,7 @@ def decide(
         name = max(growing, key=ledger.urgency)
         if not ledger.grow(name):
             growing.remove(name)
+    ledger.fill_with_background()
     for donor, taker in ledger.gifts:
         histories[taker] = replace(histories[taker], donors=histories[taker].donors | {donor})
     return {
@@ -148,6 +154,48 @@ class _Ledger:
         ):
             self.book(name, self.counts[name] - 1, "makes room for its new version")
         return self._free[resource] > before
+
+    def fill_with_background(self) -> None:
+        """Replicas that have started keep their room, before any new one gets some."""
+        wants = {
+            name: wanted(history.with_background, self._limits[name], self._timing)
+            for name, history in self._histories.items()
+            if history.with_background
+        }
+        awaited = {
+            resource
+            for name in self._histories
+            if self._is_awaiting_room(name)
+            for resource in self._limits[name].takes
+        }
+        names = sorted(wants, key=lambda name: -self._limits[name].priority)
+        for name in names:
+            target = self._histories[name].sample.target
+            self._fill(name, min(wants[name], target), awaited)
+            if self.counts[name] < min(wants[name], target) and not self.gave(name):
+                self.reasons[name] = "its background work made way for live requests"
+        for name in names:
+            if not self.gave(name):
+                self._fill(name, wants[name], awaited)
+
+    def _is_awaiting_room(self, name: str) -> bool:
+        """Whether a replica for live requests fits on paper, and Ray has long found no place."""
+        history = self._histories[name]
+        placed = history.sample.target - history.sample.unplaced
+        is_replacement = history.sample.running >= history.sample.target
+        is_late = history.lasted(history.unplaced_since, self._timing.settle_s / 2)
+        return is_late and (self.counts[name] > placed or is_replacement)
+
+    def _fill(self, name: str, count: int, awaited: set[str]) -> None:
+        limits = self._limits[name]
+        if limits.takes_turns:  # a load would send a live model to sleep, so it is done only once
+            count = min(count, 1)
+        reason = f"{self._histories[name].sample.background:.1f} background requests, in free room"
+        while self.counts[name] < count and all(
+            resource not in awaited and self._free[resource] > amount - _ROUNDING
+            for resource, amount in limits.takes.items()
+        ):
+            self.book(name, self.counts[name] + 1, reason)
 
     def _must_leave_gaps(self, name: str) -> bool:
         """Room that was freed for a waiting replica is not for others to fill."""

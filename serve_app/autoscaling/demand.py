@@ -49,6 +49,7 @@ class ScalingLimits:
     priority: int = 0
     latency_target_ms: float | None = None
     takes: Mapping[str, float] = field(default_factory=dict)  # of each resource, per replica
+    takes_turns: bool = False  # its replicas use more memory than they reserve, and sleep in turn
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,13 @@ class LoadSample:
 
     target: int
     running: int
-    ongoing: float = 0.0  # running and queued requests
+    ongoing: float = 0.0  # running and queued live requests
     latency_ms: float = 0.0  # 0 when idle
     unplaced: int = 0  # replicas for which Ray has found no room
     draining: int = 0  # replicas that were stopped and are finishing their requests
     kv_pressure: float = 0.0  # a replica's KV in use over its budget; 1 or more while requests wait
     is_waking: bool = False  # requests have lately waited for a sleeping replica
+    background: float = 0.0  # requests that count in none of the above
 
     def demand(self, load: float) -> float:
         """In replicas, not rounded. More replicas than requests would help none of them."""
@@ -92,6 +94,7 @@ class DemandHistory:
     squeezed_at: float = -math.inf  # when others last made way for a replica that had no room
     donors: frozenset[str] = frozenset()  # those that gave up a replica for one yet to start
     room_due_at: float = -math.inf  # when one of theirs was last seen finishing its requests
+    with_background: "DemandHistory | None" = None  # the same of all its requests, while it differs
 
     @property
     def demand(self) -> float:
@@ -143,6 +146,19 @@ def observe(
         unplaced_since=since(history.unplaced_since, sample.unplaced > 0),
         donors=history.donors if sample.running < sample.target else frozenset(),
     )
+
+
+def observe_background(
+    history: DemandHistory, limits: ScalingLimits, timing: Timing
+) -> DemandHistory:
+    """After `observe`: follow what the demand would be if background requests were live."""
+    sample, before = history.sample, history.with_background
+    if not (sample.background or before):
+        return history
+    whole = replace(sample, ongoing=sample.ongoing + sample.background, latency_ms=0.0)
+    after = observe(before or history, limits, whole, history.seen_at, timing)
+    differs = sample.background or wanted(after, limits, timing) > wanted(history, limits, timing)
+    return replace(history, with_background=after if differs else None)
 
 
 def wanted(history: DemandHistory, limits: ScalingLimits, timing: Timing) -> int:

@@ -25,6 +25,8 @@ class GenerationBody(SamplingBody):
     """Only equal to `n`."""
     stream: bool | None = False
     stream_options: StreamOptions | None = None
+    service_tier: str | None = None
+    """`flex` waits for what live requests leave. Any other tier is live."""
 
     def _calls(self, prompt: Prompt, **settings: Any) -> list[GenerateRequest]:
         if self.best_of not in (None, self.n or 1):

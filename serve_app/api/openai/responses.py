@@ -15,6 +15,7 @@ from serve_app.api.openai.requests import GenerationBody
 from serve_app.http.errors import Json, openai_envelope
 from serve_app.http.output_parser import ReplyParser
 from serve_app.http.sse import EventStream, data_frame
+from serve_app.routing.clients import current_caller
 from serve_app.routing.router import Model
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -118,13 +119,16 @@ async def respond(
     calls: Sequence[GenerateRequest],
     choices: Sequence[ChatChoice | TextChoice],
 ) -> Response:
-    style = choices[0]
+    style, caller = choices[0], current_caller()
+    caller.is_flex |= body.service_tier == "flex"
     head = {
         "id": f"{style.id_prefix}-{secrets.token_hex(12)}",
         "object": style.chunk_object if body.stream else style.whole_object,
         "created": int(time.time()),
         "model": model.name,
     }
+    if body.service_tier or caller.is_background:
+        head["service_tier"] = "flex" if caller.is_background else "default"
     if not body.stream:
         replies = await model.complete(calls, body.deadline_ms)
         bodies = [{"index": i, **choices[i].whole(reply)} for i, reply in enumerate(replies)]
