@@ -31,12 +31,12 @@ from deployments.engine.interfaces import Engine, Job
 from deployments.engine.loop import BatchingEngine
 from deployments.executors.cuda_setup import disable_cudnn_attention
 from deployments.executors.described import described_runner
+from deployments.files.packages import installed_version
 from deployments.protocol.budgets import MIB
 from deployments.protocol.messages import Sampling
 from deployments.protocol.specs import Backend, ChatSpec, Share
 from deployments.sizing.backend_descriptor import installed_runtimes
 from deployments.sizing.execution import choose_execution
-from deployments.sizing.hardware import installed_version
 from deployments.sizing.model_shape import from_config
 from deployments.sizing.shares import standalone_share
 from deployments.sleep.suspension import suspension_of

@@ -4,7 +4,7 @@ The model calls `Batch.attend` in each layer, which stores the new keys and valu
 token read its own sequence.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from deployments.engine.interfaces import Chunk
+from deployments.engine.interrupt import check_interrupt
 from deployments.engine.sequence_input import Embedded
 from deployments.executors.attention import Attention, AttentionOptions, BatchSequence
 from deployments.executors.attention.plain import PlainAttention
-from deployments.executors.kv_pool import Cells, KvPool
-from deployments.executors.low_rank import Segment
+from deployments.executors.kv_pool import Cells, KvPool, new_layer
+from deployments.executors.low_rank import Segment, adapter_segments
 
 
 @dataclass
@@ -36,6 +37,9 @@ class Batch:
     deepstack: Tensor | None = None  # [layers, tokens, width]: added to the first layers' outputs
     grid_offsets: Tensor | None = None  # [tokens, 3]: M-RoPE adds these to the positions
     adapters: Sequence[Segment] = ()
+    head_adapters: Sequence[Segment] = ()  # the same, among the rows of the logits
+    # In place of both: a kernel that knows each row's adapter. See `gathered_low_rank`.
+    add_low_rank: Callable[[Tensor, Tensor, int, Sequence[int]], None] | None = None
 
     def attend(
         self,
@@ -48,6 +52,8 @@ class Batch:
         **options: Any,
     ) -> Tensor:  # [tokens, heads, value size]
         """AttentionOptions describes the options."""
+        if query.is_cpu:
+            check_interrupt()
         if key is None or value is None:
             keys, values = self.pool.stored(layer) if self.pool else self._own_cells[layer]
         elif self.pool is None:
@@ -60,6 +66,17 @@ class Batch:
         return self.attention.attend(
             query, keys, values, AttentionOptions(scale, window, **options)
         )
+
+    def layer(self, index: int, like: Tensor) -> tuple[Tensor, Tensor]:
+        """For a caller that writes the keys and values to `new_cells` itself, before `attend`."""
+        if self.pool:
+            return self.pool.layer(index, like, like)
+        self._own_cells[index] = new_layer(len(self.token_ids), like, like)
+        return self._own_cells[index]
+
+    def discard(self, layer: int) -> None:
+        """No later layer reads this one's keys. Without a pool, that frees them."""
+        self._own_cells.pop(layer, None)
 
     @cached_property
     def _own_cells(self) -> dict[int, tuple[Tensor, Tensor]]:
@@ -114,9 +131,16 @@ def add_images(batch: Batch, chunks: Sequence[Chunk]) -> None:
         if image.grid:
             if batch.grid_offsets is None:
                 batch.grid_offsets = batch.positions.new_zeros(rows, 3)
-            index, columns = torch.arange(own.start, own.stop), image.grid[1]
+            index = torch.arange(own.start, own.stop, device=batch.positions.device)
+            columns = image.grid[1]
             batch.grid_offsets[placed, 1:] = torch.stack([index // columns, index % columns], 1)
     batch.embedded = embedded
+
+
+def add_adapters(batch: Batch, chunks: Sequence[Chunk]) -> None:
+    """Sets its `adapters` and `head_adapters`."""
+    batch.adapters = adapter_segments(chunks, [len(chunk.tokens) for chunk in chunks])
+    batch.head_adapters = adapter_segments(chunks, [chunk.num_logits for chunk in chunks])
 
 
 def _image_runs(

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from deployments.executors.attention import BatchSequence
+from deployments.executors.uploads import upload
 
 
 class CellTables:
@@ -44,9 +43,3 @@ class CellTables:
         """Call when a slot's cells change outside a step."""
         if slot in self._rows:
             self._free_rows.append(self._rows.pop(slot))
-
-
-def upload(array: NDArray[np.integer], target: Tensor) -> None:
-    """Copy without waiting. torch reuses the pinned memory only after the copy has run."""
-    source = torch.from_numpy(array)
-    target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from deployments.adapters.lora import Lora
+from deployments.engine.interrupt import check_interrupt, current_interrupt
 from deployments.executors.attention.cpu import layout_of
 from deployments.executors.batch import Batch
 from deployments.executors.checkpoint import Checkpoint
@@ -119,11 +120,14 @@ class CompiledExecutor(Executor):
             arrays |= {"cache": _pointers("void", cache), "states": _pointers("float", states)}
             tensors["new_cells"], step.cache_cells = batch.new_cells, pool.kv_tokens
             step.cache_format = getattr(self._kernels, self._cache_format)
+        if interrupt := current_interrupt():
+            step.interrupt = ffi.cast("char *", interrupt.address)
         with self._scratch(len(x)) as scratch:
             addresses = {name: pointer(each) for name, each in (tensors | scratch).items()}
             for name, address in (addresses | arrays).items():
                 setattr(step, name, address)
             self._kernels.run_model(self._model, step, torch.get_num_threads())
+        check_interrupt()
         return x[: len(batch.logit_rows)]
 
     @contextmanager

@@ -1,35 +1,28 @@
-"""From a description's checkpoint to its executor, and for generation to its runner."""
+"""From a description's checkpoint to its executor, and on to its runner or its pooled model."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
 import torch
 
 from deployments.adapters.base import AdapterBase
 from deployments.adapters.loader import AdapterHost
 from deployments.engine.interfaces import STEP_TOKENS, Runner
 from deployments.engine.longrope import LongRopeRunner
-from deployments.executors.batch import whole_batch
 from deployments.executors.checkpoint import Checkpoint
 from deployments.executors.compiled import CompiledExecutor
+from deployments.executors.device_check import free_cached_memory, guarded
 from deployments.executors.eager import TorchExecutor
 from deployments.executors.executor import Executor
 from deployments.executors.fast_path import serving_runner
 from deployments.executors.packed_linear import Packer, new_packer
+from deployments.executors.pooled import PooledModel
 from deployments.executors.runner import PagedRunner
 from deployments.executors.states import HybridRunner
-from deployments.executors.verify import (
-    LONG_TOKENS,
-    SHORT_TOKENS,
-    Reference,
-    mismatch,
-    probe_texts,
-    verify,
-)
+from deployments.executors.verify import Reference, mismatch, probe_batch, verify
 from deployments.executors.weight_memory import Held
-from deployments.models.description import Experts, require
+from deployments.models.description import Experts, Inexact, require
 from deployments.models.sample import sample
 from deployments.protocol.specs import Share, TextSpec
 from deployments.sizing.adapter_memory import pool_bytes
@@ -60,14 +53,8 @@ class Served:
 def verified_packer(checkpoint: Checkpoint) -> tuple[Packer | None, str | None]:
     """A packer with which the C executor matches the torch one, on a sample of the model."""
     description = sample(checkpoint.description, checkpoint.reader.format_of)
-    small, embedding = replace(checkpoint, description=description), description.embedding
-    longest = LONG_TOKENS
-    if embedding.positions:
-        skipped = 0 if embedding.padding_id is None else embedding.padding_id + 1
-        longest = min(longest, embedding.positions.outputs - skipped)
-    lengths = [longest, min(longest, SHORT_TOKENS)]
-    texts = probe_texts(embedding.tokens.outputs, lengths)
-    batch = whole_batch(np.concatenate(texts), np.array(lengths), padding_id=embedding.padding_id)
+    small = replace(checkpoint, description=description)
+    texts, batch = probe_batch(description.embedding)
     plain = TorchExecutor(small, expands=True)
     expected = plain(batch) if description.lm_head else plain.hidden(batch)
     # Integer products round their input, and rounding may send a token to another expert.
@@ -78,11 +65,34 @@ def verified_packer(checkpoint: Checkpoint) -> tuple[Packer | None, str | None]:
         fast = CompiledExecutor(small, Packer(packer.kernels, packer.dot_products), len(texts))
         if not description.lm_head:
             return mismatch(fast.hidden(batch), expected, is_exact, "states")
-        reference = Reference(texts, expected.split(lengths), is_exact)
+        reference = Reference(texts, expected.split([*map(len, texts)]), is_exact)
         return reference.fault(PagedRunner(fast, reference.vocab_size, reference.tokens, "cpu"))
 
     best = new_packer(checkpoint.dtype)
     return verify([best, Packer(best.kernels)] if best.dot_products else [best], fault)
+
+
+def pooled_model(
+    checkpoint: Checkpoint, share: Share, execution: Execution, name: str
+) -> tuple[PooledModel, str | None]:
+    """The model without its head, and what it lost in its check. Raises Inexact if it failed."""
+    headless = replace(checkpoint, description=checkpoint.description.with_head("none"))
+    if execution.layers == "c":
+        packer, fault = verified_packer(checkpoint)
+        if not packer:
+            raise Inexact(f"the C executor failed: {fault}")
+        return PooledModel(CompiledExecutor(headless, packer)), None
+
+    def attempt() -> tuple[PooledModel | None, str | None]:
+        from deployments.executors.triton_pooled import checked_model  # late: it imports Triton
+
+        return checked_model(headless, share)
+
+    model, reason = guarded(name, share, attempt)
+    if not model:
+        free_cached_memory()
+        raise Inexact(reason)
+    return model, reason
 
 
 def described_runner(

@@ -1,15 +1,17 @@
 """The torch executor: for a GPU, for a CPU without the C kernels, and as their reference."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from deployments.adapters.lora import Factors, Lora
 from deployments.executors.batch import Batch
 from deployments.executors.checkpoint import Checkpoint
 from deployments.executors.executor import Executor, Layer
-from deployments.executors.low_rank import joined
+from deployments.executors.low_rank import AdapterWeights, directory_of, joined, torch_factors
 from deployments.executors.quantization import quantized_linear
 from deployments.executors.torch_layers import (
     Context,
@@ -18,6 +20,8 @@ from deployments.executors.torch_layers import (
     TorchAttention,
     TorchExperts,
     TorchMlp,
+    TorchNorm,
+    add_and_norm,
     norm_module,
 )
 from deployments.executors.torch_recurrent import TorchDeltaNet, TorchShortConv
@@ -35,8 +39,12 @@ class TorchExecutor(Executor):
         self._tied: dict[d.Matrix, Tensor] = {}
         super().__init__(checkpoint, checkpoint.dtype, device, slots)
 
+        self._matrices: list[d.Matrix] = []  # the blocks', in the order of an adapter's directory
+
         def linear(*matrices: d.Matrix) -> Projection:
-            return Projection(self._merged(checkpoint, *matrices), matrices)
+            first_index = len(self._matrices)
+            self._matrices += matrices
+            return Projection(self._merged(checkpoint, *matrices), matrices, first_index)
 
         blocks = self.description.blocks
         self.blocks = nn.ModuleList(_Block(b, checkpoint, linear).to(device) for b in blocks)
@@ -48,6 +56,13 @@ class TorchExecutor(Executor):
         """With `expands`: whether the C executor would hold every matrix as floats."""
         layers = (each for each in self.modules() if isinstance(each, _ExpandingLinear))
         return all(part.is_float for layer in layers for part in layer.parts)
+
+    def load_adapter(self, lora: Lora) -> AdapterWeights:
+        return self.adapter_of(lora.factors())
+
+    def adapter_of(self, factors: Iterable[Factors]) -> AdapterWeights:
+        own = torch_factors(factors, self.dtype, self.device)
+        return AdapterWeights(own, directory=directory_of(own, self._matrices, self.device))
 
     def _linear(self, checkpoint: Checkpoint, matrix: d.Matrix) -> Layer:
         module = self._merged(checkpoint, matrix)
@@ -82,15 +97,16 @@ class TorchExecutor(Executor):
     def _run_blocks(
         self, x: Tensor, batch: Batch, rotations: list[Tensor], per_layer: Tensor | None
     ) -> Tensor:
-        pairs: list[Any] = [each.to(x.dtype).split(1, dim=1) for each in rotations]
-        by_rotary = {key: pairs[index] for key, index in self._rotary_indexes.items()}
+        angles = [each.to(x.dtype) for each in rotations]
+        by_rotary = {key: angles[index] for key, index in self._rotary_indexes.items()}
         context = Context(batch, self.states, by_rotary, per_layer, joined(batch.adapters))
+        addend = None
         for index, block in enumerate(self.blocks):
-            x = block(x, context)
+            x, addend = block(x, addend, context)
             if batch.deepstack is not None and index % 2 and index // 2 < len(batch.deepstack):
                 x = x + batch.deepstack[index // 2]  # a layer is two blocks
-        out: Tensor = self.norm(x.index_select(0, batch.logit_rows))
-        return out
+        addend = None if addend is None else addend.index_select(0, batch.logit_rows)
+        return add_and_norm(x.index_select(0, batch.logit_rows), addend, self.norm)[1]
 
 
 class _ExpandingLinear(nn.Module):
@@ -107,7 +123,7 @@ class _ExpandingLinear(nn.Module):
 
 
 class _Branch(nn.Module):
-    """norm_out(body(norm_in(x)))"""
+    """norm_out(body(x)). Its caller applies `norm_in`, which may be one kernel with a sum."""
 
     def __init__(self, block: d.Block, checkpoint: Checkpoint, linear: Linear) -> None:
         super().__init__()
@@ -115,10 +131,9 @@ class _Branch(nn.Module):
         self.body = _BODIES[type(block.body)](block.body, checkpoint, linear)
         self.norm_out = norm_module(block.norm_out, checkpoint)
 
-    def forward(self, x: Tensor, context: Context, residual: Tensor | None = None) -> Tensor:
-        reads_residual = isinstance(self.body, TorchExperts | _Parallel)
-        more = [x if residual is None else residual] if reads_residual else []
-        out: Tensor = self.norm_out(self.body(self.norm_in(x), context, *more))
+    def forward(self, x: Tensor, context: Context, residual: Tensor) -> Tensor:
+        more = [residual] if isinstance(self.body, TorchExperts | _Parallel) else []
+        out: Tensor = self.norm_out(self.body(x, context, *more))
         return out
 
 
@@ -131,9 +146,16 @@ class _Block(nn.Module):
         self.norm_sum = norm_module(block.norm_sum, checkpoint)
         self.register_buffer("scale", checkpoint.optional(block.scale))
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        x = self.norm_sum(x + self.branch(x, context))
-        return x if self.scale is None else x.mul_(self.scale)
+    def forward(
+        self, x: Tensor, addend: Tensor | None, context: Context
+    ) -> tuple[Tensor, Tensor | None]:
+        """Its input and its output are each a sum, which is left to the norm that reads it."""
+        x, normed = add_and_norm(x, addend, self.branch.norm_in)
+        addend = self.branch(normed, context, x)
+        if self.scale is None and not isinstance(self.norm_sum, TorchNorm):
+            return x, addend
+        _, x = add_and_norm(x, addend, self.norm_sum)
+        return x if self.scale is None else x.mul_(self.scale), None
 
 
 class _Parallel(nn.Module):
@@ -142,7 +164,8 @@ class _Parallel(nn.Module):
         self.branches = nn.ModuleList(_Branch(b, checkpoint, linear) for b in parallel.blocks)
 
     def forward(self, x: Tensor, context: Context, residual: Tensor) -> Tensor:
-        return torch.stack([branch(x, context, residual) for branch in self.branches]).sum(0)
+        branches: Iterable[Any] = self.branches
+        return torch.stack([each(each.norm_in(x), context, residual) for each in branches]).sum(0)
 
 
 _BODIES: dict[type, Any] = {

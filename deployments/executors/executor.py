@@ -10,13 +10,7 @@ from deployments.adapters.lora import Lora
 from deployments.adapters.modules import head_of
 from deployments.executors.batch import Batch
 from deployments.executors.checkpoint import Checkpoint
-from deployments.executors.low_rank import (
-    AdapterWeights,
-    add_embedding_updates,
-    add_updates,
-    among,
-    torch_factors,
-)
+from deployments.executors.low_rank import AdapterWeights, add_embedding_updates, add_updates
 from deployments.executors.packed_linear import held_by
 from deployments.executors.states import StatePool
 from deployments.executors.torch_layers import TorchNorm
@@ -53,9 +47,8 @@ class Executor(nn.Module, ABC):
     def forward(self, batch: Batch, long_rope: bool = False) -> Tensor:
         assert self._head
         logits = self._head(hidden := self.hidden(batch, long_rope))
-        if batch.adapters:
-            segments = among(batch.adapters, batch.logit_rows)
-            add_updates(logits, hidden, head_of(self.description), segments)
+        if batch.head_adapters:
+            add_updates(logits, hidden, head_of(self.description), batch.head_adapters)
         if cap := self.description.logit_softcap:
             return logits.div_(cap).tanh_().mul_(cap)
         return logits
@@ -72,9 +65,9 @@ class Executor(nn.Module, ABC):
     def adapter_bytes(self, lora: Lora) -> int:
         return sum(r * (m.inputs + m.outputs) for m, r in lora.ranks()) * self.dtype.itemsize
 
+    @abstractmethod
     def load_adapter(self, lora: Lora) -> AdapterWeights:
         """Any thread may call it, while a step runs."""
-        return AdapterWeights(torch_factors(lora.factors(), self.dtype, self.device))
 
     @abstractmethod
     def _linear(self, checkpoint: Checkpoint, matrix: Matrix) -> Layer: ...

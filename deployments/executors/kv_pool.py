@@ -18,6 +18,12 @@ Cells = NDArray[np.int64]
 _NO_CELLS: Cells = np.empty(0, np.int64)
 
 
+def new_layer(cells: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Room for keys and values like these, which are [tokens, kv heads, size]."""
+    keys, values = (x.new_empty(x.shape[1], cells, x.shape[2]) for x in (key, value))
+    return keys.transpose(0, 1), values.transpose(0, 1)
+
+
 class KvPool:
     def __init__(self, kv_tokens: int) -> None:
         self.kv_tokens = kv_tokens
@@ -44,10 +50,7 @@ class KvPool:
     def layer(self, index: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """A layer's [cells, kv heads, head size] tensors, shaped after the first keys it stores."""
         if index not in self._layers:
-            keys, values = (
-                x.new_empty(x.shape[1], self.kv_tokens, x.shape[2]) for x in (key, value)
-            )
-            self._layers[index] = keys.transpose(0, 1), values.transpose(0, 1)
+            self._layers[index] = new_layer(self.kv_tokens, key, value)
         return self._layers[index]
 
     def stored(self, index: int) -> tuple[Tensor, Tensor]:

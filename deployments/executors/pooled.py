@@ -1,4 +1,4 @@
-"""The pooled task on the C executor: whole texts in, with no padding, and states or labels out.
+"""The pooled task on an executor: whole texts in, with no padding, and states or labels out.
 
 Embedding, reranking and classifying differ only in which rows they read, and in the head.
 """
@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from deployments.executors.batch import whole_batch
+from deployments.executors.batch import Batch, whole_batch
 from deployments.executors.checkpoint import Checkpoint
-from deployments.executors.compiled import CompiledExecutor
-from deployments.executors.packed_linear import Packer
+from deployments.executors.executor import Executor
 from deployments.executors.torch_layers import ACTIVATIONS, TorchNorm
 from deployments.executors.weight_memory import Held
 from deployments.executors.weights import Weights
@@ -27,10 +26,10 @@ Rows = Literal["all", "first", "last"]
 
 
 class PooledModel:
-    def __init__(self, checkpoint: Checkpoint, packer: Packer) -> None:
-        """The checkpoint's description has no language head."""
-        self._executor = CompiledExecutor(checkpoint, packer)
-        self._padding_id = checkpoint.description.embedding.padding_id
+    def __init__(self, executor: Executor, place: Callable[[Batch], Batch] | None = None) -> None:
+        """`place` takes a batch to the executor's device, if that is not the CPU."""
+        self._executor, self._place = executor, place
+        self._padding_id = executor.description.embedding.padding_id
 
     def held(self) -> Iterable[Held]:
         return self._executor.held()
@@ -47,14 +46,13 @@ class PooledModel:
         elif rows == "last":
             candidates = np.where(ids != pad_id, np.arange(len(ids)), 0)
             wanted = np.maximum(np.maximum.reduceat(candidates, starts), starts)
-        return self._executor.hidden(
-            whole_batch(ids, lengths, wanted, segment_ids, self._padding_id)
-        )
+        batch = whole_batch(ids, lengths, wanted, segment_ids, self._padding_id)
+        return self._executor.hidden(self._place(batch) if self._place else batch).float()
 
 
 @dataclass(frozen=True)
 class LabelHead:
-    """In float32: scores in 16 bits would often tie."""
+    """In float32, on the CPU: scores in 16 bits would often tie."""
 
     pooling: Literal["first", "last", "mean"]
     layers: Sequence[Callable[[Tensor], Tensor]]
@@ -84,6 +82,7 @@ class LabelHead:
             x = torch.stack([each.mean(0) for each in by_text])
         else:
             x = model.states(texts, self.pooling, pad_id)
+        x = x.cpu()
         for layer in self.layers:
             x = layer(x)
         return x

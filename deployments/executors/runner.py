@@ -4,16 +4,15 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from deployments.engine.interfaces import Chunk, Runner
+from deployments.engine.interfaces import Chunk, Runner, fill_in_picks
 from deployments.executors.attention.cpu import CpuAttention
 from deployments.executors.attention.plain import PlainAttention
-from deployments.executors.batch import Batch, add_images, lay_out
+from deployments.executors.batch import Batch, add_adapters, add_images, lay_out
 from deployments.executors.kv_pool import KvPool
-from deployments.executors.low_rank import adapter_segments
+from deployments.executors.uploads import uploaded
 
 Forward = Callable[[Batch], Tensor]
 
@@ -37,17 +36,18 @@ class PagedRunner(Runner):
         self.pool = KvPool(kv_tokens)
         self._model = model
         self._device = torch.device(device)
+        self.interruptible = self._device.type == "cpu"
         uses_c_kernel = kernels == "auto" and self._device.type == "cpu"
         self._attention = CpuAttention if uses_c_kernel else PlainAttention
 
     @torch.inference_mode()
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         sequences, indexes = lay_out(self.pool, chunks)
-        uploaded = torch.from_numpy(np.concatenate(indexes)).to(self._device)
-        tensors = uploaded.split([len(each) for each in indexes])
+        tensors = uploaded(indexes, self._device)
         batch = Batch(self.pool, self._attention(sequences), sequences, *tensors)
+        fill_in_picks(batch.token_ids, chunks)
         add_images(batch, chunks)
-        batch.adapters = adapter_segments(chunks)
+        add_adapters(batch, chunks)
         return self._model(batch).float()
 
     def with_model(self, model: Forward) -> "PagedRunner":

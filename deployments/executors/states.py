@@ -48,6 +48,7 @@ class HybridRunner(Runner):
         """`paged` runs the model, whose `states` have room for `cache_slots` more sequences."""
         self.vocab_size, self.search_nucleus = paged.vocab_size, paged.search_nucleus
         self.cache_slots, self.takes_embeddings = cache_slots, paged.takes_embeddings
+        self.runs_ahead = paged.runs_ahead
         self._paged, self._states = paged, states
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:

@@ -1,4 +1,7 @@
-"""The parts of a description as torch modules, for any device. Activations are [rows, width]."""
+"""The parts of a description as torch modules, for any device. Activations are [rows, width].
+
+On a GPU, `fusion` gives some of them a `kernel` that does the same in one launch.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -30,7 +33,7 @@ class Context:
 
     batch: Batch
     states: StatePool
-    rotations: dict[int, tuple[Tensor, Tensor]]  # by the id of a Rotary: [rows, 1, pairs] twice
+    rotations: dict[int, Tensor]  # by the id of a Rotary: [rows, 2, pairs]
     per_layer_inputs: Tensor | None
     adapters: Sequence[Segment] = ()
 
@@ -38,24 +41,30 @@ class Context:
 class Projection(nn.Module):
     """Some matrices that read the same input, as one layer. Their outputs lie side by side."""
 
-    def __init__(self, merged: nn.Module, matrices: Sequence[d.Matrix]) -> None:
+    def __init__(self, merged: nn.Module, matrices: Sequence[d.Matrix], first_index: int) -> None:
+        """`first_index` is the first one's place in an adapter's directory."""
         super().__init__()
-        self.merged, self._matrices = merged, matrices
+        self.merged, self.matrices, self.first_index = merged, matrices, first_index
+        self.sizes = [each.outputs for each in matrices]
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         y: Tensor = self.merged(x)
-        start = 0
-        for matrix in self._matrices if context.adapters else ():
-            add_updates(
-                y[:, start : (start := start + matrix.outputs)], x, matrix, context.adapters
-            )
+        if add_low_rank := context.batch.add_low_rank:
+            add_low_rank(y, x, self.first_index, self.sizes)
+        elif context.adapters:
+            self.add_updates(y, x, context.adapters)
         return y
+
+    def add_updates(self, y: Tensor, x: Tensor, segments: Sequence[Segment]) -> None:
+        for matrix, own in zip(self.matrices, y.split(self.sizes, dim=1), strict=True):
+            add_updates(own, x, matrix, segments)
 
 
 Linear = Callable[..., Projection]
 
 
 class TorchNorm(nn.Module):
+    kernel: Callable[..., tuple[Tensor, Tensor]] | None = None
     gain: Tensor
     bias: Tensor | None
 
@@ -64,15 +73,26 @@ class TorchNorm(nn.Module):
     ) -> None:
         """It computes in `dtype`, unless 16 bits would lose most of an offset weight."""
         super().__init__()
-        self._norm, dtype = norm, dtype if dtype and not norm.offset else torch.float32
+        self.norm, dtype = norm, dtype if dtype and not norm.offset else torch.float32
         self.register_buffer("gain", checkpoint.gain(norm).to(dtype))
         self.register_buffer("bias", checkpoint.vector(norm.bias).to(dtype) if norm.bias else None)
 
     def forward(self, x: Tensor) -> Tensor:
-        own, shape, epsilon = x.to(self.gain.dtype), self.gain.shape, self._norm.epsilon
-        if self._norm.centred:
+        if self.kernel:
+            return add_and_norm(x, None, self)[1]
+        own, shape, epsilon = x.to(self.gain.dtype), self.gain.shape, self.norm.epsilon
+        if self.norm.centred:
             return F.layer_norm(own, shape, self.gain, self.bias, epsilon).to(x.dtype)
         return F.rms_norm(own, shape, self.gain, epsilon).to(x.dtype)
+
+
+def add_and_norm(x: Tensor, addend: Tensor | None, module: nn.Module) -> tuple[Tensor, Tensor]:
+    """The sum, and what a `norm_module` makes of it."""
+    if isinstance(module, TorchNorm) and module.kernel:
+        norm = module.norm
+        return module.kernel(x, addend, module.gain, module.bias, norm.epsilon, norm.centred)
+    total = x if addend is None else x + addend
+    return total, module(total)
 
 
 def norm_module(norm: d.Norm | None, checkpoint: Checkpoint) -> nn.Module:
@@ -85,15 +105,16 @@ def bias_by_distance(bias: d.PositionBias, checkpoint: Checkpoint) -> Tensor:
 
 
 class TorchAttention(nn.Module):
+    kernel: Callable[..., Tensor] | None = None
     sinks: Tensor | None
     bias: Tensor | None
 
     def __init__(self, a: d.Attention, checkpoint: Checkpoint, linear: Linear) -> None:
         super().__init__()
         self._a, self._causal = a, checkpoint.description.causal
-        projections = [each for each in (a.query, a.key, a.value) if each]
-        self._sizes = [each.outputs for each in projections]
-        self.qkv, self.output = linear(*projections), linear(a.output)
+        readers = [each for each in checkpoint.description.bodies(d.Attention) if not each.key]
+        self._is_shared = any(each.cache == a.cache for each in readers)
+        self.qkv, self.output = linear(*filter(None, (a.query, a.key, a.value))), linear(a.output)
         norms = (norm_module(each, checkpoint) for each in (a.query_norm, a.key_norm, a.value_norm))
         self.query_norm, self.key_norm, self.value_norm = norms
         self.register_buffer("sinks", checkpoint.optional(a.sinks))
@@ -102,27 +123,48 @@ class TorchAttention(nn.Module):
         )
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        a = self._a
-        query, *key_value = self.qkv(x, context).split(self._sizes, dim=1)
-        query = query.unflatten(1, (a.heads, -1))  # [rows, heads, size], and the gates
-        gate, query = query[..., a.size :], self.query_norm(query[..., : a.size])
-        query = _rotated(query, a.query_rotary or a.rotary, context)
-        key = value = None
-        if heads := [each.unflatten(1, (a.kv_heads, -1)) for each in key_value]:
-            key = _rotated(self.key_norm(heads[0]), a.rotary, context)
-            value = self.value_norm(heads[-1])
+        a, qkv = self._a, self.qkv(x, context)
+        heads = (self._stored_heads if self.kernel else self._heads)(qkv, context)
         options = {
             "softcap": a.softcap,
             "sinks": self.sinks,
             "causal": self._causal,
             "bias": self.bias,
         }
-        out = context.batch.attend(a.cache, query, key, value, a.scale, a.window, **options)
-        return self.output((out * gate.sigmoid() if a.gated else out).flatten(1), context)
+        out = context.batch.attend(a.cache, *heads, a.scale, a.window, **options)
+        if not self._is_shared:
+            context.batch.discard(a.cache)
+        if a.gated:
+            out = out * qkv[:, : a.query.outputs].unflatten(1, (a.heads, 2, -1))[:, :, 1].sigmoid()
+        return self.output(out.flatten(1), context)
+
+    def _heads(self, qkv: Tensor, context: Context) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The queries, keys and values, as [rows, heads, size]."""
+        a = self._a
+        query, *key_value = qkv.split(self.qkv.sizes, dim=1)
+        query = self.query_norm(query.unflatten(1, (a.heads, -1))[..., : a.size])
+        query = _rotated(query, a.query_rotary or a.rotary, context)
+        if not (heads := [each.unflatten(1, (a.kv_heads, -1)) for each in key_value]):
+            return query, None, None
+        key = _rotated(self.key_norm(heads[0]), a.rotary, context)
+        return query, key, self.value_norm(heads[-1])
+
+    def _stored_heads(self, qkv: Tensor, context: Context) -> tuple[Tensor, None, None]:
+        """The same, with the keys and values in their cells already."""
+        assert self.kernel
+        a, batch = self._a, context.batch
+        norms = self.query_norm, self.key_norm, self.value_norm
+        gains = [each.gain if isinstance(each, TorchNorm) else None for each in norms]
+        angles = [context.rotations.get(id(r)) for r in (a.query_rotary or a.rotary, a.rotary)]
+        layer = batch.layer(a.cache, qkv.new_empty(0, a.kv_heads, a.size)) if a.key else None
+        return self.kernel(a, qkv, gains, angles, layer, batch.new_cells), None, None
 
 
 def _rotated(x: Tensor, rotary: d.Rotary | None, context: Context) -> Tensor:
-    return rotate(x, *context.rotations[id(rotary)], rotary.interleaved) if rotary else x
+    if not rotary:
+        return x
+    cos, sin = context.rotations[id(rotary)].split(1, dim=1)
+    return rotate(x, cos, sin, rotary.interleaved)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
@@ -133,6 +175,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Te
 
 
 class TorchMlp(nn.Module):
+    kernel: Callable[[Tensor, d.Activation], Tensor] | None = None
+
     def __init__(self, mlp: d.Mlp, checkpoint: Checkpoint, linear: Linear) -> None:
         super().__init__()
         self._mlp = mlp
@@ -141,14 +185,21 @@ class TorchMlp(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         mlp = self._mlp
-        gate, *up = self.gate_up(x, context).split(mlp.gate.outputs, dim=1)
-        inner = ACTIVATIONS[mlp.activation](gate)
-        if up:
-            inner *= up[0].clamp(-7, 7) + 1 if mlp.activation == "clamped_silu" else up[0]
+        gate_up = self.gate_up(x, context)
+        if mlp.up:
+            inner = (self.kernel or gated)(gate_up, mlp.activation)
+        else:
+            inner = ACTIVATIONS[mlp.activation](gate_up)
         if mlp.per_layer_input is not None and context.per_layer_inputs is not None:
             inner *= context.per_layer_inputs[mlp.per_layer_input]
         out: Tensor = self.down(inner, context)
         return out * self.output_gate(x, context).sigmoid() if self.output_gate else out
+
+
+def gated(gate_up: Tensor, activation: d.Activation) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
+    factor = up.clamp(-7, 7) + 1 if activation == "clamped_silu" else up
+    return ACTIVATIONS[activation](gate).mul_(factor)
 
 
 class TorchExperts(nn.Module):

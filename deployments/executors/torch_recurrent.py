@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from deployments.executors.checkpoint import Checkpoint
 from deployments.executors.torch_layers import Context, Linear, TorchNorm
+from deployments.executors.uploads import uploaded
 from deployments.models import description as d
 
 _CHUNK_TOKENS = 64  # of the delta rule, which solves a triangular system for each
@@ -25,11 +27,12 @@ def _scan(x: Tensor, context: Context, index: int, shape: tuple[int, ...], scan:
     prompts = [[each] for each in batch.sequences if each.num_tokens > 1 or not each.start]
     for group in filter(None, [decodes, *prompts]):
         slots, own = [each.slot for each in group], torch.stack([x[each.rows] for each in group])
+        (places,) = uploaded([np.array(slots)], x.device)
         is_new = pool is None or not group[0].start
-        state = x.new_zeros(1, *shape, dtype=torch.float32) if is_new else pool[slots]  # type: ignore[index]
+        state = x.new_zeros(1, *shape, dtype=torch.float32) if is_new else pool[places]  # type: ignore[index]
         out, state = scan(own.float(), state)
         if pool is not None:
-            pool[slots] = state
+            pool[places] = state
         parts |= dict(zip(slots, out, strict=True))
     return torch.cat([parts[each.slot] for each in batch.sequences]).to(x.dtype)
 

@@ -1,35 +1,35 @@
 """The GPU's fast Runner: Triton attention in every step, and CUDA graphs for the small steps.
 
-All of a step's indexes go to the device as one array. A step with few rows is padded to a bucket,
-copied into that bucket's static buffer and replayed. A padding row is a sequence of one token, in a
-cell that is kept for the purpose.
+All of a step's indexes go to the device as one array, and nothing waits for the device. A step with
+few rows is padded to a bucket, copied into that bucket's static buffer and replayed. A padding row
+is a sequence of one token, in a cell that is kept for the purpose.
 """
 
 import logging
 from collections.abc import Sequence
 from functools import partial
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from deployments.engine.interfaces import Chunk
+from deployments.engine.interfaces import Chunk, fill_in_picks
 from deployments.executors.attention import BatchSequence
-from deployments.executors.attention.plain import PlainAttention
 from deployments.executors.attention.triton import (
     Launches,
-    Span,
     TritonAttention,
     plan_launches,
     plan_spans,
 )
-from deployments.executors.batch import Batch, StepIndexes, add_images, images_in, lay_out
-from deployments.executors.cell_tables import CellTables, upload
+from deployments.executors.batch import Batch, add_adapters, add_images, images_in, lay_out
+from deployments.executors.cell_tables import CellTables
 from deployments.executors.cuda_graphs import GraphRecorder, Step, bucket_sizes
 from deployments.executors.kv_pool import Cells
-from deployments.executors.low_rank import adapter_segments
+from deployments.executors.low_rank import adapter_segments, adapter_spans
 from deployments.executors.runner import Forward, PagedRunner
+from deployments.executors.uploads import upload, uploaded, views_like
+from deployments.kernels.cuda.gathered_low_rank import add_low_rank
 from deployments.kernels.cuda.paged_attention import SHORT_SPAN_TOKENS
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,32 @@ logger = logging.getLogger(__name__)
 _PADDING_SLOT = -1
 
 
+class _Inputs(NamedTuple):
+    """All that a step sends to the device."""
+
+    spans: Cells  # attention's
+    adapter_spans: Cells  # none unless the step runs the adapters' kernel
+    entries: Cells  # where each row's cell goes in the flattened cell tables
+    token_ids: Cells
+    positions: Cells
+    new_cells: Cells
+    logit_rows: Cells
+
+
+_TOKEN_IDS = _Inputs._fields.index("token_ids")
+
+
+class _Graph(NamedTuple):
+    padding: _Inputs  # a step of nothing else
+    inputs: Tensor  # static, with the same arrays end to end
+    token_ids: Tensor  # their part of it
+    replay: Step
+
+
 class TritonRunner(PagedRunner):
+    gathers_adapters = False
+    """Whether the model takes the adapters' kernel. If so, `capture` gives such steps graphs."""
+
     def __init__(
         self,
         model: Forward,
@@ -48,9 +73,10 @@ class TritonRunner(PagedRunner):
         max_context: int,
     ) -> None:
         super().__init__(model, vocab_size, kv_tokens + 1, device)
+        self.runs_ahead = self._device.type == "cuda"
         self._limits = max_concurrency, max_context
         self._graph_rows = 0
-        self._graphs: dict[int, tuple[Tensor, Step]] = {}  # by rows: the static input, the replay
+        self._graphs: dict[tuple[int, bool], _Graph] = {}  # by rows, and whether it has adapters
         self._logits: Tensor | None = None  # the static output of all graphs
         self._tables: CellTables | None = None
         self._recorder = GraphRecorder(self._device)
@@ -60,30 +86,31 @@ class TritonRunner(PagedRunner):
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         assert self._tables, "the runner has been released"
         sequences, indexes = lay_out(self.pool, chunks)
-        table_rows = self._tables.place(sequences)
-        rows, wanted = len(indexes.token_ids), len(indexes.logit_rows)
-        bucket = min((size for size in self._graphs if size >= rows), default=None)
-        placed = list(zip(sequences, table_rows, strict=True))
+        placed = list(zip(sequences, self._tables.place(sequences), strict=True))
+        rows, counts = len(indexes.token_ids), [len(chunk.tokens) for chunk in chunks]
         width = self._tables.tensor.shape[1]
         firsts = [table * width + each.start - each.rows.start for each, table in placed]
-        entries = np.repeat(firsts, [len(chunk.tokens) for chunk in chunks]) + np.arange(rows)
-        adapters = adapter_segments(chunks)
-        if bucket and not adapters and not any(map(images_in, chunks)):
-            inputs, replay = self._graphs[bucket]
-            spans = plan_spans(placed, SHORT_SPAN_TOKENS)
-            upload(self._pack_padded(spans, entries, indexes, bucket), inputs)
-            replay()
+        entries = np.repeat(firsts, counts) + np.arange(rows)
+        segments = adapter_segments(chunks, counts)
+        needs_torch = any(not self.gathers_adapters or a.directory is None for _, a in segments)
+        rest = adapter_spans([] if needs_torch else segments), entries, *indexes
+
+        bucket = min((size for size, _ in self._graphs if size >= rows), default=None)
+        if bucket and not needs_torch and not any(map(images_in, chunks)):
+            graph = self._graphs[bucket, bool(segments)]
+            step = _Inputs(np.array(plan_spans(placed, SHORT_SPAN_TOKENS)), *rest)
+            upload(_padded(step, graph.padding), graph.inputs)
+            fill_in_picks(graph.token_ids, chunks)
+            graph.replay()
             assert self._logits is not None
-            return self._logits[:wanted].to(torch.float32, copy=True)
+            return self._logits[: len(indexes.logit_rows)].to(torch.float32, copy=True)
         spans, launches = plan_launches(placed)
-        packed = np.concatenate([np.ravel(spans), entries, *indexes])
-        inputs = torch.empty(len(packed), dtype=torch.int64, device=self._device)
-        upload(packed, inputs)
-        batch = self._batch(inputs, len(spans), rows, launches, sequences)
+        tensors = uploaded(_Inputs(np.array(spans), *rest), self._device)
+        batch = self._batch(tensors, launches, sequences)
+        fill_in_picks(batch.token_ids, chunks)
         add_images(batch, chunks)
-        batch.adapters = adapters
-        if any(each.both_ways for each in sequences):  # the kernel is causal
-            batch.attention = PlainAttention(sequences)
+        if needs_torch:
+            add_adapters(batch, chunks)
         return self._model(batch).float()
 
     def fork(self, source: int, target: int, length: int) -> None:
@@ -101,15 +128,17 @@ class TritonRunner(PagedRunner):
         """Give steps of up to this many rows a graph. If it raises, the runner has no graphs."""
         self._graphs, self._logits = {}, None
         self._recorder.start_pool()
-        nothing = np.empty(0, np.int64)
-        graphs: dict[int, tuple[Tensor, Step]] = {}
+        graphs: dict[tuple[int, bool], _Graph] = {}
         for size in reversed(bucket_sizes(max_rows)):  # smaller graphs reuse the largest's memory
-            packed = self._pack_padded([], nothing, StepIndexes(*[nothing] * 4), size)
-            inputs = torch.from_numpy(packed).to(self._device)
-            step = partial(self._compute_static, inputs, size)
-            if not graphs:
-                step()  # allocates the pool and the output, outside the graphs' memory
-            graphs[size] = inputs, self._recorder.capture(step)
+            for has_adapters in (True, False) if self.gathers_adapters else (False,):
+                padding = self._padding(size, has_adapters)
+                inputs = torch.from_numpy(np.concatenate(padding, axis=None)).to(self._device)
+                views = views_like(padding, inputs)
+                step = partial(self._compute_static, views, size)
+                if not graphs:
+                    step()  # allocates the pool and the output, outside the graphs' memory
+                token_ids, replay = views[_TOKEN_IDS], self._recorder.capture(step)
+                graphs[size, has_adapters] = _Graph(padding, inputs, token_ids, replay)
         self._graphs, self._graph_rows = graphs, max_rows
 
     def drop_graphs(self) -> None:
@@ -134,45 +163,46 @@ class TritonRunner(PagedRunner):
                 return "no CUDA graphs: there was no room for them at the latest wake"
         return None
 
-    def _pack_padded(
-        self, spans: Sequence[Span], entries: Cells, indexes: StepIndexes, size: int
-    ) -> Cells:
-        """The array that `_batch` reads, with `size` spans, rows and rows of logits.
-
-        `entries` says where each row's cell goes in the flattened cell tables.
-        """
+    def _padding(self, size: int, has_adapters: bool) -> _Inputs:
         assert self._tables
-        padding_row = self._tables.padding_row
-        spans = [*spans, *((row, 1, padding_row, 0) for row in range(len(entries), size))]
-        packed = np.zeros((9, size), np.int64)
-        packed.ravel()[: 4 * len(spans)] = np.ravel(spans)
-        packed[4], packed[7] = padding_row * self._tables.tensor.shape[1], self._padding_cell
-        for line, part in zip(packed[4:], (entries, *indexes), strict=True):
-            line[: len(part)] = part
-        return packed.ravel()
+        table_row, width = self._tables.padding_row, self._tables.tensor.shape[1]
+        zeros = np.zeros(size, np.int64)
+        return _Inputs(
+            spans=np.array([(row, 1, table_row, 0, 0) for row in range(size)]),
+            adapter_spans=np.zeros((size * has_adapters, 3), np.int64),
+            entries=zeros + table_row * width,
+            token_ids=zeros,
+            positions=zeros,
+            new_cells=zeros + self._padding_cell,
+            logit_rows=zeros,
+        )
 
     def _batch(
-        self,
-        inputs: Tensor,
-        num_spans: int,
-        rows: int,
-        launches: Launches,
-        sequences: Sequence[BatchSequence],
+        self, inputs: Sequence[Tensor], launches: Launches, sequences: Sequence[BatchSequence]
     ) -> Batch:
+        """From the arrays of `_Inputs`, on the device."""
         assert self._tables
-        sizes = [4 * num_spans, rows, rows, rows, rows]
-        spans, entries, *indexes = inputs.split([*sizes, len(inputs) - sum(sizes)])
-        _, _, new_cells, _ = indexes
+        spans, adapters, entries, *indexes = inputs
         tables = self._tables.tensor
-        tables.view(-1).index_copy_(0, entries, new_cells.int())
-        attention = TritonAttention(spans.view(-1, 4), tables, launches)
-        return Batch(self.pool, attention, sequences, *indexes)
+        batch = Batch(self.pool, TritonAttention(spans, tables, launches), sequences, *indexes)
+        tables.view(-1).index_copy_(0, entries, batch.new_cells.int())
+        if len(adapters):
+            batch.add_low_rank = partial(add_low_rank, adapters)
+        return batch
 
-    def _compute_static(self, inputs: Tensor, size: int) -> None:
-        logits = self._model(self._batch(inputs, size, size, Launches(), _UnknownSequences()))
+    def _compute_static(self, inputs: Sequence[Tensor], size: int) -> None:
+        logits = self._model(self._batch(inputs, Launches(), _UnknownSequences()))
         if self._logits is None:
             self._logits = torch.empty_like(logits)
         self._logits[:size] = logits
+
+
+def _padded(step: _Inputs, padding: _Inputs) -> Cells:
+    padded = _Inputs(*(each.copy() for each in padding))
+    for line, own in zip(padded, step, strict=True):
+        line[: len(own)] = own
+    padded.spans[len(step.spans) : len(step.entries), 1] = 0  # the step's spans have these rows
+    return np.concatenate(padded, axis=None)
 
 
 class _UnknownSequences(Sequence[BatchSequence]):

@@ -2,13 +2,18 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from deployments.engine.interfaces import Chunk, Runner
+from deployments.engine.sequence_input import SequenceInput
 from deployments.errors import LoadError
+from deployments.executors.batch import Batch, whole_batch
+from deployments.models.description import Embedding
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +73,18 @@ def probe_texts(vocab_size: int, lengths: Sequence[int]) -> list[list[int]]:
     return [torch.randint(low, high, (each,), generator=generator).tolist() for each in lengths]
 
 
+def probe_batch(embedding: Embedding) -> tuple[list[list[int]], Batch]:
+    """A long text and a short one, as whole sequences."""
+    longest = LONG_TOKENS
+    if embedding.positions:
+        skipped = 0 if embedding.padding_id is None else embedding.padding_id + 1
+        longest = min(longest, embedding.positions.outputs - skipped)
+    lengths = [longest, min(longest, SHORT_TOKENS)]
+    texts = probe_texts(embedding.tokens.outputs, lengths)
+    ids = np.concatenate(texts)
+    return texts, whole_batch(ids, np.array(lengths), padding_id=embedding.padding_id)
+
+
 class Reference:
     """A few sequences with their plain logits, which a runner must give in interleaved chunks."""
 
@@ -98,11 +115,11 @@ class Reference:
         is_exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
         return cls(texts, (model(input_ids=ids).logits[0] for ids in inputs), is_exact)
 
-    def fault(self, runner: Runner) -> str | None:
+    def fault(self, runner: Runner, given: SequenceInput | None = None) -> str | None:
         """Prompts and decodes are compared apart: they take different variants of a kernel."""
         try:
             for steps in (self._steps[: -len(_DECODES)], self._steps[-len(_DECODES) :]):
-                if not (steps := [step for step in steps if step]):
+                if not (steps := [[replace(c, input=given) for c in s] for s in steps if s]):
                     continue
                 found = torch.cat([runner.forward(step).cpu() for step in steps])
                 expected = [self._expected[c.slot, c.start] for step in steps for c in step]

@@ -21,7 +21,15 @@ OFFSET_POSITIONS = frozenset({"roberta", "xlm-roberta", "xlm-roberta-xl", "camem
 MAX_GATHERED_CELLS = 16384
 """What plain attention copies out of the KV pool at a time, unless one sequence has more."""
 
+MOST_GATHERED_RANK = 256
+"""The largest rank that the GPU's kernel for adapters takes."""
+
+ADAPTER_SPAN_ROWS = 16
+"""The most rows that one program of that kernel takes."""
+
+MOST_GRAPH_ROWS = 512
+
 
 def graph_rows(max_concurrency: int) -> int:
     """The most rows that a CUDA graph has: a token for each sequence, and as many for drafts."""
-    return min(512, max(32, 16 * math.ceil(max_concurrency / 8)))
+    return min(MOST_GRAPH_ROWS, max(32, 16 * math.ceil(max_concurrency / 8)))

@@ -16,7 +16,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from deployments.errors import LoadError
 from deployments.files.adapters import ADAPTER_FOLDER
 from deployments.files.names import MODULES_FILE
-from deployments.sizing.hardware import installed_version
+from deployments.files.packages import installed_version
 
 MODEL_FILE = "config_sentence_transformers.json"
 TRANSFORMER_FILES = tuple(

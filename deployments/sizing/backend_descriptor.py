@@ -12,7 +12,7 @@ from functools import cache
 from types import ModuleType
 from typing import ClassVar, Literal, assert_never
 
-from deployments.engine.interfaces import STEP_TOKENS
+from deployments.engine.interfaces import prefill_tokens
 from deployments.protocol.budgets import CUDA_CONTEXT_BYTES, DTYPE_BYTES, MIB
 from deployments.protocol.specs import (
     BACKEND_PACKAGES,
@@ -49,8 +49,7 @@ class BackendDescriptor:
     first_choice_for: ClassVar[frozenset[Kind]] = frozenset()
     """`backend: auto` tries it first for these kinds. For others, the registry has the order."""
     takes_over_on_gpu: ClassVar[bool] = False
-    """On a GPU, `backend: auto` takes it for a text generator that the usual backend cannot batch,
-    hold at its stored precision, or fit on one GPU."""
+    """On a GPU, `backend: auto` takes it for a text generator that the usual backend runs badly."""
     takes_over_formats: ClassVar[tuple[WeightFormat, ...]] = ()
     """`backend: auto` takes it for such a file if it can run that, and has its fastest kernels."""
     merges_adapters: ClassVar[bool] = False
@@ -119,6 +118,10 @@ class BackendDescriptor:
     def keeps_kv(self, spec: ModelSpec, shape: ModelShape) -> bool:
         return spec.task == "generate"
 
+    def widest_step(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int | None:
+        """The most sequences that a large share of a GPU gives a generator. None: the usual."""
+        return None
+
     def batching_obstacle(self, spec: ModelSpec, shape: ModelShape, share: Share) -> str | None:
         """Why it would run one sequence at a time."""
         return None
@@ -173,7 +176,7 @@ def step_tokens(spec: ModelSpec, share: Share) -> int:
     """The most tokens in one forward pass."""
     match spec.task:
         case "generate":
-            return STEP_TOKENS[share.device] + share.max_concurrency
+            return prefill_tokens(share) + share.max_concurrency
         case "score" | "embed" | "classify":
             return max(BATCH_LIMITS[share.device].tokens, share.max_context)
         case "transcribe":

@@ -20,6 +20,7 @@ class Execution:
     attention: Literal["c", "triton", "torch"]
     dtype: Dtype
     reasons: tuple[str, ...] = ()  # why a part is not on the fastest path
+    has_adapters: bool = False  # if so, a GPU checks their kernel and gives their steps graphs
 
     @property
     def is_described(self) -> bool:
@@ -63,22 +64,21 @@ def choose_execution(
         execution = execution.on_torch(PLAIN)
     elif share.device == "cpu":
         execution = execution.on_torch(kernel_obstacle) if kernel_obstacle else execution
-    elif not generates:
-        execution = execution.on_torch("the GPU kernels are for text generation")
     elif share.num_gpus > 1:
         execution = execution.on_torch("the model is spread over several GPUs")
     else:
-        execution = Execution("torch", "torch", "triton", share.dtype)
+        has_adapters = spec.adapters is not None
+        execution = Execution("torch", "torch", "triton", share.dtype, has_adapters=has_adapters)
 
-    if execution.layers == "torch" and (not generates or share.num_gpus > 1):
+    is_plain = execution.attention == "torch"
+    if is_plain and (not generates or share.num_gpus > 1):
         execution = replace(execution, layers="transformers")
     elif obstacle := _why_on_modules(spec, shape, share, execution):
         execution = execution.on_modules(obstacle)
     if not execution.is_described and (batching_obstacle or not generates):
         execution = replace(execution, attention="torch")
-    if execution.attention == "triton" and (
-        obstacle := graph_obstacle(shape, execution.is_described)
-    ):
+    has_graphs = generates and execution.attention == "triton"
+    if has_graphs and (obstacle := graph_obstacle(shape, execution.is_described)):
         execution = execution.because(f"{NO_GRAPHS}: {obstacle}")
     return execution
 
@@ -108,13 +108,15 @@ def _why_on_modules(
     is_long = share.max_context > (description.short_tokens or share.max_context)
     if is_long and (spec.task != "generate" or share.device != "cpu"):
         return "its rotary embedding changes with the length; a lower max_context avoids that"
+    if share.device == "cuda" and description.bodies(Experts):
+        return "those group its experts on a GPU"
     if spec.task != "generate":
+        if share.device == "cuda" and description.is_recurrent:
+            return "those batch its recurrent layers on a GPU"
         is_shared = any(each.key is None for each in description.bodies(Attention))
         return "its layers share their keys" if is_shared else None
     if not description.causal or not description.lm_head:
         return "it attends both ways"
-    if share.device == "cuda" and description.bodies(Experts):
-        return "those group its experts on a GPU"
     return None
 
 

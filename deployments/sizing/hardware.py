@@ -15,7 +15,7 @@ import sysconfig
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from importlib import metadata, util
+from importlib import util
 from pathlib import Path
 from typing import Any
 
@@ -200,13 +200,6 @@ def cpu_count() -> int:
 def has_file(package: str, pattern: str) -> bool:
     found = util.find_spec(package)
     return bool(found and found.origin and any(Path(found.origin).parent.glob(pattern)))
-
-
-def installed_version(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def c_compiler() -> str | None:

@@ -25,6 +25,7 @@ from deployments.sizing.compatibility import candidates, refusal, reranker_famil
 from deployments.sizing.gpu_fit import graph_obstacle, half_precision, without_bfloat16
 from deployments.sizing.memory_estimate import estimate
 from deployments.sizing.model_shape import ModelShape, read_shape
+from deployments.sizing.step_limits import CONCURRENCY, KV_TOKENS_PER_REQUEST, with_step_limits
 from deployments.sizing.torch_memory import TorchBackend
 from deployments.sizing.vision import vision_info, why_blind
 
@@ -34,10 +35,8 @@ LEAST_CONTEXT = 2048
 """A context that the user left open is lowered to fit, but no further than this."""
 
 _LEAST_CONTEXT_BESIDE_TOWER = 4096  # a vision tower is left out rather than lower it further
-_CONCURRENCY = {"cpu": 32, "cuda": 64}
 _WINDOW_CONCURRENCY = {"cpu": 8, "cuda": 32}  # two batches, and a clip waits for one
-_KV_TOKENS_PER_REQUEST = {"cpu": 256, "cuda": 512}
-_BFLOAT16_CAPABILITY = (8, 0)
+_AMPERE = (8, 0)  # the first compute capability with bfloat16, and for the Triton kernels
 
 
 class PlanError(FleetError):
@@ -50,16 +49,23 @@ def choose_backend(
     device: Device,
     runtimes: Runtimes,
     gpu_memory_bytes: int = 0,
+    gpu_capability: tuple[int, int] | None = None,
 ) -> Backend:
     """The user's backend, or for `auto` the first that can run the model well.
 
-    `gpu_memory_bytes` is that of the largest GPU, or 0 if it is not known.
+    `gpu_memory_bytes` is that of the largest GPU, or 0 if it is not known. `gpu_capability` is
+    that of the oldest.
     """
-    return explain_backend(spec, shape, device, runtimes, gpu_memory_bytes)[0]
+    return explain_backend(spec, shape, device, runtimes, gpu_memory_bytes, gpu_capability)[0]
 
 
 def explain_backend(
-    spec: ModelSpec, shape: ModelShape, device: Device, runtimes: Runtimes, gpu_memory_bytes: int
+    spec: ModelSpec,
+    shape: ModelShape,
+    device: Device,
+    runtimes: Runtimes,
+    gpu_memory_bytes: int,
+    gpu_capability: tuple[int, int] | None = None,
 ) -> tuple[Backend, str | None]:
     """`choose_backend`, with a note for the plan where there is a faster and a slower one."""
     if spec.backend != "auto":
@@ -82,7 +88,7 @@ def explain_backend(
         takes_over = other.takes_over_on_gpu and other.spans_gpus(spec, shape, gpus)
         if not takes_over or other.name == usual or refusal(spec, shape, other.name, device):
             continue
-        if fault := _runs_badly(spec, shape, usual, gpu_memory_bytes):
+        if fault := _runs_badly(spec, shape, usual, gpu_memory_bytes, gpu_capability):
             if other in installed:
                 return other.name, f"it runs on {other.name}, because on {usual} {fault}"
             return usual, f"installing {other.name} would speed it up: on {usual} {fault}"
@@ -90,7 +96,11 @@ def explain_backend(
 
 
 def _runs_badly(
-    spec: ModelSpec, shape: ModelShape, backend: Backend, gpu_memory_bytes: int
+    spec: ModelSpec,
+    shape: ModelShape,
+    backend: Backend,
+    gpu_memory_bytes: int,
+    gpu_capability: tuple[int, int] | None,
 ) -> str | None:
     """What would make it slow or large on a GPU."""
     if (spec.gpu_fraction or 0) > 1:
@@ -111,11 +121,14 @@ def _runs_badly(
         return f"its {shape.quant_method} layers run on another library's kernels"
     if spec.kernels == "plain" or not isinstance(descriptor, TorchBackend):
         return None
-    if spec.adapters is not None:
-        return "its adapters have no fused kernel"
-    if obstacle := graph_obstacle(shape, descriptor.execution(spec, shape, share).is_described):
+    if gpu_capability and gpu_capability < _AMPERE:
+        return "a GPU here is too old for the fast kernels"
+    is_described = descriptor.execution(spec, shape, share).is_described
+    if obstacle := graph_obstacle(shape, is_described):
         return f"it gets no CUDA graphs ({obstacle})"
-    return "its experts have no fused kernel" if shape.expert_parameters else None
+    if shape.expert_parameters:
+        return "its experts have no fused kernel"
+    return None if is_described else "its layers have no fused kernels"
 
 
 def choose_device(spec: ModelSpec, shape: ModelShape, has_gpu: bool, runtimes: Runtimes) -> Device:
@@ -143,7 +156,7 @@ def wanted_share(
     """
     if reason := refusal(spec, shape, backend, device):
         raise PlanError(reason)
-    usual = _WINDOW_CONCURRENCY if spec.task == "transcribe" else _CONCURRENCY
+    usual = _WINDOW_CONCURRENCY if spec.task == "transcribe" else CONCURRENCY
     concurrency = spec.max_concurrency or usual[device]
     descriptor = descriptor_of(backend)
     if concurrency > (most := descriptor.most_sequences or concurrency):
@@ -160,9 +173,9 @@ def wanted_share(
             f"its {shape.heads} attention heads"
         )
     context = _context(spec, shape)
-    usual_tokens = min(context, _KV_TOKENS_PER_REQUEST[device]) * concurrency
+    usual_tokens = min(context, KV_TOKENS_PER_REQUEST[device]) * concurrency
     dtype = _dtype(spec, shape, backend, device)
-    is_old_gpu = device == "cuda" and gpu_capability and gpu_capability < _BFLOAT16_CAPABILITY
+    is_old_gpu = device == "cuda" and gpu_capability and gpu_capability < _AMPERE
     if dtype == "bfloat16" and is_old_gpu:
         dtype = without_bfloat16(shape)
     share = Share(
@@ -179,14 +192,28 @@ def wanted_share(
 
 
 def with_kv_tokens(spec: ModelSpec, shape: ModelShape, share: Share, tokens: int) -> Share:
-    """The share with the nearest KV budget that makes sense, and its memory estimated anew."""
+    """The share with the nearest KV budget that makes sense, and the limits and memory to match."""
     if share.kv_tokens:
         context = _context(spec, shape)
         least = spec.max_context or min(context, LEAST_CONTEXT)
-        tokens = min(max(tokens, least), context * share.max_concurrency)
+        tokens = min(max(tokens, least), _most_kv_tokens(spec, shape, share))
         share = replace(share, kv_tokens=tokens, max_context=min(context, tokens))
+        if most_sequences := _widest_step(spec, shape, share):
+            share = with_step_limits(spec, share, most_sequences)
     footprint = estimate(spec, shape, share)
     return replace(share, kv_bytes=footprint.kv_bytes, memory_bytes=footprint.total_bytes)
+
+
+def _widest_step(spec: ModelSpec, shape: ModelShape, share: Share) -> int | None:
+    if spec.task != "generate" or share.device != "cuda":
+        return None
+    return descriptor_of(share.backend).widest_step(spec, shape, share)
+
+
+def _most_kv_tokens(spec: ModelSpec, shape: ModelShape, share: Share) -> int:
+    """With which every sequence can fill the context."""
+    sequences = spec.max_concurrency or _widest_step(spec, shape, share) or share.max_concurrency
+    return _context(spec, shape) * sequences
 
 
 def fit_share(
@@ -210,12 +237,14 @@ def fit_share(
 def _largest_kv(
     spec: ModelSpec, shape: ModelShape, share: Share, budget_bytes: float, grow: bool
 ) -> Share:
-    most = _context(spec, shape) * share.max_concurrency if grow else share.kv_tokens
-    steps = [*range(0, most, 256), most]  # llama.cpp and vLLM allocate in blocks that divide this
-    fitting = bisect_right(
-        steps, budget_bytes, key=lambda n: with_kv_tokens(spec, shape, share, n).memory_bytes
-    )
-    return with_kv_tokens(spec, shape, share, steps[max(fitting - 1, 0)])
+    most = _most_kv_tokens(spec, shape, share) if grow else share.kv_tokens
+    steps = range(0, most + 256, 256)  # llama.cpp and vLLM allocate in blocks that divide this
+
+    def sized(tokens: int) -> Share:
+        return with_kv_tokens(spec, shape, share, min(tokens, most))
+
+    fitting = bisect_right(steps, budget_bytes, key=lambda tokens: sized(tokens).memory_bytes)
+    return sized(steps[max(fitting - 1, 0)])
 
 
 def standalone_share(spec: ModelSpec, device: Device | None = None) -> Share:
@@ -227,9 +256,9 @@ def standalone_share(spec: ModelSpec, device: Device | None = None) -> Share:
     runtimes = installed_runtimes()
     gpus = hardware.gpu_memory_bytes()
     device = device or choose_device(spec, shape, bool(gpus), runtimes)
-    backend = choose_backend(spec, shape, device, runtimes, min(gpus, default=0))
     capabilities = [gpu.compute_capability for gpu in hardware.gpus()] if device == "cuda" else []
     oldest = min(filter(None, capabilities), default=None)
+    backend = choose_backend(spec, shape, device, runtimes, min(gpus, default=0), oldest)
     share = wanted_share(spec, shape, backend, device, oldest)
     share = replace(share, threads=max(1, int(spec.cpus)) if spec.cpus else None)
     if device == "cpu":

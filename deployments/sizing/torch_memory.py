@@ -4,7 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from deployments.models.description import Attention
-from deployments.protocol.budgets import DTYPE_BYTES, MAX_GATHERED_CELLS, MIB, graph_rows
+from deployments.protocol.budgets import (
+    DTYPE_BYTES,
+    MAX_GATHERED_CELLS,
+    MIB,
+    MOST_GRAPH_ROWS,
+    graph_rows,
+)
 from deployments.protocol.specs import ModelSpec, Share
 from deployments.sizing.attention_memory import (
     EAGER_COPIES,
@@ -14,6 +20,7 @@ from deployments.sizing.attention_memory import (
 )
 from deployments.sizing.backend_descriptor import BackendDescriptor, step_tokens
 from deployments.sizing.execution import Execution, choose_execution
+from deployments.sizing.gpu_fit import graph_obstacle
 from deployments.sizing.model_shape import ModelShape
 
 _QUANTIZED_BYTES = {"int8": 1.005, "int4": 0.625}  # for each weight, scales included
@@ -41,6 +48,12 @@ class TorchBackend(BackendDescriptor):
         execution = self.execution(spec, shape, share)
         return None if execution.is_described else "; ".join(execution.reasons)
 
+    def widest_step(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int | None:
+        """As many as a CUDA graph holds, for a model that gets those."""
+        execution = self.execution(spec, shape, share)
+        is_slow = execution.attention != "triton" or graph_obstacle(shape, execution.is_described)
+        return None if is_slow else MOST_GRAPH_ROWS
+
     def recurrent_states(self, shape: ModelShape, share: Share) -> int:
         return share.max_concurrency + snapshot_slots(shape, share)
 
@@ -60,7 +73,7 @@ class TorchBackend(BackendDescriptor):
         if spec.quantization:
             return quantized_bytes(spec.quantization, shape, share, _QUANTIZED_BYTES)
         plain_bytes = super().weights_bytes(spec, shape, share)
-        if not _may_be_packed(share):
+        if is_described or not _may_be_packed(share):  # an executor holds a tied head once
             return plain_bytes
         # Whether the replica's node can compile the kernels is not known here.
         width = 2 if shape.dtype == "bfloat16" or share.dtype != "float32" else 4

@@ -162,7 +162,8 @@ def size_model(name: str, spec: ModelSpec, shape: ModelShape, cluster: Cluster) 
     if device == "cuda" and spec.gpu_fraction == 0:
         raise PlanError(f"{name}: device is cuda, so gpu_fraction cannot be 0")
     wanted = []
-    first, note = explain_backend(spec, shape, device, cluster.runtimes, cluster.gpu_memory_bytes)
+    gpu = cluster.gpu_memory_bytes, cluster.compute_capability
+    first, note = explain_backend(spec, shape, device, cluster.runtimes, *gpu)
     for backend in (first, *spec.fallback):
         try:
             wanted.append(wanted_share(spec, shape, backend, device, cluster.compute_capability))

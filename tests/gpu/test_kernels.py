@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from deployments.engine.interfaces import Chunk
 from deployments.engine.sampler import Row, draw, sample
+from deployments.engine.sequence_input import Embedded, SequenceInput
 from deployments.executors.quantization import Int8Linear
 from deployments.executors.runner import PagedRunner
 from deployments.protocol.messages import Sampling
@@ -40,7 +42,6 @@ def check(make_runner, options, dtype=torch.float32, **settings):
 @pytest.mark.parametrize("name", OPTIONS)
 def test_attention_equals_sdpa(monkeypatch, name, programs):
     monkeypatch.setattr(triton_attention, "_wanted_programs", lambda device: programs)
-    monkeypatch.setattr(triton_attention, "_APART_CONTEXT", 100 if ON_GPU else 0)
     check(triton_runner(), OPTIONS[name])
 
 
@@ -61,6 +62,24 @@ def test_attention_in_padded_buckets(dtype):
 )
 def test_attention_over_other_heads(shapes):
     check(triton_runner(), {}, torch.float16, shapes=shapes)
+
+
+def test_the_tokens_of_an_image_see_each_other():
+    torch.manual_seed(0)
+    states = torch.randn(3, 100, 2, 16, device=DEVICE)
+    images = [
+        Embedded([run], b"key", None, attends_both_ways=True)
+        for run in (range(2, 72), range(75, 80))
+    ]
+    given = SequenceInput("", images, {b"key": states.new_zeros(1, 70, 1)})
+
+    def forward(batch):
+        return batch.attend(0, *states[:, batch.token_ids], window=30).flatten(1)
+
+    step = [Chunk(0, 0, [99], 1), Chunk(1, 0, range(90), 90, given)]
+    found = triton_runner()(forward).forward(step)
+    expected = PagedRunner(forward, 0, 100, DEVICE, "plain").forward(step)
+    torch.testing.assert_close(found, expected, atol=TOLERANCES[torch.float32], rtol=0)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="tests/deployments has the CPU's")

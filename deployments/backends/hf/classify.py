@@ -14,11 +14,11 @@ from transformers import AutoModelForSequenceClassification
 from deployments.backends.hf.described import load_pooled
 from deployments.backends.hf.grouped_attention import avoid_scores
 from deployments.backends.hf.score import padded_tensors, prepare_for_batches, skip_unread_tokens
-from deployments.backends.hf.split_batcher import SplitBatcher
+from deployments.backends.hf.split_batcher import unpadded_batcher
 from deployments.backends.hf.weights import load_pretrained
 from deployments.engine.step_health import StepHealth
 from deployments.executors.checkpoint import Checkpoint
-from deployments.executors.packed_linear import Packer, held_by, pack_if_chosen
+from deployments.executors.packed_linear import held_by, pack_if_chosen
 from deployments.executors.pooled import LabelHead, PooledModel
 from deployments.executors.verify import mismatch
 from deployments.models.description import require
@@ -37,7 +37,7 @@ def load(spec: ClassifierSpec, share: Share) -> TextClassifier:
     described, execution = load_pooled(partial(_Described, checkpoint.pad_id), "classifier", *files)
     batcher: Batcher[EncodedText, np.ndarray]
     if described:
-        batcher = SplitBatcher(described, limits, health)
+        batcher = unpadded_batcher(described, limits, health, share.device)
     else:
         model = load_pretrained(*files)
         avoid_scores(model, share)
@@ -53,14 +53,12 @@ def load(spec: ClassifierSpec, share: Share) -> TextClassifier:
 
 
 class _Described:
-    def __init__(self, pad_id: int | None, weights: Checkpoint, packer: Packer) -> None:
+    def __init__(self, pad_id: int | None, weights: Checkpoint, model: PooledModel) -> None:
         description = weights.description
         require(description.classifier, "it has no classifier")
         assert description.classifier
         self._head, self._pad_id = LabelHead.of(description.classifier, weights), pad_id
-        self.model = PooledModel(
-            replace(weights, description=description.with_head("none")), packer
-        )
+        self.model = model
 
     def __call__(self, texts: Sequence[EncodedText]) -> np.ndarray:
         return self._head.logits(self.model, texts, self._pad_id).numpy()

@@ -14,8 +14,9 @@ from deployments.backends.hf.descriptor import DESCRIPTOR
 from deployments.backends.hf.weights import load_pretrained, read_headers
 from deployments.errors import LoadError
 from deployments.executors.checkpoint import Checkpoint, TensorReader
-from deployments.executors.described import verified_packer
-from deployments.executors.packed_linear import Packer, kernel_obstacle
+from deployments.executors.described import pooled_model
+from deployments.executors.packed_linear import kernel_obstacle
+from deployments.executors.pooled import PooledModel
 from deployments.files.adapters import ADAPTER_FOLDER, with_adapter_apart
 from deployments.files.quantized_config import read_scheme
 from deployments.files.stored_tensors import StoredTensors, is_harmless
@@ -76,28 +77,24 @@ def load_described(
 
 
 def load_pooled(
-    build: Callable[[Checkpoint, Packer], Built],
+    build: Callable[[Checkpoint, PooledModel], Built],
     head: Head,
     auto_class: Any,
     folder: Path,
     spec: ModelSpec,
     share: Share,
 ) -> tuple[Built | None, Execution]:
-    """What `build` makes on the C executor, or None if the model is for transformers' modules."""
-
-    def verify_and_build(checkpoint: Checkpoint) -> Built:
-        packer, fault = verified_packer(checkpoint)
-        if not packer:
-            raise Inexact(f"the C executor failed: {fault}")
-        return build(checkpoint, packer)
-
+    """What `build` makes of the model without its head, or None if it is for transformers."""
     execution, shape = planned_execution(spec, share)
+
+    def verify_and_build(checkpoint: Checkpoint) -> tuple[Built, Execution]:
+        model, lost = pooled_model(checkpoint, share, execution, spec.source)
+        return build(checkpoint, model), execution.because(lost)
+
     if not execution.is_described:
         return None, execution
     try:
-        return load_described(
-            verify_and_build, head, auto_class, folder, spec, shape, share
-        ), execution
+        return load_described(verify_and_build, head, auto_class, folder, spec, shape, share)
     except Inexact as reason:
         return None, execution.on_modules(str(reason)).because(None, attention="torch")
 

@@ -11,7 +11,7 @@ import torch
 from deployments.backends.hf.described import load_pooled
 from deployments.backends.hf.grouped_attention import avoid_scores
 from deployments.backends.hf.score import padded_tensors
-from deployments.backends.hf.split_batcher import SplitBatcher
+from deployments.backends.hf.split_batcher import unpadded_batcher
 from deployments.backends.hf.weights import load_pretrained
 from deployments.engine.step_health import StepHealth
 from deployments.executors.packed_linear import held_by, pack_if_chosen
@@ -30,10 +30,11 @@ def load(spec: EmbeddingSpec, share: Share) -> Embedder:
     checkpoint = EmbeddingCheckpoint.fetch(spec, share)
     files = checkpoint.auto_class, checkpoint.folder, spec, share
     limits, health = BATCH_LIMITS[share.device], StepHealth(share.device)
-    pooled, execution = load_pooled(PooledModel, "none", *files)
+    pooled, execution = load_pooled(lambda _, model: model, "none", *files)
     batcher: Batcher[EncodedText, np.ndarray]
     if pooled:
-        batcher = SplitBatcher(partial(_embed_described, pooled, checkpoint.head), limits, health)
+        forward = partial(_embed_described, pooled, checkpoint.head)
+        batcher = unpadded_batcher(forward, limits, health, share.device)
     else:
         model = load_pretrained(*files)
         model.config.use_cache = False

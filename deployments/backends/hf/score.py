@@ -16,11 +16,11 @@ from transformers import (
 from deployments.backends.hf.described import load_pooled
 from deployments.backends.hf.grouped_attention import avoid_scores
 from deployments.backends.hf.kalm import Kalm
-from deployments.backends.hf.split_batcher import SplitBatcher
+from deployments.backends.hf.split_batcher import unpadded_batcher
 from deployments.backends.hf.weights import load_pretrained
 from deployments.engine.step_health import StepHealth
 from deployments.executors.checkpoint import Checkpoint as Described
-from deployments.executors.packed_linear import Packer, held_by, pack_if_chosen
+from deployments.executors.packed_linear import held_by, pack_if_chosen
 from deployments.executors.pooled import LabelHead, PooledModel
 from deployments.models.description import Head, require
 from deployments.protocol.budgets import KALM_CACHE_BYTES
@@ -46,23 +46,26 @@ def load(spec: RerankerSpec, share: Share) -> Scorer:
     head: Head = "lm" if auto_class is AutoModelForCausalLM else "classifier"
     files = auto_class, checkpoint.folder, spec, share
     described, execution = load_pooled(partial(_described, layout), head, *files)
+    limits, health = BATCH_LIMITS[share.device], StepHealth(share.device)
     if described:
         forward, held = described
+        batcher = unpadded_batcher(forward, limits, health, share.device)
     else:
         model = load_pretrained(*files)
         if layout.family != "kalm":  # whose texts are short
             avoid_scores(model, share)
         execution = pack_if_chosen(model.base_model, execution)
         forward, held = _on_modules(model, layout, spec, share)
-    limits, health = BATCH_LIMITS[share.device], StepHealth(share.device)
-    batcher = (SplitBatcher if described else Batcher)(forward, limits, health)
+        batcher = Batcher(forward, limits, health)
     info = replace(checkpoint.info(limits.rows), **execution.info())
     scorer = BatchingScorer(layout, batcher, info, checkpoint.sign)
     scorer.held = held
     return scorer
 
 
-def _described(layout: PairFormat, weights: Described, packer: Packer) -> tuple[Margins, Weights]:
+def _described(
+    layout: PairFormat, weights: Described, model: PooledModel
+) -> tuple[Margins, Weights]:
     """Of a language head, only the rows for `no` and `yes` are kept."""
     description, pad_id = weights.description, None
     if (head := description.lm_head) and isinstance(layout, Qwen3Format):
@@ -72,7 +75,6 @@ def _described(layout: PairFormat, weights: Described, packer: Packer) -> tuple[
         assert description.classifier
         labels = LabelHead.of(description.classifier, weights)
         pad_id = None if isinstance(layout, Qwen3Format) else layout.pad_id
-    model = PooledModel(replace(weights, description=description.with_head("none")), packer)
     return lambda pairs: read_margins(labels.logits(model, pairs, pad_id)), model.held
 
 

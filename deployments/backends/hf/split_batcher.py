@@ -1,4 +1,4 @@
-"""The batcher of the fused CPU encoder: under load, two half batches run side by side.
+"""The batcher of a described model. On a CPU under load, two half batches run side by side.
 
 Threads that share one batch wait for each other in every layer, and all of them wait while Python
 prepares it. Two teams wait less. A batch that is alone still gets every thread.
@@ -10,8 +10,18 @@ from dataclasses import replace
 import torch
 
 from deployments.engine.step_health import StepHealth
+from deployments.protocol.specs import Device
 from deployments.scoring.batcher import Batcher, Input, Result
 from deployments.scoring.schedule import BatchLimits
+
+
+def unpadded_batcher(
+    forward: Callable[[Sequence[Input]], Iterable[Result]],
+    limits: BatchLimits,
+    health: StepHealth,
+    device: Device,
+) -> Batcher[Input, Result]:
+    return (SplitBatcher if device == "cpu" else Batcher)(forward, limits.unpadded(), health)
 
 
 class SplitBatcher(Batcher[Input, Result]):

@@ -32,7 +32,7 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
         return gguf.load(spec, share, [folder / name for name in names])
     served, tokenizer, info = load_parts(spec, share)
     engine = BatchingEngine(served.runner, tokenizer, share)
-    adapters = served.adapter_host(spec, read_shape(spec), share)
+    adapters = None if spec.adapters is None else served.adapter_host(spec, read_shape(spec), share)
     return LoadedModel(
         engine, tokenizer, served.runner.vocab_size, info, served.held, adapters=adapters
     )

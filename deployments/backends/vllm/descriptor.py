@@ -3,13 +3,13 @@
 import math
 
 from deployments.files.model_config import longrope_original_length
+from deployments.files.packages import installed_version
 from deployments.files.quantized_config import Layout, scheme_of
 from deployments.files.transformers_catalog import has_head
 from deployments.protocol.budgets import MIB
 from deployments.protocol.specs import Device, Dtype, ModelSpec, Share
 from deployments.sizing.backend_descriptor import CHECKPOINT_TYPES, BackendDescriptor
 from deployments.sizing.gpu_fit import half_precision
-from deployments.sizing.hardware import installed_version
 from deployments.sizing.model_shape import ModelShape
 
 _CLASSIFYING_ENCODERS = ("bert", "roberta", "xlm-roberta", "modernbert", "ernie")
@@ -70,6 +70,10 @@ class Vllm(BackendDescriptor):
     def vision_obstacle(self, spec: ModelSpec, shape: ModelShape, share: Share) -> str | None:
         is_off = spec.engine_args.get("language_model_only")
         return "its engine_args set language_model_only" if is_off else None
+
+    def widest_step(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int | None:
+        """Its own default on an H100."""
+        return 1024
 
     def keeps_kv(self, spec: ModelSpec, shape: ModelShape) -> bool:
         """vLLM runs every decoder over its KV cache, even to score or to embed."""

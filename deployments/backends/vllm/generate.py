@@ -19,7 +19,7 @@ from deployments.backends.vllm.images import ProcessedInput, VllmVision, image_a
 from deployments.backends.vllm.quantized import side_file_arguments
 from deployments.backends.vllm.translate import FairPriorities, read_output, sampling_arguments
 from deployments.engine.grammar_compiler import GrammarCompiler
-from deployments.engine.interfaces import STEP_TOKENS, Job, LoadedModel, Tokenizer
+from deployments.engine.interfaces import Job, LoadedModel, Tokenizer, prefill_tokens
 from deployments.engine.step_health import STALL_S
 from deployments.errors import (
     AdapterRefused,
@@ -78,7 +78,7 @@ def generating_arguments(spec: TextSpec, share: Share) -> dict[str, Any]:
         "runner": "generate",
         "enable_prefix_caching": None if spec.prefix_reuse else False,  # None: wherever it works
         "max_num_seqs": share.max_concurrency,
-        "max_num_batched_tokens": STEP_TOKENS[share.device] + share.max_concurrency,
+        "max_num_batched_tokens": prefill_tokens(share) + share.max_concurrency,
         "scheduling_policy": "priority",  # see FairPriorities
         "structured_outputs_config": {"backend": "guidance"},  # Job.grammar is in its syntax
         "generation_config": "vllm",  # a job has all its settings; take none from the checkpoint

@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from deployments.engine.interfaces import Chunk
 from deployments.executors.attention import AttentionOptions, BatchSequence
+from deployments.executors.uploads import uploaded
 from deployments.protocol.budgets import MAX_GATHERED_CELLS
 
 _PADDING_ALLOWANCE = 512  # cells: reading this much padding costs less than another attention call
@@ -51,14 +52,14 @@ class _Group:
         positions = np.stack([each.start + offsets for each in sequences])
         self._arrays = rows, positions, padded.ravel()
         first = sequences[0]  # a chunk of several tokens is alone in its group
-        self._horizons = torch.from_numpy(first.horizons())[:, None] if first.both_ways else None
+        self._horizons = first.horizons()[:, None] if first.both_ways else None
         self._indexes: dict[torch.device, list[Tensor]] = {}  # a model may span several GPUs
         self._masks: dict[tuple[object, ...], Tensor] = {}
 
     def indexes(self, device: torch.device) -> list[Tensor]:
         """The flat rows, the positions as [sequences, queries], and the flat padded cells."""
         if device not in self._indexes:
-            self._indexes[device] = [torch.from_numpy(each).to(device) for each in self._arrays]
+            self._indexes[device] = uploaded(self._arrays, device)
         return self._indexes[device]
 
     def attend(
@@ -103,7 +104,9 @@ class _Group:
         own, others = positions[:, None, :, None], others[:, None, None]
         if (key := (options.window, options.chunk, keys.device, keys.dtype)) not in self._masks:
             last = own if options.causal else own[:, :, -1:].expand_as(own)
-            hidden = others > (last if self._horizons is None else self._horizons.to(own.device))
+            if self._horizons is not None:
+                (last,) = uploaded([self._horizons], own.device)
+            hidden = others > last
             if options.window:
                 hidden |= others <= own - options.window
             if options.window and not options.causal:

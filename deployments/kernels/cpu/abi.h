@@ -164,6 +164,7 @@ typedef struct {
     const float *per_layer_inputs; // [layers, rows, size]
     const float *deepstack;        // [deepstack_layers, rows, width]: added after the first layers
     int64_t deepstack_layers;
+    const char *interrupt; // if given: no further block starts once its first byte is not 0
 
     // Without these, the sequences are whole and their cells are rows of this step.
     void *const *cache;    // each layer's keys, then its values, as [kv heads, cache_cells, size]

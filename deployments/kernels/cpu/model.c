@@ -106,12 +106,21 @@ static void run_block(Pass *pass, const Block *block, int is_last_mixer, const f
     await(pass->worker);
 }
 
-static void run_blocks(Worker *worker, const Model *model, const Step *step) {
+// Whether a block is to run. The first thread to reach it decides for all, since a late one must
+// count the same loops. `begun` counts the blocks, and is complemented when no more may start.
+static int may_run(const Step *step, _Atomic int64_t *begun, int64_t index) {
+    if (!step->interrupt) return 1;
+    int64_t seen = index, verdict = *(const volatile char *)step->interrupt ? ~index : index + 1;
+    if (atomic_compare_exchange_strong(begun, &seen, verdict)) seen = verdict;
+    return index < (seen < 0 ? ~seen : seen);
+}
+
+static void run_blocks(Worker *worker, const Model *model, const Step *step, _Atomic int64_t *begun) {
     Pass pass = {worker, model, step, step->rows, .expert_bounds = step->expert_bounds};
     const Block *first = model->blocks, *last = first + model->count - 1, *last_mixer = last;
     while (last_mixer > first && last_mixer->kind >= MLP) last_mixer--;
     if (first->norm_in.weight) normalise_rows(&pass, &first->norm_in, step->x, step->normed);
-    for (const Block *block = first; block <= last; block++) {
+    for (const Block *block = first; block <= last && may_run(step, begun, block - first); block++) {
         const float *in = block->norm_in.weight ? step->normed : step->x;
         const Norm *next = block < last ? &block[1].norm_in : &model->norm;
         run_block(&pass, block, block == last_mixer, in, next, block < last ? step->normed : step->x);
@@ -119,5 +128,6 @@ static void run_blocks(Worker *worker, const Model *model, const Step *step) {
 }
 
 void run_model(const Model *model, const Step *step, int threads) {
-    IN_TEAM(threads, run_blocks(worker, model, step))
+    _Atomic int64_t begun = 0;
+    IN_TEAM(threads, run_blocks(worker, model, step, &begun))
 }

@@ -1,14 +1,18 @@
-"""Causal attention that reads keys and values in place, from a pool of one-token cells.
+"""Attention that reads keys and values in place, from a pool of one-token cells.
 
 It is flash attention's online softmax. The work is given as spans: runs of consecutive queries of
 one sequence, so decodes, drafts and prefill chunks share a call. A program takes one tile of a
 span's (token, query head) pairs for one KV head. With few spans, the keys are also divided among
 programs (split-KV), and a second kernel merges their results.
 
+A query sees the keys up to its own, or all before its span's horizon if those are more. That
+covers encoders, and the images whose tokens see each other.
+
 Lengths are read on the device, never on the host, so a CUDA graph can replay a call.
 Float32 products use three TF32 ones (`tf32x3`), which keeps their precision on tensor cores.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -22,16 +26,20 @@ _MAX_SPLITS = 16
 _UNBOUNDED = 1 << 30  # as a window or a chunk
 
 
-@triton.jit(do_not_specialize=["cell_count", "table_width", "window", "chunk", "splits"])
+@triton.jit(
+    do_not_specialize=["cell_count", "table_width", "window", "chunk", "splits"],
+    do_not_specialize_on_alignment=["spans", "tables"],
+)
 def attention_kernel(
     query: tl.tensor,  # [tokens, HEADS, SIZE]
     keys: tl.tensor,  # [KV_HEADS, cell_count, SIZE]
     values: tl.tensor,  # [KV_HEADS, cell_count, VALUE_SIZE]
     out: tl.tensor,  # [tokens, HEADS, VALUE_SIZE]
     partials: tl.tensor,  # [tokens, HEADS, splits, VALUE_SIZE + 1]: a result, and its log-sum-exp
-    spans: tl.tensor,  # [spans, 4]: first row, count of tokens, row of `tables`, first position
+    spans: tl.tensor,  # [spans, 5]: first row, tokens, row of `tables`, first position, horizon
     tables: tl.tensor,  # [sequences, table_width]: the cell of each position
-    sinks: tl.tensor,  # [HEADS]
+    sinks: tl.tensor,  # [HEADS], or None
+    bias: tl.tensor,  # [HEADS, 2 × REACH]: by the key's distance. Or None
     cell_count: tl.int32,
     table_width: tl.int32,
     window: tl.int32,
@@ -39,7 +47,8 @@ def attention_kernel(
     splits: tl.int32,
     scale: tl.float32,
     SOFTCAP: tl.constexpr,
-    HAS_SINKS: tl.constexpr,
+    REACH: tl.constexpr,
+    CAUSAL: tl.constexpr,  # if not, a window has two sides
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -51,7 +60,7 @@ def attention_kernel(
     BLOCK_VALUE_SIZE: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    span = spans + 4 * (tl.program_id(0) // TILES)
+    span = spans + 5 * (tl.program_id(0) // TILES)
     first_pair = tl.program_id(0) % TILES * BLOCK_ROWS
     kv_head = tl.program_id(1)
     split = tl.program_id(2)
@@ -60,6 +69,7 @@ def attention_kernel(
         return
     table = tables + tl.load(span + 2) * table_width
     start = tl.load(span + 3).to(tl.int32)
+    horizon = tl.load(span + 4).to(tl.int32)
 
     pair = first_pair + tl.arange(0, BLOCK_ROWS)
     is_query = pair < count * GROUP
@@ -67,6 +77,7 @@ def attention_kernel(
     row = (tl.load(span) + pair // GROUP) * HEADS + head
     position = start + pair // GROUP
     oldest = tl.maximum(position - window + 1, position - position % chunk)
+    newest = tl.maximum(position, horizon - 1)
     dim = tl.arange(0, BLOCK_SIZE)
     value_dim = tl.arange(0, BLOCK_VALUE_SIZE)
     q_mask = is_query[:, None] & (dim < SIZE)[None, :]
@@ -75,14 +86,18 @@ def attention_kernel(
     # The keys that some query of the tile sees, and this split's part of them.
     first = start + first_pair // GROUP
     begin = tl.maximum(first - window + 1, first - first % chunk)
-    end = start + tl.minimum(count, (first_pair + BLOCK_ROWS - 1) // GROUP + 1)
+    last = start + tl.minimum(count - 1, (first_pair + BLOCK_ROWS - 1) // GROUP)
+    end = tl.maximum(last + 1, horizon)
+    if not CAUSAL:
+        newest = tl.minimum(newest, position + window - 1)
+        end = tl.minimum(end, last + window)
     part = tl.cdiv(end - begin, splits * BLOCK_KEYS) * BLOCK_KEYS
     begin += split * part
     end = tl.minimum(end, begin + part)
 
     peak = tl.full([BLOCK_ROWS], -1e30, tl.float32)  # finite, so a row with no keys gives no NaN
     total = tl.full([BLOCK_ROWS], 0.0, tl.float32)
-    if HAS_SINKS:  # the first split counts the sink
+    if sinks is not None:  # the first split counts the sink
         peak = tl.where(split == 0, tl.load(sinks + head).to(tl.float32), peak)
         total = tl.where(split == 0, total + 1.0, total)
     result = tl.full([BLOCK_ROWS, BLOCK_VALUE_SIZE], 0.0, tl.float32)
@@ -95,7 +110,10 @@ def attention_kernel(
         scores = tl.dot(q, k, input_precision="tf32x3") * scale
         if SOFTCAP > 0:  # tanh, which only libdevice has
             scores = SOFTCAP * (1.0 - 2.0 / (tl.exp(scores * (2.0 / SOFTCAP)) + 1.0))
-        is_seen = (at[None, :] <= position[:, None]) & (at[None, :] >= oldest[:, None])
+        if bias is not None:
+            distance = tl.minimum(tl.maximum(at[None, :] - position[:, None], -REACH), REACH - 1)
+            scores += tl.load(bias + head[:, None] * (2 * REACH) + REACH + distance)
+        is_seen = (at[None, :] <= newest[:, None]) & (at[None, :] >= oldest[:, None])
         scores = tl.where(is_seen & is_key[None, :], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp(scores - new_peak[:, None])
@@ -140,6 +158,7 @@ def merge_kernel(
     tl.store(out + row * VALUE_SIZE + dim, merged.to(out.dtype.element_ty), dim < VALUE_SIZE)
 
 
+@cache
 def tile_constants(
     heads: int, kv_heads: int, size: int, value_size: int, item_bytes: int, span_tokens: int
 ) -> dict[str, Any]:
@@ -164,6 +183,7 @@ def paged_attention(
     query: Tensor,
     keys: Tensor,
     values: Tensor,
+    out: Tensor,
     spans: Tensor,
     tables: Tensor,
     span_tokens: int,
@@ -174,8 +194,10 @@ def paged_attention(
     chunk: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-) -> Tensor:
-    """The spans must cover every row, each with at most `span_tokens`. Empty ones are skipped.
+    causal: bool = True,
+    bias: Tensor | None = None,
+) -> None:
+    """Fills `out`. The spans must cover every row, each with at most `span_tokens`.
 
     The keys are split until there are about `wanted_programs`, which is what fills the GPU.
     """
@@ -185,7 +207,6 @@ def paged_attention(
     constants = tile_constants(heads, kv_heads, size, value_size, keys.element_size(), span_tokens)
     tiles = len(spans) * constants["TILES"]
     splits = min(_MAX_SPLITS, max(1, wanted_programs // (tiles * kv_heads)))
-    out = query.new_empty(tokens, heads, value_size)
     partial_count = tokens * heads * splits * (value_size + 1) if splits > 1 else 1
     partials = query.new_empty(partial_count, dtype=torch.float32)
     attention_kernel[tiles, kv_heads, splits](
@@ -196,7 +217,8 @@ def paged_attention(
         partials,
         spans,
         tables,
-        out if sinks is None else sinks.contiguous(),
+        None if sinks is None else sinks.contiguous(),
+        None if bias is None else bias.contiguous(),
         len(keys),
         tables.shape[1],
         min(window or _UNBOUNDED, _UNBOUNDED),
@@ -204,11 +226,11 @@ def paged_attention(
         splits,
         float(scale or size**-0.5),
         SOFTCAP=float(softcap or 0),
-        HAS_SINKS=sinks is not None,
+        REACH=0 if bias is None else bias.shape[1] // 2,
+        CAUSAL=causal,
         **constants,
         num_stages=2,
     )
     if splits > 1:
         block_size = constants["BLOCK_VALUE_SIZE"]
         merge_kernel[(tokens * heads,)](partials, out, splits, value_size, _MAX_SPLITS, block_size)
-    return out

@@ -4,14 +4,14 @@ import multiprocessing
 import os
 import signal
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
 
-from deployments.engine.distribution import sort_nucleus
 from deployments.engine.interfaces import Chunk, LoadedModel
 from deployments.engine.loop import BatchingEngine
-from deployments.executors import crash_guard, fast_path
+from deployments.executors import crash_guard, device_check, torch_layers
 from deployments.executors.cuda_graphs import GraphRecorder
 from deployments.executors.fast_path import serving_runner, try_fast_path
 from deployments.protocol.specs import Share
@@ -22,11 +22,11 @@ from deployments.sleep.suspension import Suspension
 from tests.support.byte_tokenizer import ByteTokenizer
 from tests.support.planning import spec
 from tests.support.runner_suite import KV_TOKENS, SLOTS, RunnerSuite, random_tokens
-from tests.support.stand_in_attention import stand_in_attention
+from tests.support.stand_in_attention import stand_in_attention, use_stand_ins
 from tests.support.tiny_gpt import ON_TRITON, VOCAB_SIZE, gpt_reference, gpt_share, paths, tiny_gpt
 
 pytest.importorskip("triton")
-from deployments.executors import triton_runner
+from deployments.executors import adapter_check, fusion, triton_runner
 from deployments.executors.attention import triton as triton_attention
 from deployments.kernels.cuda import nucleus
 
@@ -38,9 +38,7 @@ TEXT = random_tokens(0, 12)
 @pytest.fixture(autouse=True)
 def _stand_in(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(triton_attention, "paged_attention", stand_in_attention)
-    monkeypatch.setattr(nucleus, "search_nucleus", lambda *given: sort_nucleus(*given))
-    monkeypatch.setattr(fast_path, "_free_cached_memory", lambda: None)  # a collection is slow
+    use_stand_ins(monkeypatch)
 
 
 @pytest.fixture
@@ -81,13 +79,10 @@ def test_a_decode_step_is_one_upload_of_its_bucket(runner, monkeypatch):
     monkeypatch.setattr(triton_runner, "upload", record)
     monkeypatch.setattr("deployments.executors.cell_tables.upload", record)
     runner.forward([Chunk(slot, len(TEXT), [5], 1) for slot in range(3)])
-    assert sizes == [9 * 4]
+    assert sizes == [10 * 4]
 
 
-@pytest.mark.parametrize(("least_context", "launched"), [(12, [6, 41]), (13, [47])])
-def test_long_decodes_are_launched_apart_from_a_prefill(
-    runner, reference, monkeypatch, least_context, launched
-):
+def test_decodes_are_launched_apart_from_a_prefill(runner, reference, monkeypatch):
     rows = []
 
     def record(query, *arguments, **options):
@@ -97,11 +92,18 @@ def test_long_decodes_are_launched_apart_from_a_prefill(
     texts = [random_tokens(slot, length) for slot, length in enumerate((13, 9, 40, 1))]
     starts = 12, 4, 0, 0
     runner.forward([Chunk(slot, 0, texts[slot][: starts[slot]], 0) for slot in (0, 1)])
-    monkeypatch.setattr(triton_attention, "_APART_CONTEXT", least_context)
     monkeypatch.setattr(triton_attention, "paged_attention", record)
     logits = runner.forward([Chunk(i, at, texts[i][at:], 1) for i, at in enumerate(starts)])
     torch.testing.assert_close(logits, torch.stack([reference(text)[-1] for text in texts]))
-    assert rows == launched * 2
+    assert rows == [6, 41] * 2
+
+
+@pytest.mark.parametrize("prompt_tokens", [3, 40])  # in a graph, and not
+def test_a_step_takes_tokens_that_are_still_on_the_device(runner, reference, prompt_tokens):
+    runner.forward([Chunk(0, 0, TEXT[:-1], 0)])
+    picks, prompt = torch.tensor([9, TEXT[-1]]), random_tokens(1, prompt_tokens)
+    logits = runner.forward([Chunk(0, 11, [~1], 1, picks=picks), Chunk(1, 0, prompt, 1)])
+    torch.testing.assert_close(logits, torch.stack([reference(t)[-1] for t in (TEXT, prompt)]))
 
 
 def test_more_slots_than_table_rows_take_turns(runner, reference):
@@ -117,7 +119,7 @@ def test_release_frees_all_and_restore_captures_again(runner, reference):
     runner.release()
     assert (runner.pool.nbytes, runner._graphs) == (0, {})
     runner.restore()
-    assert sorted(runner._graphs) == [1, 2, 4, 8, 16, 32]
+    assert sorted(rows for rows, _ in runner._graphs) == [1, 2, 4, 8, 16, 32]
     torch.testing.assert_close(runner.forward([Chunk(0, 0, TEXT, 12)]), reference(TEXT))
 
 
@@ -149,8 +151,8 @@ def test_a_good_check_gives_the_fast_path(limits):
 @pytest.mark.parametrize(
     ("kernel", "cause"),
     [
-        (lambda query, *_, **__: 5 * query, "logits were off"),
-        (lambda query, *_, **__: query * torch.nan, "logits were off"),
+        (lambda query, k, v, out, *_, **__: out.copy_(5 * query), "logits were off"),
+        (lambda query, k, v, out, *_, **__: out.fill_(torch.nan), "logits were off"),
         (lambda *_, **__: 1 / 0, "division by zero"),
     ],
 )
@@ -181,15 +183,24 @@ def test_the_sampler_gets_its_kernel_only_if_that_is_right(monkeypatch):
 
 
 def test_wrong_norms_are_taken_out_again(monkeypatch):
-    def spoil(model, undo):
-        undo.callback(MODEL.norm.register_forward_hook(lambda module, x, out: -out).remove)
+    monkeypatch.setitem(fusion.KERNELS, "norms", (torch_layers.TorchNorm, lambda x, *_: (x, -x)))
+    runner, report = try_fast_path(MODEL, VOCAB_SIZE, gpt_share("cpu"), "tiny", ON_TRITON, MODEL)
+    assert paths(report)[0] == "triton"
+    assert paths(report)[1].startswith("no fused norms: its logits were off")
+    torch.testing.assert_close(runner.forward([Chunk(0, 0, TEXT, 12)]), gpt_reference()(TEXT))
 
-    monkeypatch.setattr(fast_path, "fuse_norms", spoil)
-    kernels, reason = load()
-    assert (kernels, reason.partition(" by ")[0]) == (
-        "triton",
-        "no fused norms: its logits were off",
-    )
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_adapters_get_their_kernel_and_graphs_only_if_that_is_right(monkeypatch, is_right):
+    for module in (adapter_check, triton_runner):
+        monkeypatch.setattr(module, "add_low_rank", lambda *_: None)
+    if is_right:
+        monkeypatch.setattr(torch_layers, "add_updates", lambda *_: None)
+    execution = replace(ON_TRITON, has_adapters=True)
+    runner, report = try_fast_path(MODEL, VOCAB_SIZE, gpt_share("cpu"), "tiny", execution, MODEL)
+    assert ((1, True) in runner._graphs, (1, False) in runner._graphs) == (is_right, True)
+    lost = "no kernel for adapters: its products were off by 100.00% in the check at load"
+    assert paths(report) == ("triton", None if is_right else lost)
 
 
 def test_a_model_that_reads_the_sequences_gets_no_graphs():
@@ -222,7 +233,7 @@ def test_after_a_check_that_killed_the_process_the_next_serves_on_the_plain_path
 def test_a_check_that_breaks_cuda_counts_as_a_crash(monkeypatch):
     with monkeypatch.context() as broken:
         broken.setattr(triton_attention, "paged_attention", lambda *_, **__: 1 / 0)
-        broken.setattr(fast_path, "_probe_device", lambda share: 1 / 0)
+        broken.setattr(device_check, "_probe_device", lambda share: 1 / 0)
         with pytest.raises(crash_guard.DeviceLost):
             load()
     assert load()[0] == "plain"

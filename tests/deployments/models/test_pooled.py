@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 from deployments.backends.hf.described import load_pooled
-from deployments.executors.pooled import LabelHead, PooledModel
+from deployments.executors.pooled import LabelHead
 from deployments.protocol.specs import EmbeddingSpec
 from deployments.scoring.inputs import Encoded
 from tests.support.families import ENCODERS, tiny
@@ -29,9 +29,8 @@ def load(folder, build, head, auto_class, quantization=None, **share):
     return built
 
 
-def with_labels(checkpoint, packer):
-    head = LabelHead.of(checkpoint.description.classifier, checkpoint)
-    return PooledModel(checkpoint, packer), head
+def with_labels(checkpoint, pooled):
+    return pooled, LabelHead.of(checkpoint.description.classifier, checkpoint)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +43,7 @@ def with_labels(checkpoint, packer):
 )
 def test_states_alone_and_in_a_batch(tmp_path, name, settings):
     (model := tiny(name, AutoModel, **settings)).save_pretrained(tmp_path)
-    pooled = load(tmp_path, PooledModel, "none", AutoModel)
+    pooled = load(tmp_path, lambda _, model: model, "none", AutoModel)
     together = pooled.states(TEXTS).split(LENGTHS)
     for text, found in zip(TEXTS, together, strict=True):
         expected = model(torch.tensor([text.ids]), use_cache=False).last_hidden_state[0]

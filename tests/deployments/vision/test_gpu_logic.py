@@ -4,25 +4,14 @@ import pytest
 import torch
 
 from deployments.executors import described
-from deployments.executors.attention import AttentionOptions, BatchSequence
-from deployments.executors.attention.plain import PlainAttention
 from deployments.sizing.vision import PIECE_PATCHES
 from deployments.vision import loading
 from deployments.vision.operations import TorchOperations
 from tests.support.models import cpu_share
+from tests.support.stand_in_attention import use_stand_ins
 from tests.support.vision import assert_equal, greedy, message, picture, plain_inputs, plain_reply
 
 MESSAGES = [message("user", picture(70, 41), "and", picture(30, 90, 1))]
-
-
-def plain_over_spans(query, keys, values, spans, tables, *_, **options):
-    """In place of the kernel. Like it, this is causal, and reads the cell tables."""
-    out = torch.full_like(query, torch.nan)
-    for row, count, table, start in (each for each in spans.tolist() if each[1]):
-        cells, rows = tables[table, : start + count].long().numpy(), slice(row, row + count)
-        attention = PlainAttention([BatchSequence(0, start, slice(0, count), cells)])
-        out[rows] = attention.attend(query[rows], keys, values, AttentionOptions(**options))
-    return out
 
 
 @pytest.mark.parametrize("name", ["qwen3-vl", "gemma3"])
@@ -34,7 +23,7 @@ async def test_the_runner_with_graphs_keeps_positions_and_masks(saved, serving, 
         runner.capture(16)
         return runner, execution
 
-    monkeypatch.setattr("deployments.executors.attention.triton.paged_attention", plain_over_spans)
+    use_stand_ins(monkeypatch)
     monkeypatch.setattr(described, "serving_runner", with_graphs)
     folder, whole, processor = saved(name)
     inputs = plain_inputs(processor, MESSAGES)

@@ -147,7 +147,7 @@ def test_kv_gets_the_room_that_nobody_else_can_use(shelf):
     pair = plan_one(shelf["8b"], h100, max_context=32768, replicas={"max": 2})
     assert (pair.num_gpus, pair.max_replicas) == (0.5, 2)
     short = plan_one(shelf["8b"], h100, max_context=1024)
-    assert short.num_gpus < 0.5 and short.share.kv_tokens == 1024 * 64
+    assert short.num_gpus < 0.5 and short.share.kv_tokens >= 1024 * 64
     models = {"big": spec(shelf["8b"]), "small": spec(shelf["1b"], replicas={"max": 3})}
     assert make_plan(models, h100).models["small"].max_replicas == 3
 

@@ -10,7 +10,6 @@ from transformers import AutoModel
 from deployments.backends.hf.described import load_pooled
 from deployments.engine.interfaces import Chunk
 from deployments.executors import packed_linear
-from deployments.executors.pooled import PooledModel
 from deployments.kernels.cpu import build
 from deployments.protocol.specs import EmbeddingSpec
 from tests.support.families import served, tiny
@@ -97,7 +96,7 @@ def test_a_wrong_executor_gives_way_to_torch_or_to_transformers(monkeypatch, tmp
     check_serves(tmp_path, "its logits were off")
     tiny("bert", AutoModel).save_pretrained(folder := tmp_path / "bert")
     spec = EmbeddingSpec(source=str(folder))
-    built, execution = load_pooled(PooledModel, "none", AutoModel, folder, spec, cpu_share())
+    built, execution = load_pooled(lambda *_: 1, "none", AutoModel, folder, spec, cpu_share())
     assert (built, execution.layers) == (None, "transformers")
     assert "its states were off" in execution.reasons[0]
 
