@@ -23,7 +23,7 @@ from serve_app.config import HAPROXY_VARIABLE, INGRESS, ConfigError, FleetConfig
 from serve_app.deploying import kuberay
 from serve_app.deploying.digests import CODE_DIGEST, digest
 from serve_app.deploying.table import FleetTable, RunningFleet, find_running, next_table
-from serve_app.http import body, https
+from serve_app.http import body, fast_path, https
 from serve_app.ingress import Ingress
 from serve_app.planning.plan import Rollout
 from serve_app.routing import replica_router
@@ -74,7 +74,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         Ingress,
         name=INGRESS,
         user_config=user_config,
-        ray_actor_options=plan.actor_options(),
+        ray_actor_options=plan.actor_options() | fast_path.actor_options(),
         autoscaling_config=plan.autoscaling_config(),
         max_ongoing_requests=_INGRESS_REQUESTS,
         **_lifecycle(table.config, "surge" if plan.max_replicas > 1 else "rolling"),
@@ -122,7 +122,7 @@ def _bind_model(name: str, table: FleetTable) -> serve.Application:
         pkgutil.resolve_name(KINDS[plan.kind].deployment),
         name=name,
         user_config={"spec": spec.model_dump(mode="json")},
-        ray_actor_options=plan.actor_options(),
+        ray_actor_options=plan.actor_options() | fast_path.actor_options(),
         autoscaling_config=plan.autoscaling_config(),
         max_ongoing_requests=math.ceil(plan.share.max_concurrency * _OVERBOOKING),
         request_router_config=RequestRouterConfig(
