@@ -141,7 +141,8 @@ def tracing() -> Tracing:
 def _provider_from_environment() -> TracerProvider | None:
     exporters = os.environ.get("OTEL_TRACES_EXPORTER") or "otlp"
     is_disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
-    if is_disabled or exporters.strip().lower() == "none" or not _otlp_setting("ENDPOINT"):
+    endpoint = _otlp_setting("ENDPOINT")
+    if is_disabled or exporters.strip().lower() == "none" or not endpoint:
         return None
     if "otlp" not in exporters.lower().replace(",", " ").split():
         raise ValueError(f"OTEL_TRACES_EXPORTER is '{exporters}', and must be otlp or none")
@@ -149,6 +150,8 @@ def _provider_from_environment() -> TracerProvider | None:
         raise ValueError(
             f"the OTLP protocol is '{protocol}', and must be {' or '.join(_EXPORTERS)}"
         )
+    if protocol != "grpc" and not endpoint.lower().startswith(("http://", "https://")):
+        raise ValueError("the OTLP endpoint must start with http:// or https://")
     # These quote a caller's malformed headers.
     for name in ("opentelemetry.trace.span", "opentelemetry.baggage"):
         logging.getLogger(name).setLevel(logging.ERROR)

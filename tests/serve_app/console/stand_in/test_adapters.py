@@ -1,4 +1,4 @@
-"""Adapters in the model pickers and on the Fleet tab."""
+"""Adapters and routes in the model pickers, and adapters on the Fleet tab."""
 
 import pytest
 from playwright.sync_api import expect
@@ -43,3 +43,12 @@ def test_a_client_with_only_an_adapter_can_chat(page, fleet, plan):
     reply_with(page, "A")
     page.goto("/index#chat")
     assert converse(page, "Hi")["model"] == "shop"
+
+
+def test_a_route_is_offered_after_the_models_of_its_kind(page, fleet, plan):
+    plan["routes"] = {"prod": {"kind": "chat"}, "search": {"kind": "reranker"}}
+    reply_with(page, "A")
+    page.goto("/models/prod/index")
+    expect(page.locator("#chat .model option")).to_have_text(["chat", "prod"])
+    expect(page.locator("#chat optgroup[label='Routes'] option")).to_have_text(["prod"])
+    assert converse(page, "Hi")["model"] == "prod"
