@@ -34,14 +34,16 @@ from deployments.protocol.messages import (
     p90,
 )
 from deployments.protocol.model_info import ModelInfo, TextInfo
+from deployments.protocol.places import replica_places
 from deployments.protocol.specs import ModelSpec, Share, TextSpec
 from deployments.protocol.step_stream import StepSender, StreamAddress
 from deployments.protocol.stopwatch import STOPWATCH, Stopwatch, Timed, current_stopwatch
 from deployments.scoring.interfaces import Embedder, Scorer, TextClassifier
 from deployments.sizing.hardware import return_freed_memory
-from deployments.sleep.cycle import SleepCycle
+from deployments.sleep.cycle import IN_BACKGROUND, SleepCycle
 from deployments.sleep.ledger import Claim
-from deployments.sleep.node_ledger import open_node_ledger
+from deployments.sleep.neighbours import Neighbours
+from deployments.sleep.node_ledger import device_files, open_node_ledger
 from deployments.sleep.suspension import Suspension, suspension_of
 from deployments.speech.interfaces import Transcriber
 from deployments.text.model import TextModel
@@ -97,6 +99,8 @@ class Replica(ABC, Generic[Spec, Model, Info]):
         self._cycle = SleepCycle(self._sleep, self._wake, ledger)
         self._cycle.configure(spec.sleep_after_s, spec.priority)
         await self._cycle.start(lambda: self._load(shares))
+        files = await asyncio.to_thread(device_files, self.share)
+        self._neighbours = Neighbours(files, self._hold_background)
         await publish(self._report())
         self._reporting = asyncio.create_task(self._keep_reporting(publish))
 
@@ -116,7 +120,13 @@ class Replica(ABC, Generic[Spec, Model, Info]):
                 current_stopwatch().wake_s += time.monotonic() - asked_s
             assert self._model is not None
             self._check_weights()
-            yield self._model
+            with self._neighbours.serving(IN_BACKGROUND.get()):
+                yield self._model
+
+    async def in_background(self, method: str, *args: Any) -> Any:
+        """Any method, as background work. It raises Yielded to be sent later, or elsewhere."""
+        async with self._cycle.background(replica_places(self.share.max_concurrency)):
+            return await getattr(self, method)(*args)
 
     async def timed(self, method: str, *args: Any) -> Timed:
         """A method as the ingress calls it: its result comes with where its time went."""
@@ -163,8 +173,9 @@ class Replica(ABC, Generic[Spec, Model, Info]):
         }
 
     def record_latency(self, started_s: float) -> None:
-        now_s = time.monotonic()
-        self._latencies.append((now_s, now_s - started_s))
+        if not IN_BACKGROUND.get():
+            now_s = time.monotonic()
+            self._latencies.append((now_s, now_s - started_s))
 
     def __del__(self) -> None:
         if self._runtime:
@@ -192,6 +203,10 @@ class Replica(ABC, Generic[Spec, Model, Info]):
             loaded = load_model(spec, shares)
             self._mapped_files = MappedFiles(spec) if self._pin.files else None
         return loaded
+
+    def _hold_background(self, is_held: bool) -> None:
+        if self._runtime:
+            self._runtime.hold_background(is_held)
 
     def _check_weights(self) -> None:
         try:
@@ -230,16 +245,18 @@ class Replica(ABC, Generic[Spec, Model, Info]):
         return replace(activity, waiting=waiting, asleep=int(is_asleep))
 
     def _kv_pressure(self) -> float:
-        """The part of the KV budget in use; 1 while requests wait although there are free slots."""
+        """The part of the KV budget in live use; 1 while requests wait beside free slots."""
         activity = self._runtime.activity() if self._runtime else Activity()
-        used = activity.kv_used_tokens / max(1, self.share.kv_tokens)
+        live_tokens = activity.kv_used_tokens - activity.kv_background_tokens
+        used = live_tokens / max(1, self.share.kv_tokens)
         is_short = activity.waiting and activity.running < self.share.max_concurrency and used > 0.5
         return max(used, 1.0) if is_short else used
 
     def _report(self) -> ReplicaReport:
         info = replace(self.info, wake_s=self._cycle.wake_s)
         if self._suspension and self._suspension.lost:
-            info = replace(info, kernels_reason=self._suspension.lost)
+            reasons = filter(None, (info.kernels_reason, self._suspension.lost))
+            info = replace(info, kernels_reason="; ".join(reasons))
         memory_percent = round(psutil.virtual_memory().percent)
         return ReplicaReport(self.name, self.worker, self._activity(), info, memory_percent)
 

@@ -27,7 +27,8 @@ _GAUGES = {
     "replicas": "Replicas that are running",
     "in_flight": "Replies and calls that have been admitted and have not ended",
     "running": "Sequences or inputs that the replicas are working on",
-    "waiting": "Sequences or inputs that wait inside the replicas",
+    "waiting": "Live sequences or inputs that wait inside the replicas",
+    "background_waiting": "Background sequences or inputs that wait inside the replicas",
     "kv_used_tokens": "KV cache held by running sequences",
     "kv_cached_tokens": "KV cache kept for prefix reuse",
 }

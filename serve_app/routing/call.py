@@ -6,6 +6,7 @@ Nothing here runs for each token but `put` and `take`. Timers are set once for a
 import asyncio
 import secrets
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, ClassVar
 
 from ray.exceptions import ActorUnavailableError, RayActorError, RayTaskError
@@ -15,7 +16,7 @@ from ray.serve.exceptions import (
     RequestCancelledError,
 )
 
-from deployments.errors import Unavailable
+from deployments.errors import Unavailable, Yielded
 from deployments.protocol.messages import Delta
 from serve_app.telemetry.timeline import CallRecord
 
@@ -43,6 +44,10 @@ class Call:
         self.adapter_digest: str | None = None  # of the weights that a resumed stream started on
         self.is_cold = False  # its adapter has not answered lately
         self.pack_to = 0  # if set, a replica gets this many calls before the next gets any
+        self.background = False
+        self.places = 0  # that a replica has for calls of its kind
+        self.is_movable = False  # background work of which the client has seen nothing yet
+        self.turn: Callable[[], AbstractAsyncContextManager[None]] = nullcontext  # held as it runs
         self.replica: str | None = None  # set by the replica router
         self.can_leave: Callable[[], bool] = lambda: False  # for another model of its route
         self.was_isolated = False  # when it failed
@@ -101,6 +106,10 @@ class Call:
         """May be called from any thread."""
         self._loop.call_soon_threadsafe(self.fail, ReplicaLost())
 
+    def give_way(self) -> None:
+        """Its replica is stopping, and should not wait for it. May be called from any thread."""
+        self._loop.call_soon_threadsafe(self.fail, Yielded("its replica is stopping"))
+
     def close(self) -> None:
         """Stop the replica's work, if there is any left."""
         self._end_isolation()
@@ -117,11 +126,12 @@ class Call:
         self, send: Callable[[], Any], streamed: bool, isolation: asyncio.Lock | None
     ) -> None:
         try:
-            if isolation:
-                await isolation.acquire()
-                self._isolation = isolation
-            self._response = send()
-            result = await self._response
+            async with self.turn():
+                if isolation:
+                    await isolation.acquire()
+                    self._isolation = isolation
+                self._response = send()
+                result = await self._response
             if streamed:
                 if not self._finished:
                     self._loop.call_later(_LAST_DELTA_WAIT_S, _lose, self.id)

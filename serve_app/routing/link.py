@@ -6,19 +6,22 @@ import logging
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from itertools import count
+from functools import partial
 from typing import Any
 
 import ray
 from ray.serve.handle import DeploymentHandle
 
-from deployments.errors import FleetError, Unavailable
+from deployments.errors import FleetError, Unavailable, Yielded
 from deployments.protocol.kinds import KINDS
 from deployments.protocol.messages import Delta, GenerateRequest, Opening, merge
+from deployments.protocol.places import replica_places
 from deployments.protocol.specs import ModelSpec
 from deployments.protocol.step_stream import StepReceiver, StreamAddress
+from serve_app.autoscaling.reported_load import ReportedLoad
 from serve_app.planning.plan import ModelPlan
 from serve_app.routing.admission import Admission
+from serve_app.routing.background import BackgroundQueue
 from serve_app.routing.call import Call, ReplicaLost
 from serve_app.routing.clients import Caller
 from serve_app.routing.content_keys import prefix_key
@@ -39,7 +42,20 @@ class Errand:
     meter: Meter  # of the model, or of its adapter
     adapter: str | None = None
     is_cold: bool = False  # the adapter has not answered lately
-    records: list[CallRecord] = field(default_factory=list)  # of its calls so far
+    records: list[CallRecord] = field(default_factory=list)  # one for each attempt
+
+    def next_record(self) -> CallRecord:
+        """A call that its replica handed back is no attempt: it was only waiting."""
+        if self.records and (last := self.records[-1]).error == Yielded.__name__:
+            last.error = last.ended_s = None
+        else:
+            self.records.append(CallRecord(self.operation, self.meter.model))
+            self.caller.calls.append(self.records[-1])
+        return self.records[-1]
+
+    @property
+    def is_retry(self) -> bool:
+        return len(self.records) > 1
 
 
 class Link:
@@ -54,16 +70,20 @@ class Link:
         self.admission = Admission(name)
         self.replicas = 0  # running, as last seen
         self.has_failed = False  # it has none, because they cannot load
+        self.background = BackgroundQueue(lambda: self.plan.share, lambda: self.replicas)
         self._handle = handle
         self._timeouts = Timeouts(name, lambda: self.replicas > 0)
         self._losses = Losses(name)
         self._aborted = self._closed = False
-        self._starting: asyncio.Task[None] | None = None
+        self._starting: dict[bool, asyncio.Task[None]] = {}  # by `background`
         host = ray.util.get_node_ip_address() if ray.is_initialized() else "127.0.0.1"
         self._steps = StepReceiver(host, Call.receive)
 
     def update(self, spec: ModelSpec, plan: ModelPlan, start_wait_s: float) -> None:
         self.spec, self.plan, self._timeouts.start_wait_s = spec, plan, start_wait_s
+
+    def reported_load(self) -> ReportedLoad | None:
+        return self.background.report(live=self.admission.count(background=False))
 
     def release_waiting(self) -> None:
         """Without a replica, fail the calls that would wait for ever, or that can go elsewhere."""
@@ -77,16 +97,17 @@ class Link:
     def has_calls_that_can_leave(self) -> bool:
         return any(call.can_leave() for call in self._unplaced())
 
-    def start_replica(self) -> None:
+    def start_replica(self, background: bool) -> None:
         """For a model that is scaled to zero and passed over. Only a waiting call starts it."""
 
         async def wait() -> None:
+            errand = Errand("describe", Caller(is_flex=background), Meter(self.name))
             with suppress(FleetError):
-                await self.call("describe", (), (), None, Errand("", Caller(), Meter(self.name)))
+                await self.call("describe", (), (), None, errand)
 
-        if self._starting is None or self._starting.done():
+        if background not in self._starting or self._starting[background].done():
             # In no request's context, or Serve would cancel the call along with that request.
-            self._starting = asyncio.create_task(wait(), context=contextvars.Context())
+            self._starting[background] = asyncio.create_task(wait(), context=contextvars.Context())
 
     def stop_admitting(self) -> None:
         self.admission.refusal = self.admission.refusal or "the server is stopping"
@@ -100,8 +121,8 @@ class Link:
     def close(self) -> None:
         """The model has left the config. Its open requests may finish."""
         self._closed = True
-        if self._starting:
-            self._starting.cancel()
+        for starting in self._starting.values():
+            starting.cancel()
         self.close_if_drained()
 
     def close_if_drained(self) -> None:
@@ -118,10 +139,10 @@ class Link:
     ) -> Any:
         """A method of a replica. `request` is what is refused for a while if it kills replicas."""
         self._losses.check(request)
-        for attempt in count(1):
+        while True:
             call = self._new_call(errand)
-            with self._attempt(call, request, attempt, deadline, errand.meter):
-                self._send(call, "timed", (method, *args), attempt)
+            with self._attempt(call, request, deadline, errand):
+                self._send(call, "timed", (method, *args), errand)
                 return (await call.take())[0].result
 
     async def reply(
@@ -134,11 +155,12 @@ class Link:
         opening: Opening | None = None
         with timing:
             self._losses.check(request)
-            for attempt in count(1):
-                # A token limit needs each token as it is made, and an isolated retry its first.
-                streamed = request.stream or is_limited or attempt > 1
+            while True:
                 endpoint = await self._steps.endpoint()
                 call = self._new_call(errand, prefix)
+                # A token limit needs each token as it is made, and an isolated retry its first.
+                streamed = request.stream or is_limited or errand.is_retry
+                call.is_movable &= not request.stream
                 call.version = opening.version if opening else None
                 call.adapter_digest = digest = opening.adapter_digest if opening else None
                 call.on_answer = timing.saw
@@ -146,8 +168,8 @@ class Link:
                 rest = replace(
                     request, stream=streamed, resume_ids=tuple(sent_ids), adapter_digest=digest
                 )
-                with self._attempt(call, request, attempt, request.deadline, errand.meter):
-                    self._send(call, "deliver", (rest, address), attempt, streamed=True)
+                with self._attempt(call, request, request.deadline, errand):
+                    self._send(call, "deliver", (rest, address), errand, streamed=True)
                     while True:
                         delta = merge(await call.take(whole=not request.stream))
                         if delta.opening and opening:
@@ -163,12 +185,14 @@ class Link:
         return [call for call in self._timeouts.calls if call.replica is None]
 
     def _new_call(self, errand: Errand, prefix: bytes = b"") -> Call:
-        caller = errand.caller
-        record = CallRecord(errand.operation, errand.meter.model, is_cold_start=not self.replicas)
-        errand.records.append(record)
-        caller.calls.append(record)
+        caller, record = errand.caller, errand.next_record()
+        record.is_cold_start = not self.replicas
         call = Call(self.name, caller.client.name, record, prefix)
         call.adapter, call.is_cold = errand.adapter, errand.is_cold
+        call.places = replica_places(self.plan.share.max_concurrency)
+        if caller.is_background:
+            call.background = call.is_movable = True
+            call.turn = partial(self.background.turn, call.client)
         if caller.routing:
             call.can_leave = caller.routing.has_ready_model
         if self.spec.sleep_after_s is not None:  # spreading calls would keep every replica awake
@@ -176,13 +200,15 @@ class Link:
         return call
 
     def _send(
-        self, call: Call, method: str, args: tuple[Any, ...], attempt: int, streamed: bool = False
+        self, call: Call, method: str, args: tuple[Any, ...], errand: Errand, streamed: bool = False
     ) -> None:
         if self._aborted:
             raise Unavailable(self.admission.refusal)
+        isolation = self._losses.isolation
+        if call.background:
+            method, args, isolation = "in_background", (method, *args), self.background.isolation
         handle = self._handle.options(method_name=method, session_id=call.id)
-        isolation = self._losses.isolation if attempt > 1 else None
-        call.start(lambda: handle.remote(*args), streamed, isolation)
+        call.start(lambda: handle.remote(*args), streamed, isolation if errand.is_retry else None)
 
     def _check_version(self, first: Opening, later: Opening) -> None:
         if first.version != later.version:
@@ -190,19 +216,20 @@ class Link:
 
     @contextmanager
     def _attempt(
-        self, call: Call, request: Any, attempt: int, deadline: float | None, meter: Meter
+        self, call: Call, request: Any, deadline: float | None, errand: Errand
     ) -> Iterator[None]:
-        """Times the call. Swallows the loss of its replica if the request may be retried."""
+        """Times the call. Swallows its loss, or its being handed back, if it may be sent again."""
         self._timeouts.start(call, deadline)
         try:
             yield
         except Exception as error:
             call.record.error = type(error).__name__
-            if not isinstance(error, ReplicaLost):
+            if isinstance(error, ReplicaLost):
+                self._losses.count(request, len(errand.records), call.was_isolated)
+                logger.warning("Lost a replica of %s; the request moves to another", self.name)
+                errand.meter.add("resumes", 1, call.client)
+            elif not isinstance(error, Yielded):
                 raise
-            self._losses.count(request, attempt, call.was_isolated)
-            logger.warning("Lost a replica of %s; the request moves to another", meter.model)
-            meter.add("resumes", 1, call.client)
         finally:
             call.close()
             self._timeouts.stop(call)

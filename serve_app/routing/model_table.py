@@ -18,6 +18,7 @@ from ray.serve.handle import DeploymentHandle
 from deployments.errors import Unavailable
 from deployments.protocol.kinds import kinds_of
 from serve_app import ray_private
+from serve_app.autoscaling.reported_load import as_metrics
 from serve_app.deploying import kuberay
 from serve_app.deploying.table import FleetTable, ModelVersion
 from serve_app.routing.clients import current_caller
@@ -156,6 +157,9 @@ class Fleet(Names):
 
     def count_in_flight(self) -> int:
         return sum(model.in_flight for model in self.models.values())
+
+    def autoscaling_stats(self) -> dict[str, float]:
+        return as_metrics({name: model.link.reported_load() for name, model in self.models.items()})
 
     def _own_in_flight(self, name: str) -> int:
         model = self.models.get(name)

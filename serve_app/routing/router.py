@@ -150,7 +150,7 @@ class Model:
 
             def width() -> int:
                 """Open recordings divide the replicas' places, so none queues behind another."""
-                return self.places // self.in_flight
+                return self.places // self.link.admission.count(caller.is_background)
 
             most_s = self.spec.max_audio_s
             parts = transcribe_upload(upload, request, most_s, send, width, caller.client, timing)
@@ -221,7 +221,7 @@ class Model:
         return Errand(operation, caller, self.meter, self.name, is_cold)
 
     def _common_fields(self, caller: Caller, deadline_ms: float | None) -> dict[str, Any]:
-        deadline_ms = deadline_ms or self.spec.deadline_ms
+        deadline_ms = deadline_ms or (None if caller.is_background else self.spec.deadline_ms)
         deadline = None if deadline_ms is None else time.time() + deadline_ms / 1000
         if routing := caller.routing:  # falling back gains a request no time
             deadline = routing.deadline = routing.deadline or deadline
@@ -232,16 +232,16 @@ class Model:
         }
 
     def _timing(self, caller: Caller) -> Timing:
-        return Timing(self.meter, caller.client.name, caller.count)
+        return Timing(self.meter, caller.client.name, caller.count, caller.is_background)
 
     @contextmanager
     def _admitted(self, width: int) -> Iterator[Caller]:
         """Within the client's own limits, and then the model's."""
         caller = current_caller()
-        client, capacity = caller.client.name, self.places + self.spec.max_queue
-        is_admitted = False
+        client, room = caller.client.name, self.places + self.spec.max_queue
+        admission, is_admitted = self.link.admission, False
         try:
-            with caller.admitted(), self.link.admission.admitted(client, width, capacity):
+            with caller.admitted(), admission.admitted(client, width, room, caller.is_background):
                 is_admitted = True
                 yield caller
         except FleetError as error:

@@ -91,7 +91,7 @@ class Routing:
             self.model = next((model for model in usable if model.link.replicas), usable[0])
             self._untried.remove(self.model)
             if starts_idle and usable[0] is not self.model:
-                usable[0].link.start_replica()
+                usable[0].link.start_replica(self._caller.is_background)
         return self.model
 
     def has_ready_model(self) -> bool:
@@ -115,6 +115,10 @@ class Routing:
         self._refusals.append((self.model, error))
         self.model = None
         return True
+
+    def stay(self) -> None:
+        """The request can no longer be answered anew, so it waits for the model that it has."""
+        self._untried.clear()
 
     def count(self) -> None:
         """Once the request has ended."""

@@ -93,7 +93,10 @@ class Meter:
 class Timing:
     """Counts and times one call. `count` is told of all that it adds to a counter."""
 
-    def __init__(self, meter: Meter, client: str, count: Callable[[str, int], None]) -> None:
+    def __init__(
+        self, meter: Meter, client: str, count: Callable[[str, int], None], background: bool
+    ) -> None:
+        self._background = background
         self._meter = meter
         self._client = client
         self._count = count
@@ -118,7 +121,7 @@ class Timing:
 
     def scored(self, tokens: int) -> None:
         self._count_prompt(tokens)
-        self._meter.observe("first_token_seconds", self.elapsed_s)
+        self._observe("first_token_seconds", self.elapsed_s)
 
     def abandoned(self, tokens: int) -> None:
         """A replica had begun on these texts."""
@@ -133,26 +136,30 @@ class Timing:
 
     def saw(self, delta: Delta) -> None:
         """A reply that starts again on another replica counts each of its tokens once."""
-        meter, tokens = self._meter, max(0, delta.completion_tokens - self._generated_tokens)
+        tokens = max(0, delta.completion_tokens - self._generated_tokens)
         self._generated_tokens += tokens
         self._add("generated_tokens", tokens)
         if tokens:
-            meter.answered_s = time.monotonic()
+            self._meter.answered_s = time.monotonic()
         if not self._prompt_is_counted and delta.prompt_tokens:
             self._count_prompt(delta.prompt_tokens)
         if delta.opening and delta.opening.from_cache is not None:
             self._add("cache_hits" if delta.opening.from_cache else "cache_misses")
         if tokens and tokens == delta.completion_tokens:  # the first tokens
             # All before the engine's own work is waiting: in Ray's queue, then in the engine's.
-            meter.observe("queue_seconds", max(0, self.elapsed_s - delta.compute_s))
-            meter.observe("first_token_seconds", max(0, self.elapsed_s - delta.decode_s))
+            self._observe("queue_seconds", max(0, self.elapsed_s - delta.compute_s))
+            self._observe("first_token_seconds", max(0, self.elapsed_s - delta.decode_s))
             self._add("prefix_hit_tokens", delta.cached_tokens)
         if delta.finish_reason and delta.decode_s and delta.completion_tokens > 1:
-            meter.observe("token_seconds", delta.decode_s / (delta.completion_tokens - 1))
+            self._observe("token_seconds", delta.decode_s / (delta.completion_tokens - 1))
 
     def _count_prompt(self, tokens: int) -> None:
         self._prompt_is_counted = True
         self._add("prompt_tokens", tokens)
+
+    def _observe(self, name: str, seconds: float) -> None:
+        if not self._background:  # which waits on purpose
+            self._meter.observe(name, seconds)
 
     def _add(self, name: str, amount: int = 1) -> None:
         self._meter.add(name, amount, self._client)

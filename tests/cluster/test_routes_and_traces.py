@@ -82,7 +82,7 @@ def line_of(fleet, trace_id):
     logs = Path(re.search(r"Logs +(\S+)", fleet.output)[1])
 
     def find():
-        text = "".join(path.read_text() for path in logs.rglob("replica_fleet_ingress_*"))
+        text = "".join(path.read_text() for path in logs.rglob("*ingress*"))
         return re.search(rf"POST .* trace_id={trace_id}", text)
 
     return dict(re.findall(r"(\w+)=(\S+)", wait_for(find)[0]))
@@ -124,9 +124,12 @@ def test_a_route_moves_from_100_0_to_0_100_under_load_with_no_failure_or_restart
 
 
 def test_the_whole_trace_of_a_request_that_fell_back_and_its_log_line(fleet):
-    assert chat(fleet, "safe", f"{PRIVATE} " * 40, joining(trace_id := "1" * 32)) == "new"
+    trace_id = "1" * 32
+    assert chat(fleet, "safe", f"{PRIVATE} " * 40, joining(trace_id)) == "new"
     spans, line = trace(fleet, trace_id), line_of(fleet, trace_id)
-    request, refused, call = (spans[n] for n in ("POST /v1/chat/completions", "chat old", "chat new"))
+    request, refused, call = (
+        spans[n] for n in ("POST /v1/chat/completions", "chat old", "chat new")
+    )
     assert refused.parent == call.parent == request.id and not request.is_error
     assert refused.attributes["error.type"] == "PromptTooLong"
     (replica,) = fleet.deployments()["new"]["replicas"]
@@ -154,7 +157,13 @@ def test_a_sleeping_rerankers_wake_is_told_from_its_work(fleet):
     wait_for(lambda: fleet.http.get("/health").json()["models"]["ranker"]["status"] == "asleep")
     body = {"query": "q", "documents": ["d"]}
     fleet.http.post("/rerank", json=body, headers=joining(trace_id := "2" * 32)).raise_for_status()
-    assert set(trace(fleet, trace_id)) == {"POST /rerank", "score ranker", "wake", "queue", "prefill"}
+    assert set(trace(fleet, trace_id)) == {
+        "POST /rerank",
+        "score ranker",
+        "wake",
+        "queue",
+        "prefill",
+    }
     assert int(line_of(fleet, trace_id)["prompt_tokens"]) > 0
 
 

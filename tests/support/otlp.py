@@ -20,7 +20,7 @@ class Receiver(service.TraceServiceServicer):
         self.answering = threading.Event()  # while it is cleared, the receiver hangs
         self.answering.set()
 
-    def Export(self, request, context=None):  # noqa: N802
+    def Export(self, request, context=None):
         self.exports.append(request)
         self.answering.wait(60)
         return ExportTraceServiceResponse()

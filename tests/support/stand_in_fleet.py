@@ -113,6 +113,8 @@ class StandInHandle:
         replica.tasks.add(task := asyncio.current_task())
         self.router.on_new_queue_len_info(replica.replica_id, len(replica.tasks))
         try:
+            if method == "in_background":
+                method, *args = args
             if method == "timed":
                 return Timed(await getattr(replica, args[0])(*args[1:]), Stopwatch())
             return await getattr(replica, method)(*args)

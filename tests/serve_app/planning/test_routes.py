@@ -29,7 +29,7 @@ def test_members_may_be_aliases_adapters_routes_and_builds_of_one_embedder():
     }
     config = parse_args({"models": MODELS, "routes": routes})
     assert config.routes["inner"].models == {"b": 1, "shop": 1}
-    assert parse_args(config.model_dump(mode="json")) == config
+    assert config.model_validate(config.model_dump(mode="json")) == config  # as an ingress gets it
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,10 @@ def test_members_may_be_aliases_adapters_routes_and_builds_of_one_embedder():
         ({"r": {"models": ["a"], "fallback": ["s"]}, "s": {"models": ["r"]}}, "r -> s -> r"),
         ({"r": {"models": {"a": 1, "c": 0}}}, "'r' names 'c', which is no model"),
         ({"r": {"models": ["shop"], "fallback": ["s"]}, "s": {"models": ["gpt"]}}, "mixes kinds"),
-        ({"r": {"models": ["e", "other"]}}, "cannot be compared: 'e' and 'other' differ in `source`"),
+        (
+            {"r": {"models": ["e", "other"]}},
+            "cannot be compared: 'e' and 'other' differ in `source`",
+        ),
         ({"r": {"models": ["e"], "fallback": ["tuned"]}}, "differ in `revision`"),
         ({"r": {"models": ["e", "prompted"]}}, "differ in `prompts`"),
         ({"old": {"models": ["b"]}}, "'old' is taken by the model 'a'"),

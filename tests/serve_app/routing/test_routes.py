@@ -27,7 +27,7 @@ from serve_app.routing import recordings
 from serve_app.routing.router import Model
 from serve_app.routing.routes import Routes
 from tests.support.pictures import data_url, plain
-from tests.support.speech import SPOKEN
+from tests.support.speech import clip, saved
 from tests.support.stand_in_fleet import CountingReplica, model_on, serving, until
 
 CHAT = "/v1/chat/completions"
@@ -73,7 +73,9 @@ class Replica(CountingReplica):
 
 
 def pair(first, second=None, **settings):
-    return model_on(first, name="a", **settings), model_on(second or Replica("b"), name="b", **settings)
+    return model_on(first, name="a", **settings), model_on(
+        second or Replica("b"), name="b", **settings
+    )
 
 
 def ask(http, text="Hi", key="", **fields):
@@ -126,7 +128,12 @@ async def test_conversations_with_one_system_prompt_split_and_each_keeps_its_sid
 RERANK = {"query": "q", "documents": ["d"]}
 GENERATE = {"prompt": "p", "max_tokens": 2}
 CONVERSE = {"messages": HI, "max_tokens": 2}
-PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": data_url(plain("red"))}}]}]
+PICTURE = [
+    {
+        "role": "user",
+        "content": [{"type": "image_url", "image_url": {"url": data_url(plain("red"))}}],
+    }
+]
 # A path, a body, and whether the reply has a `model`.
 DIALECTS = {
     ChatSpec: [
@@ -140,7 +147,10 @@ DIALECTS = {
     ],
     GptSpec: [("/generate", GENERATE, False), ("/models/prod/generate/stream", GENERATE, False)],
     RerankerSpec: [("/v2/rerank", RERANK, True), ("/models/prod/rerank", RERANK, False)],
-    EmbeddingSpec: [("/v1/embeddings", {"input": "x"}, True), ("/tei/embed", {"inputs": "x"}, False)],
+    EmbeddingSpec: [
+        ("/v1/embeddings", {"input": "x"}, True),
+        ("/tei/embed", {"inputs": "x"}, False),
+    ],
     ClassifierSpec: [("/classify", {"input": "x"}, True), ("/predict", {"inputs": "x"}, False)],
 }
 
@@ -171,8 +181,10 @@ async def test_a_fallback_gets_its_own_defaults_and_the_first_deadline():
 
 
 async def test_a_recording_is_read_again_for_the_fallback():
-    async with serving(*pair(Replica("a", TOO_LONG), spec_type=TranscriptionSpec), routes=A_THEN_B) as http:
-        files = {"file": (SPOKEN / "0.ogg").read_bytes()}
+    async with serving(
+        *pair(Replica("a", TOO_LONG), spec_type=TranscriptionSpec), routes=A_THEN_B
+    ) as http:
+        files = {"file": saved(clip(1))}
         response = await http.post("/v1/audio/transcriptions", files=files, data={"model": "prod"})
     recordings._DECODER.close()
     assert response.raise_for_status().headers["X-Fleetserve-Model"] == "b"

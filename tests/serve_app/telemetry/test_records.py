@@ -86,7 +86,9 @@ async def test_a_failure_is_traced_by_its_type_and_never_its_message(trace_to, l
         await http.get("/live")
         for flags in ("00", "01"):  # the caller decides what is sampled
             headers = {"traceparent": f"00-{TRACE_ID}-{PARENT_ID}-{flags}", "X-API-Key": "sk-1"}
-            assert "private" in (await http.post("/v1/completions", json=BODY, headers=headers)).text
+            assert (
+                "private" in (await http.post("/v1/completions", json=BODY, headers=headers)).text
+            )
         await until(lambda: len(lines()) == 2)
         await flush_records()
     _, call, request = receiver.spans()
