@@ -18,6 +18,11 @@ REBUILD_LLAMA := $(INSTALL) --no-cache-dir --no-deps llama-cpp-python
 GPU_PYTHON ?= $(BIN)/python
 GPU_SETUP := $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/with-dev)
 
+# Tests run in two lanes, which share the cores, so idle threads must not spin. LANES=0 gives one.
+LANES ?= 2
+PYTEST = OMP_WAIT_POLICY=PASSIVE $(1)/bin/python -m pytest \
+	--numprocesses $(LANES) --dist loadgroup --no-loadscope-reorder $(PYTEST_ARGS)
+
 # The tests that touch the insides of transformers, peft or torch, or compare a family with them.
 NEWEST_TESTS := $(addprefix tests/deployments/, \
 	backends/hf adapters/test_against_peft.py backends/test_model_files.py executors models tokenization \
@@ -28,24 +33,28 @@ NEWEST_TESTS := $(addprefix tests/deployments/, \
 	sleep/test_cycle.py text/test_response_template.py text/test_template.py) \
 	--deselect tests/deployments/vision/test_families.py::test_smolvlm_equals_transformers
 
-.PHONY: run test test-full test-slow test-newest test-gpu lint bench bench-gpu soak
+SLOW_INSTALLS := install-vllm install-codex
+
+.PHONY: run test test-full test-slow test-newest test-installs test-gpu lint bench bench-gpu soak
 
 run: .venv/installed $(RUN_EXTRAS)
 	exec $(BIN)/fleetserve up
 
 test: lint
-	$(BIN)/pytest -m "not slow" $(PYTEST_ARGS)
+	$(call PYTEST,.venv) -m "not slow"
 
 test-full: test test-slow test-newest
 
-test-slow: .venv/with-dev
-	tests/support/install_vllm.sh
-	tests/support/install_codex.sh
-	$(BIN)/pytest -m slow $(PYTEST_ARGS)
+test-slow: $(SLOW_INSTALLS)
+	$(call PYTEST,.venv) -m slow
 
-test-newest: .venv/with-dev
-	tests/support/install_newest.sh
-	.venv-newest/bin/python -m pytest $(NEWEST_TESTS) $(PYTEST_ARGS)
+test-newest: install-newest
+	$(call PYTEST,.venv-newest) $(NEWEST_TESTS)
+
+test-installs: $(SLOW_INSTALLS) install-newest
+
+install-%: .venv/with-dev
+	tests/support/install_$*.sh
 
 test-gpu: $(GPU_SETUP)
 	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest tests/gpu -rs $(PYTEST_ARGS)

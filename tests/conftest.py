@@ -1,10 +1,11 @@
+import gc
 import os
 import sys
 import tempfile
 
 import pytest
 
-pytest_plugins = ["tests.support.model_fixtures"]
+pytest_plugins = ["tests.support.lanes", "tests.support.model_fixtures", "tests.support.store"]
 
 
 def pytest_configure(config):
@@ -13,6 +14,17 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="fleetserve-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ[variable] = folder.name
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Loading a model collects garbage, which need not scan all that the tests have imported."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -40,10 +52,9 @@ def no_default_ray(monkeypatch):
         monkeypatch.setattr(ray, "init", lambda **_: pytest.fail("start Ray through LocalRay"))
 
 
-@pytest.fixture(scope="session")
-def fleet():
+@pytest.fixture(scope="module")
+def fleet(shared_fleet):
     """One real fleet with a model of each kind, shared by the tests that do it no harm."""
-    from tests.support.fleet import running_fleet
     from tests.support.models import GPT2, MINILM, SMOL
     from tests.support.speech import SST2, WHISPER
 
@@ -61,5 +72,4 @@ def fleet():
         "classifier": {"kind": "classifier", "source": SST2},
         "whisper": {"kind": "transcription", "source": WHISPER, "aliases": ["whisper-1"]},
     }
-    with running_fleet(models) as running:
-        yield running
+    return shared_fleet.start(models)

@@ -15,7 +15,7 @@ import openai
 import yaml
 
 from serve_app.config import IMPORT_PATH
-from serve_app.local.local_ray import free_port
+from serve_app.local.local_ray import dashboard_client, free_port
 
 
 def document_for(models, **args):
@@ -62,12 +62,11 @@ class Launched:
         assert self.process.poll() is None, self.output
         self.dashboard_url = re.search(r"Dashboard +(\S+)", self.output)[1]
         self.token_path = Path(re.search(r"cat (\S+)", self.output)[1])
+        self.dashboard = dashboard_client(self.dashboard_url, self.token_path.read_text())
 
     def deployments(self):
         """Ray Serve's own account of each deployment."""
-        headers = {"Authorization": f"Bearer {self.token_path.read_text()}"}
-        url = f"{self.dashboard_url}/api/serve/applications/"
-        details = httpx.get(url, headers=headers, timeout=60, trust_env=False).json()
+        details = self.dashboard.get("/api/serve/applications/").json()
         return details["applications"]["fleet"]["deployments"]
 
     def pids(self, model):

@@ -19,6 +19,9 @@ from tests.support.fleet import wait_for
 OUTSIDE = "192.0.2.1"
 """The namespace's address beyond loopback. Nothing leads out of the namespace."""
 
+one_network_at_a_time = pytest.mark.xdist_group("own network")
+"""Their fleets all listen on port 8000, so a command could take one's record for another's."""
+
 _INSIDE_VARIABLE = "FLEETSERVE_TEST_NETWORK"
 _SETUP = f"ip link set lo up && ip address add {OUTSIDE}/32 dev lo"
 _UNSHARE = ["unshare", "--map-root-user", "--net", "sh", "-c", f'{_SETUP} && exec "$@"', "sh"]
@@ -43,7 +46,7 @@ def in_own_network(test):
         )
         assert inner.returncode == 0, inner.stdout + inner.stderr
 
-    return run
+    return one_network_at_a_time(run)
 
 
 def assert_only_keys_open_ports(folder):

@@ -31,8 +31,8 @@ def v2(fleet):
 
 
 @pytest.fixture(params=["v1", "v2"])
-def client(request):
-    return request.getfixturevalue(request.param)
+def client(request, v1, v2):
+    return {"v1": v1, "v2": v2}[request.param]
 
 
 def rerank(client, documents=DOCUMENTS, **options):
