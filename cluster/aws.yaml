@@ -1,5 +1,6 @@
 # The fleet's cluster on AWS virtual machines: `ray up cluster/aws.yaml`. See docs/cluster.md.
 # Set `image`, `region`, `ImageId` and `CidrIp`.
+# Point `args.store` in config.yaml at a PostgreSQL server that every node can reach, such as RDS.
 # Other clouds differ only in `provider` and each `node_config`.
 cluster_name: fleetserve
 provider:
@@ -25,7 +26,7 @@ docker:
     - --ulimit nofile=65536:65536
     - --volume /mnt/weights:/weights
 
-# A shell file that sets FLEETSERVE_API_KEYS and, for gated models, HF_TOKEN.
+# A shell file that sets FLEETSERVE_API_KEYS, PGPASSWORD and, for gated models, HF_TOKEN.
 file_mounts:
   ~/secrets.env: ~/.config/fleetserve/secrets.env
 

@@ -9,6 +9,8 @@ applications:
     args:
       # Every node needs this variable, with at least one key. docs/cluster.md makes one.
       api_keys_env: FLEETSERVE_API_KEYS
+      # The server of postgresql.yaml, or your own. Every node needs its password in PGPASSWORD.
+      store: postgresql://fleetserve@fleetserve-store/fleetserve
       # The workers at their most. They need not be running when the plan is made.
       cluster:
         vllm: true

@@ -1,5 +1,5 @@
 # The fleet on Kubernetes, with KubeRay 1.6 or later. See docs/cluster.md for the secret that it
-# needs. Set `image` and each `nodeSelector` for your cluster.
+# needs. Set `image` and each `nodeSelector` for your cluster. Its store is in postgresql.yaml.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -34,6 +34,9 @@ spec:
                 - name: HF_TOKEN
                   valueFrom:
                     secretKeyRef: {name: fleetserve, key: hf_token, optional: true}
+                - name: PGPASSWORD
+                  valueFrom:
+                    secretKeyRef: {name: fleetserve, key: store_password, optional: true}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
@@ -111,6 +114,7 @@ spec:
         import_path: serve_app.graph:build
         args:
           api_keys_env: FLEETSERVE_API_KEYS
+          store: postgresql://fleetserve@fleetserve-store/fleetserve
           cluster:
             vllm: true
             nodes:

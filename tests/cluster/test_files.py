@@ -134,6 +134,24 @@ def test_the_pods_and_the_claim_pass_the_kubernetes_schema():
         )
 
 
+def test_the_fleet_names_the_postgresql_of_its_manifests_and_has_its_password():
+    service, server = yaml.safe_load_all((FOLDER / "postgresql.yaml").read_text())
+    for manifest in (service, server):
+        kubernetes_validate.validate(manifest, "1.34", strict=True)
+    assert service["spec"]["selector"] == server["spec"]["template"]["metadata"]["labels"]
+
+    def env_of(group):
+        return {each["name"]: each for each in group["template"]["spec"]["containers"][0]["env"]}
+
+    env, host = env_of(server["spec"]), service["metadata"]["name"]
+    user, database = env["POSTGRES_USER"]["value"], env["POSTGRES_DB"]["value"]
+    assert FLEET.store == f"postgresql://{user}@{host}/{database}"
+    for group in [RAY_CLUSTER["headGroupSpec"], *RAY_CLUSTER["workerGroupSpecs"]]:
+        assert contains(
+            env_of(group)["PGPASSWORD"]["valueFrom"], env["POSTGRES_PASSWORD"]["valueFrom"]
+        )
+
+
 def test_the_dockerfile_parses_and_copies_what_exists():
     commands = dockerfile.parse_file(str(FOLDER / "Dockerfile"))
     assert {command.cmd.lower() for command in commands} <= set(dockerfile.all_cmds())
