@@ -5,7 +5,6 @@ changes in place travels in `user_config`.
 """
 
 import logging
-import math
 import os
 import pkgutil
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from ray.serve.exceptions import RayServeException
 
 from deployments.errors import Unavailable
 from deployments.protocol.kinds import KINDS
+from deployments.protocol.places import replica_places
 from serve_app import ray_private
 from serve_app.config import HAPROXY_VARIABLE, INGRESS, ConfigError, FleetConfig, is_store_url
 from serve_app.deploying import kuberay
@@ -33,8 +33,6 @@ logger = logging.getLogger("ray.serve")
 
 T = TypeVar("T")
 
-# A few requests wait inside the replica, so that a freed slot is refilled on the very next step.
-_OVERBOOKING = 1.25
 # The ingress bounds each model's queue itself. Ray's one limit would let a flood fill them all.
 _INGRESS_REQUESTS = 100_000
 _CONTROLLER_TRIES = 4
@@ -124,7 +122,7 @@ def _bind_model(name: str, table: FleetTable) -> serve.Application:
         user_config={"spec": spec.model_dump(mode="json")},
         ray_actor_options=plan.actor_options() | fast_path.actor_options(),
         autoscaling_config=plan.autoscaling_config(),
-        max_ongoing_requests=math.ceil(plan.share.max_concurrency * _OVERBOOKING),
+        max_ongoing_requests=2 * replica_places(plan.share.max_concurrency),  # live, and background
         request_router_config=RequestRouterConfig(
             request_router_class=_ROUTER,  # type: ignore[arg-type]
             request_routing_stats_period_s=2,  # type: ignore[arg-type]
