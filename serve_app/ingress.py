@@ -10,18 +10,24 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from deployments.errors import Unavailable
 from deployments.files.replica_log import log_at_once
+from serve_app.api.responses.background import BackgroundResponses
 from serve_app.config import FleetConfig
 from serve_app.deploying.stop_channel import obey_launcher
 from serve_app.deploying.table import FleetTable
 from serve_app.dialects import AT_ROOT, PER_MODEL
+from serve_app.http.access_log import flush_records
 from serve_app.http.app import apply_config, create_app
 from serve_app.http.heap import keep_heap_trimmed
 from serve_app.routing.model_table import Fleet
+from serve_app.store import responses
 from serve_app.store.location import Location, locate
 from serve_app.store.store import Store
+from serve_app.store.usage import UsageLedger
 
 _SCAN_WAIT_S = 20  # for the adapters, before a new ingress takes requests
+_LAST_WRITE_S = 1
 
 
 @serve.ingress()
@@ -33,10 +39,13 @@ class Ingress:
         keep_heap_trimmed()
         self._api = build_api(table.config)
         self._fleet = self._api.state.fleet = fleet = Fleet(table, handles)
-        self._store = self._api.state.store = _store_of(table)
+        self._store = _store_of(table)
+        use_store(self._api, self._store)
+        fleet.on_counts = self._api.state.usage.add
         await self._store.open()
+        self._counting = asyncio.create_task(self._api.state.usage.keep_writing())
         self._stopping = asyncio.create_task(
-            obey_launcher(fleet.stop_admitting, fleet.abort, fleet.count_in_flight)
+            obey_launcher(fleet.stop_admitting, fleet.abort, fleet.count_in_flight, self._finish)
         )
 
     async def reconfigure(self, user_config: Mapping[str, Any]) -> None:
@@ -48,14 +57,38 @@ class Ingress:
         with suppress(TimeoutError):  # the scan goes on
             await asyncio.wait_for(asyncio.shield(self._fleet.adapters.refresh()), _SCAN_WAIT_S)
 
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        """Serve's hook. By this, the policy tells background work from live demand."""
+        return self._fleet.autoscaling_stats()
+
+    async def __del__(self) -> None:
+        """Serve calls this once the requests have drained, and knows of no background response."""
+        await self._api.state.background.drain(self._store.config.drain_timeout_s)
+        await self._finish()
+
+    async def _finish(self) -> None:
+        """Write what is still in memory."""
+        await self._api.state.background.drain(_LAST_WRITE_S)
+        with suppress(Unavailable, TimeoutError):
+            await asyncio.wait_for(self._fleet.post_counts(), _LAST_WRITE_S)
+        await asyncio.gather(self._api.state.usage.write(), flush_records())
+
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api
 
 
 def build_api(config: FleetConfig) -> FastAPI:
     api = create_app(config, AT_ROOT, PER_MODEL)
-    api.state.store = Store(Location(obstacle="it has none"), config)
+    use_store(api, Store(Location(obstacle="it has none"), config))
     return api
+
+
+def use_store(api: FastAPI, store: Store) -> None:
+    store.sweeps.append(
+        lambda connection: responses.remove_expired(connection, store.config.keep_responses_s)
+    )
+    api.state.store, api.state.usage = store, UsageLedger(store)
+    api.state.background = BackgroundResponses(store)
 
 
 def _store_of(table: FleetTable) -> Store:

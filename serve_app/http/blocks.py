@@ -4,7 +4,7 @@ OpenAI's Responses and Anthropic's Messages both have this form, streamed and wh
 """
 
 import json
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -33,6 +33,10 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+
+BeforeEnd = Callable[[list[Block], Delta], Awaitable[None]]
+"""Is awaited with a whole reply, before the client is told that it has ended."""
 
 
 class BlockFormat(Protocol):
@@ -102,30 +106,54 @@ async def respond_in_blocks(
     stream: bool,
     deadline_ms: float | None,
     accepts: CallCheck | None = None,
+    before_end: BeforeEnd | None = None,
 ) -> Response:
-    assert isinstance(call.prompt, Conversation)
-    writer = BlockWriter(ReplyParser(call.prompt, accepts=accepts), block_format)
     if not stream:
+        writer = _writer_for(call, block_format, accepts)
         (reply,) = await model.complete([call], deadline_ms)
         for _ in writer.feed(reply):
             pass
+        if before_end:
+            await before_end(writer.blocks, reply)
         return Json(block_format.whole(writer.blocks, reply))
 
     async def frames() -> AsyncGenerator[str, None]:
-        async with aclosing(model.generate([call], deadline_ms)) as deltas:
-            async for _, delta in deltas:
-                text = _frames(block_format.start(delta)) if delta.opening else ""
-                text += _frames(writer.feed(delta))
-                if delta.finish_reason:
-                    text += _frames(block_format.end(writer.blocks, delta))
-                yield text
+        reply = reply_events(model, call, block_format, deadline_ms, accepts, before_end)
+        async with aclosing(reply):
+            async for events in reply:
+                yield frames_of(events)
 
     return await EventStream(
         frames(),
-        lambda error: _frames(block_format.fail(error)),
-        keep_alive=lambda: _frames(block_format.keep_alive()),
+        lambda error: frames_of(block_format.fail(error)),
+        keep_alive=lambda: frames_of(block_format.keep_alive()),
     ).opened()
 
 
-def _frames(events: Iterator[Event]) -> str:
+async def reply_events(
+    model: Model,
+    call: GenerateRequest,
+    block_format: BlockFormat,
+    deadline_ms: float | None,
+    accepts: CallCheck | None = None,
+    before_end: BeforeEnd | None = None,
+) -> AsyncGenerator[list[Event], None]:
+    """The events of each delta, and then those that end the reply."""
+    writer = _writer_for(call, block_format, accepts)
+    async with aclosing(model.generate([call], deadline_ms)) as deltas:
+        async for _, delta in deltas:
+            yield [*(block_format.start(delta) if delta.opening else ()), *writer.feed(delta)]
+    if before_end:
+        await before_end(writer.blocks, delta)
+    yield list(block_format.end(writer.blocks, delta))
+
+
+def frames_of(events: Iterable[Event]) -> str:
     return "".join([f"event: {each['type']}\ndata: {json.dumps(each)}\n\n" for each in events])
+
+
+def _writer_for(
+    call: GenerateRequest, block_format: BlockFormat, accepts: CallCheck | None
+) -> BlockWriter:
+    assert isinstance(call.prompt, Conversation)
+    return BlockWriter(ReplyParser(call.prompt, accepts=accepts), block_format)

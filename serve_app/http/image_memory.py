@@ -1,5 +1,8 @@
 """Bounds the images that an ingress holds. A request keeps its own until it ends, for a resume."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -34,6 +37,15 @@ class Hold:
     @staticmethod
     def of(request: Request) -> "Hold":
         return request.scope[_KEY]
+
+    @contextmanager
+    def extended(self) -> Iterator[None]:
+        """For work that goes on with the images after the request has ended."""
+        size_bytes, self.size_bytes = self.size_bytes, 0
+        try:
+            yield
+        finally:
+            self._memory.held_bytes -= size_bytes
 
     def grow_to(self, size_bytes: int) -> None:
         if (more := size_bytes - self.size_bytes) <= 0:

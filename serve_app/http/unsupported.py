@@ -48,7 +48,6 @@ def _if_it_has(key: str, remedy: str) -> Refusal:
 _SAMPLE = "use temperature, top_p, top_k, min_p and the penalties"
 _CONSTRAIN = "use response_format or structured_outputs"
 _TOKENIZE = "use /tokenize"
-_STATELESS = "this server stores nothing. Send the whole history, and wait for the answer"
 
 _TEMPLATE = {"chat_template": _unless(remedy="set chat_template in the model's config")}
 # Where Ollama, SGLang, llama.cpp and vLLM take pictures, and vLLM their processing.
@@ -126,11 +125,9 @@ _LLAMA_CPP = {
 GENERATION: Fields = _IMAGES | _OPENAI | _VLLM | _LLAMA_CPP
 RESPONSES: Fields = {
     **GENERATION,
-    "previous_response_id": _unless("", remedy=_STATELESS),
-    "conversation": _unless("", remedy=_STATELESS),
-    "prompt": _unless("", {}, remedy=_STATELESS),
-    "background": _unless(False, remedy=_STATELESS),
-    "background_options": _if_it_has("continuation_id", _STATELESS),
+    "conversation": _unless("", remedy="use previous_response_id, or send the whole history"),
+    "prompt": _unless("", {}, remedy="send its text as instructions"),
+    "background_options": _if_it_has("continuation_id", "use previous_response_id"),
     "top_logprobs": _unless(0, remedy="use /v1/chat/completions"),
     "include": Refusal(
         "for logprobs, use /v1/chat/completions",
@@ -146,7 +143,7 @@ COUNT_TOKENS: Fields = (
         "mcp_servers": _unless(
             [], remedy="this server runs no tool. Send each with its input_schema"
         ),
-        "thread": _if_it_has("previous_message_id", _STATELESS),
+        "thread": _if_it_has("previous_message_id", "send the whole history"),
     }
 )
 MESSAGES: Fields = {

@@ -6,10 +6,7 @@ from sqlalchemy import Connection, create_engine, func, select
 from serve_app.store.database import LOCK_WAIT_S, Database
 
 _MIGRATION_LOCK = int.from_bytes(b"fleetsrv")
-_SETTINGS = (
-    f"SET lock_timeout = '{LOCK_WAIT_S}s'",
-    "SET idle_in_transaction_session_timeout = '60s'",  # a node that vanishes frees its locks
-)
+_CONNECT_TIMEOUT_S = 3
 _CAUSES = {
     psycopg.errors.DiskFull: "its disk is full",
     psycopg.errors.LockNotAvailable: "it is locked",
@@ -50,12 +47,14 @@ class Postgresql(Database):
     def _connect(self) -> psycopg.Connection:
         connection = psycopg.connect(
             self._url,
-            connect_timeout=LOCK_WAIT_S,
+            connect_timeout=_CONNECT_TIMEOUT_S,
             tcp_user_timeout=10_000,
             keepalives_idle=10,
             client_encoding="utf8",
             fallback_application_name="fleetserve",
         )
-        connection.execute("; ".join(_SETTINGS))
+        connection.execute(f"SET lock_timeout = '{LOCK_WAIT_S}s'")
+        # So that a node that vanishes frees its locks.
+        connection.execute("SET idle_in_transaction_session_timeout = '60s'")
         connection.commit()
         return connection

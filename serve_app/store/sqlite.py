@@ -119,10 +119,10 @@ class Sqlite(Database):
             self.close()
             raise StoreUnavailable("another fleet is using its folder. Set args.store to another")
 
-    def _connect(self, lock_wait_s: float = LOCK_WAIT_S) -> sqlite3.Connection:
+    def _connect(self, lock_wait_s: float | None = None) -> sqlite3.Connection:
         uri = f"{self._path.absolute().as_uri()}?mode=rw"  # only `prepare` makes the file
         connection = sqlite3.connect(
-            uri, lock_wait_s, isolation_level=None, check_same_thread=False, uri=True
+            uri, lock_wait_s or LOCK_WAIT_S, isolation_level=None, check_same_thread=False, uri=True
         )
         for pragma in _PRAGMAS:
             connection.execute(f"PRAGMA {pragma}")

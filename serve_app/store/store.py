@@ -31,7 +31,7 @@ Sweep = Callable[[Connection], int]
 _READERS = 4
 _TIMEOUT_S = 8  # a frozen server sets off none of the database's own
 _RETRY_PERIOD_S = 1
-_SWEEP_PERIOD_S = 5
+_RETRIES_A_SWEEP = 5
 _DEADLOCK, _DEADLOCK_TRIES = "40P01", 3
 
 
@@ -114,7 +114,7 @@ class Store:
     async def _keep(self) -> None:
         assert self._database
         while True:
-            for _ in range(_SWEEP_PERIOD_S // _RETRY_PERIOD_S):
+            for _ in range(_RETRIES_A_SWEEP):
                 await asyncio.sleep(_RETRY_PERIOD_S)
                 if self.problem:
                     with suppress(StoreUnavailable):

@@ -5,14 +5,18 @@ import os
 import pwd
 import shutil
 import signal
+import sqlite3
 import subprocess
 import tempfile
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+KEYS = {"ann": "sk-4f1d9c0b7a0", "bob": "sk-4f1d9c0b7a1", "root": "sk-4f1d9c0b7a2"}
+ANN, BOB, ROOT = ({"X-API-Key": key} for key in KEYS.values())
 _DATABASES = itertools.count()
 
 
@@ -90,6 +94,59 @@ async def store(store_arg):
         yield store
 
 
+@pytest.fixture
+def named_keys(monkeypatch):
+    monkeypatch.setenv("FLEETSERVE_API_KEYS", "\n".join(f"{n}: {key}" for n, key in KEYS.items()))
+
+
+@pytest.fixture
+def brisk_store(monkeypatch):
+    """It retries and sweeps often, and a slow machine fails none of its writes."""
+    for name, value in {
+        "store.store._RETRY_PERIOD_S": 0.02,
+        "store.store._TIMEOUT_S": 60,
+        "store.sqlite.LOCK_WAIT_S": 60,
+        "store.postgresql.LOCK_WAIT_S": 60,
+        "api.responses.saving.WAIT_S": 60,
+        "api.responses.background._WRITE_PERIOD_S": 0.01,
+        "api.responses.background._QUIET_PERIOD_S": 0.05,
+    }.items():
+        monkeypatch.setattr(f"serve_app.{name}", value)
+
+
+@asynccontextmanager
+async def locked(store, wait_ms=20):
+    """Another program keeps every writer out. Meanwhile, the store waits this long for a lock."""
+    import psycopg
+    from sqlalchemy import event
+
+    engine, folder = store._database.engine, store.location.folder
+    setting = "PRAGMA busy_timeout" if folder else "SET lock_timeout"
+
+    def set_wait(connection, *_):
+        connection.execute(f"{setting} = {wait_ms}")
+
+    event.listen(engine, "checkout", set_wait)
+    if folder:
+        other, locking = sqlite3.connect(folder / "store.sqlite", 60), "BEGIN EXCLUSIVE"
+    else:
+        other = psycopg.connect(store.location.url)
+        locking = "LOCK kept_bytes, usage_writers IN EXCLUSIVE MODE"
+    with closing(other):
+        other.execute(locking)
+        yield
+    wait_ms = 60_000
+
+
+async def count_rows(store):
+    """Of all that responses are made of."""
+    from sqlalchemy import text
+
+    tables = ("responses", "response_events", "inputs", "input_images")
+    query = text("SELECT " + " + ".join(f"(SELECT count(*) FROM {table})" for table in tables))
+    return await store.read(lambda connection: connection.scalar(query))
+
+
 @asynccontextmanager
 async def opened(store_arg, fleet_id="fleet", **args):
     """As one ingress has it. Open the same `store_arg` again for another ingress, or a restart."""
@@ -110,12 +167,28 @@ async def opened(store_arg, fleet_id="fleet", **args):
 async def serving_with(store, *models, **args):
     """As `stand_in_fleet.serving`, for an ingress that has this store."""
     from serve_app.config import parse_args
+    from serve_app.ingress import use_store
     from tests.support.stand_in_fleet import serving
 
     store.config = parse_args({"models": {}, **{k: v for k, v in args.items() if k != "routes"}})
     async with serving(*models, **args) as client:
-        before, client.api.state.store = client.api.state.store, store
+        state, before = client.api.state, client.api.state.store
+        use_store(client.api, store)
+        state.fleet.on_counts = state.usage.add
         try:
             yield client
         finally:
-            client.api.state.store = before
+            use_store(client.api, before)
+
+
+@asynccontextmanager
+async def sdk_on(store, replica, **args):
+    """An ingress in front of one chat replica, and the `openai` SDK with Ann's key."""
+    import openai
+
+    from tests.support.stand_in_fleet import model_on
+
+    async with serving_with(store, model_on(replica), **args) as http:
+        url = str(http.base_url.join("/v1"))
+        async with openai.AsyncOpenAI(base_url=url, api_key=KEYS["ann"], max_retries=0) as sdk:
+            yield SimpleNamespace(sdk=sdk, http=http, api=http.api, requests=replica.requests)

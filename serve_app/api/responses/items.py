@@ -1,9 +1,17 @@
 """The items of a Responses request's `input`, and the history that they make."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    PlainSerializer,
+    SerializationInfo,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from deployments.errors import InvalidRequest
 from serve_app.api.responses.built_in import BUILT_INS
@@ -40,14 +48,23 @@ _ITEM_NEEDS = {
     "tool_search_output": ("tools",),
     "additional_tools": ("tools",),
     "configuration_update": (),
+    "item_reference": ("id",),
 }
+
+
+def _digest_of(image: SentImage, info: SerializationInfo) -> str:
+    """The store keeps an image's file apart, under the digest that the context gives."""
+    return (info.context or {}).get(image, "")
+
+
+InputImage = Annotated[SentImage, PlainSerializer(_digest_of)]
 
 
 class Part(BaseModel):
     type: str
     text: str = ""
     refusal: str = ""
-    image_url: SentImage | None = Field(None, validate_default=True)
+    image_url: InputImage | None = Field(None, validate_default=True)
     """A data URL, or an http or https URL on one of the fleet's `image_hosts`."""
 
     @field_validator("type")
@@ -139,6 +156,15 @@ class Item(BaseModel):
         """On any other item than an update, these names are unknown fields."""
         if isinstance(item, dict) and item.get("type") != "configuration_update":
             return item | {"reasoning": None, "text": None}
+        return item
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_reference(cls, item: Any) -> Any:
+        """A reference may leave out its type, as a message may."""
+        is_untyped = isinstance(item, dict) and item.get("type") is None
+        if is_untyped and "id" in item and not item.keys() & {"role", "content"}:
+            return item | {"type": "item_reference"}
         return item
 
     @model_validator(mode="after")

@@ -8,10 +8,12 @@ from typing import Any
 
 from deployments.protocol.messages import Delta
 from serve_app.api.responses.built_in import BUILT_INS
+from serve_app.api.responses.item_ids import Place
 from serve_app.api.responses.request import ResponsesBody
 from serve_app.api.responses.tools import FlatTool
 from serve_app.http.blocks import Block, Event
 from serve_app.http.errors import Problem, openai_envelope
+from serve_app.routing.clients import current_caller
 
 # For each type of item: its id's prefix, the events that carry its text, and that text's key.
 _ITEMS = {
@@ -26,24 +28,30 @@ _ID_PREFIXES = {kind: prefix for kind, (prefix, _, _) in _ITEMS.items()} | {
 
 
 class ResponseOutput:
-    def __init__(self, model: str, body: ResponsesBody, tools: Mapping[str, FlatTool]) -> None:
+    def __init__(
+        self, model: str, body: ResponsesBody, tools: Mapping[str, FlatTool], is_stored: bool
+    ) -> None:
+        self.id = f"resp_{secrets.token_hex(12)}"
+        self.model = model
+        self.is_stored = is_stored
+        self._is_background = bool(body.background)
         self._tools = tools
         self._only_warms = body.only_warms
-        self._id = secrets.token_hex(12)
         self._sequence = count()
         # In JSON mode, a number that overflowed to infinity becomes null.
         as_sent: dict[str, Any] = {"mode": "json", "by_alias": True, "exclude_unset": True}
         sent = body.model_dump(include={"tool_choice", "text"}, **as_sent)
         self._head = {
-            "id": f"resp_{self._id}",
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
-            "model": model,
             "error": None,
             "incomplete_details": None,
             "output": [],
             "usage": None,
-            "store": False,
+            "background": self._is_background,
+            "previous_response_id": body.previous_response_id or None,
+            "service_tier": "flex" if current_caller().is_background else "default",
             "tools": [tool.model_dump(**as_sent) for tool in body.client_tools()],
             "tool_choice": sent.get("tool_choice") or "auto",
             "parallel_tool_calls": body.parallel_tool_calls is not False,
@@ -58,8 +66,7 @@ class ResponseOutput:
         return flat is None or flat.call_fields(arguments) is not None
 
     def whole(self, blocks: list[Block], last: Delta) -> dict[str, Any]:
-        response = self._head | {
-            "status": "completed",
+        response = self._response("completed") | {
             "output": [self._item(block) for block in blocks],
             "usage": _usage(blocks, last),
         }
@@ -68,9 +75,15 @@ class ResponseOutput:
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         return response
 
+    def queue(self) -> Iterator[Event]:
+        """A background response has these before a model takes it."""
+        for kind in ("response.created", "response.queued"):
+            yield self._event(kind, response=self._response("queued"))
+
     def start(self, first: Delta) -> Iterator[Event]:
-        for kind in ("response.created", "response.in_progress"):
-            yield self._event(kind, response=self._head | {"status": "in_progress"})
+        if not self._is_background:
+            yield self._event("response.created", response=self._response("in_progress"))
+        yield from self.keep_alive()
 
     def open(self, block: Block) -> Iterator[Event]:
         item = self._item(block, is_open=True)
@@ -97,7 +110,7 @@ class ResponseOutput:
         yield self._event("response.output_item.done", output_index=block.index, item=item)
 
     def keep_alive(self) -> Iterator[Event]:
-        yield self._event("response.in_progress", response=self._head | {"status": "in_progress"})
+        yield self._event("response.in_progress", response=self._response("in_progress"))
 
     def end(self, blocks: list[Block], last: Delta) -> Iterator[Event]:
         response = self.whole(blocks, last)
@@ -105,12 +118,13 @@ class ResponseOutput:
 
     def fail(self, problem: Problem) -> Iterator[Event]:
         """The SDK raises on the first event's `error`, and Codex reads the second."""
-        cause = openai_envelope(problem)["error"]
-        fields = {key: cause[key] for key in ("code", "message", "param")}
-        yield self._event("error", **fields, error=cause)
-        error = {"code": cause["code"] or "server_error", "message": problem.message}
-        failed = self._head | {"status": "failed", "error": error}
+        yield (event := error_event(problem, next(self._sequence)))
+        error = {"code": event["code"] or "server_error", "message": problem.message}
+        failed = self._response("failed") | {"error": error, "store": self._is_background}
         yield self._event("response.failed", response=failed)
+
+    def _response(self, status: str) -> dict[str, Any]:
+        return self._head | {"model": self.model, "status": status, "store": self.is_stored}
 
     def _type_of(self, block: Block) -> str:
         if block.kind != "call":
@@ -119,7 +133,7 @@ class ResponseOutput:
         return flat.call_type if flat else "function_call"
 
     def _id_of(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[self._type_of(block)]}_{self._id}{block.index}"
+        return Place(self.id, False, block.index).item_id(_ID_PREFIXES[self._type_of(block)])
 
     def _item(self, block: Block, is_open: bool = False) -> dict[str, Any]:
         kind, status = self._type_of(block), "in_progress" if is_open else "completed"
@@ -144,6 +158,12 @@ class ResponseOutput:
 
     def _event(self, kind: str, **fields: Any) -> Event:
         return {"type": kind, "sequence_number": next(self._sequence), **fields}
+
+
+def error_event(problem: Problem, sequence_number: int) -> Event:
+    cause = openai_envelope(problem)["error"]
+    fields = {key: cause[key] for key in ("code", "message", "param")}
+    return {"type": "error", "sequence_number": sequence_number, **fields, "error": cause}
 
 
 def _part(block: Block, text: str) -> dict[str, Any]:

@@ -14,6 +14,8 @@ from serve_app.http.generation import SamplingBody
 from serve_app.http.limits import MAX_MESSAGES, MAX_TOOLS, ImageBody
 from serve_app.http.openapi import example
 
+MAX_ITEMS = 2 * MAX_MESSAGES
+
 
 class ToolChoice(ToolName):
     mode: Literal["auto", "required"] | None = None
@@ -30,7 +32,15 @@ class ResponsesBody(SamplingBody, ImageBody):
     model_config = example(input="Hello!", max_output_tokens=32)
     refused = unsupported.RESPONSES
 
-    input: str | Annotated[list[Item], Field(max_length=2 * MAX_MESSAGES)] = ""
+    input: str | Annotated[list[Item], Field(max_length=MAX_ITEMS)] = ""
+    previous_response_id: str | None = None
+    """A stored response, whose input and output come before `input`."""
+    store: bool | None = None
+    """Null stores the response if that can be done. With true, it is an error if it cannot."""
+    background: bool | None = None
+    """Answer at once with a queued response, which goes on without this request."""
+    service_tier: str | None = None
+    """`flex` waits for what live traffic leaves."""
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     stream: bool | None = False
@@ -47,17 +57,19 @@ class ResponsesBody(SamplingBody, ImageBody):
     def only_warms(self) -> bool:
         return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
 
+    def items(self) -> list[Item]:
+        if isinstance(self.input, str):
+            return [Item(role="user", content=self.input)] if self.input else []
+        return self.input
+
     def client_tools(self) -> list[ResponsesTool]:
         return [tool for tool in self.tools or () if not tool.is_hosted]
 
     def history(self) -> ItemHistory:
-        unsupported.refuse(self, self.refused)  # first, since stored state explains an odd input
         history = ItemHistory(flatten(self.tools or ()))
         if self.instructions:
             history.add_message("system", self.instructions)
-        if isinstance(self.input, str) and self.input:
-            history.add_message("user", self.input)
-        for item in self._items():
+        for item in self.items():
             history.add_item(item)
         return history
 
@@ -65,7 +77,7 @@ class ResponsesBody(SamplingBody, ImageBody):
         if not (messages := history.finish()):
             raise InvalidRequest("is empty", "input")
         choice = self._tool_choice(history)
-        settings = [self.reasoning, *(item.reasoning for item in self._items())]
+        settings = [self.reasoning, *(item.reasoning for item in self.items())]
         efforts = [each.effort for each in settings if each and each.effort]
         return chat.ConversationBody.model_construct(
             messages=messages,
@@ -80,12 +92,9 @@ class ResponsesBody(SamplingBody, ImageBody):
         return self.call(conversation, 0 if self.only_warms else self.max_output_tokens)
 
     def constraints(self) -> list[Constraint]:
-        settings = [self.text, *(item.text for item in self._items())]
+        settings = [self.text, *(item.text for item in self.items())]
         formats = [each.format for each in settings if each and each.format]
         return [*(each.constraint("text.format") for each in formats[-1:]), *super().constraints()]
-
-    def _items(self) -> list[Item]:
-        return [] if isinstance(self.input, str) else self.input
 
     def _tool_choice(self, history: ItemHistory) -> Any:
         choice = self.tool_choice

@@ -166,9 +166,8 @@ OUTPUT = {"type": "function_call_output", "call_id": "a"}
 MORE = {"type": "additional_tools", "tools": [FUNCTION | {"name": f"f{i}"} for i in range(500)]}
 EMPTYING = {"type": "configuration_update", "tools": {"replace": []}}
 REFUSED = [
-    ("/v1/responses", {"previous_response_id": "resp_1"}, "whole history"),
     ("/v1/responses", {"conversation": {"id": "conv_1"}}, "whole history"),
-    ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "'item_reference' items"),
+    ("/v1/responses", {"input": [{"type": "mcp_call", "id": "a"}]}, "'mcp_call' items"),
     ("/v1/responses", {"input": user({"type": "input_file"})}, "'input_file' content"),
     ("/v1/responses", {"input": [{"type": "function_call", "name": "f"}]}, "needs 'call_id'"),
     ("/v1/responses", {"input": [MORE | {"tools": [{"type": "computer"}]}]}, "'computer' tools"),

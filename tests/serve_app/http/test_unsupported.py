@@ -52,7 +52,7 @@ async def test_each_route_refuses_what_it_would_not_apply_and_takes_what_asks_fo
     asking = {"dry_multiplier": 0.8, "n_probs": 3, "cache_salt": "a", "return_token_ids": True}
     asking |= {"lora": [{"id": 0}], "reasoning_format": "none", "top_n_sigma": "1"}
     own = {
-        "/v1/responses": {"include": ["message.output_text.logprobs"], "background": True},
+        "/v1/responses": {"include": ["message.output_text.logprobs"], "conversation": "c"},
         "/v1/messages": {"container": "c", "compaction": {"type": "summarize"}}
         | {"thread": {"type": "continue", "previous_message_id": "a"}, "mcp_servers": [{}]},
     }
