@@ -15,6 +15,8 @@ export async function send(call, signal) {
   return (await open(call, signal)).json();
 }
 
+export const fetchBlob = async (call) => (await open(call)).blob();
+
 /** Yields the JSON of each `data:` line. Throws on an error frame, and if the stream is cut. */
 export async function* stream(call, signal) {
   const reader = (await open(call, signal)).body.pipeThrough(new TextDecoderStream()).getReader();

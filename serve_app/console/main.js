@@ -4,6 +4,7 @@
 
 import { ROOT, apiKey, asCurl, modelPath, send, setApiKey } from "./api.js";
 import * as arena from "./arena.js";
+import * as batches from "./batches.js";
 import * as chat from "./chat.js";
 import * as classify from "./classify.js";
 import { setClient } from "./client.js";
@@ -25,8 +26,8 @@ const byId = (id) => document.getElementById(id);
 const pageModel = decodeURIComponent(
   location.pathname.slice(ROOT.pathname.length).split("/")[1] ?? "",
 );
-const modules = { fleet, chat, rerank, similarity, classify, transcribe, generate, arena };
-const tabs = Object.entries(modules).map(([id, module]) => ({
+const ofModels = { chat, rerank, similarity, classify, transcribe, generate, arena };
+const tabs = Object.entries({ fleet, ...ofModels, batches }).map(([id, module]) => ({
   id,
   button: byId(`tab-${id}`),
   panel: byId(id),
@@ -102,7 +103,7 @@ async function readPlan(signal) {
   answer.adapters = await readAdapters(answer, signal);
   // Only `/` has the kinds of models that could not be planned.
   const { models } = Object.keys(answer.failed).length ? await send({ path: "" }, signal) : answer;
-  const named = [...Object.entries(models), ...answer.adapters];
+  const named = [...Object.entries({ ...models, ...answer.routes }), ...answer.adapters];
   const kinds = Object.fromEntries(named.map(([name, { kind }]) => [name, kind]));
   if (!pageModel || pageModel in kinds) return { ...answer, kinds, ownModel: { name: pageModel } };
   const ownModel = await send({ path: modelPath(pageModel, "") }, signal).catch((error) => ({

@@ -10,6 +10,7 @@ from tests.serve_app.console.steps import copy_as_curl, run_in_shell
 pytestmark = pytest.mark.slow
 
 TABS = ["Fleet", "Chat", "Rerank", "Similarity", "Classify", "Transcribe", "Generate", "Arena"]
+TABS += ["Batches"]
 
 
 def visit(page, tab):
@@ -70,7 +71,7 @@ def test_the_keyboard_alone_is_enough(page):
     page.goto("/index")
     page.keyboard.press("Tab")
     for key, tab in [
-        ("ArrowLeft", "Arena"),
+        ("ArrowLeft", TABS[-1]),
         ("Home", "Fleet"),
         *[("ArrowRight", t) for t in TABS[1:3]],
     ]:
