@@ -3,6 +3,7 @@
 from serve_app.api import (
     action,
     audio,
+    batches,
     chat,
     cohere,
     console,
@@ -24,6 +25,7 @@ from serve_app.api import (
 
 AT_ROOT = (
     *status.ROUTERS,
+    *batches.ROUTERS,
     console.routes,
     docs.routes,
     metrics.routes,  # before the native GPT's, which has the same path

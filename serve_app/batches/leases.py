@@ -73,7 +73,8 @@ def _free() -> Select[Any]:
     """One ingress runs all of a client's batches, so it can share the client's limits out."""
     now, is_open = bindparam("now", type_=batches.c.leased_until.type), batches.c.ended_at.is_(None)
     is_ending = or_(batches.c.status == "cancelling", batches.c.expires_at <= now)
-    turn = func.row_number().over(batches.c.client, (is_ending.desc(), batches.c.id))
+    order = is_ending.desc(), batches.c.id
+    turn = func.row_number().over(partition_by=batches.c.client, order_by=order)
     ranked = select(batches.c["id", "client", "leased_until"], turn.label("turn"))
     waiting = ranked.where(is_open).subquery()
     elsewhere = select(batches.c.client).where(

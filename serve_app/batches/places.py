@@ -24,12 +24,11 @@ def queue_for(deployments: Iterable[str]) -> str:
 
 
 def capacity_of(fleet: Fleet, queue: str) -> int:
-    """A line for each of the replicas' slots, and one that waits to take over from it."""
+    """A line for each of the replicas' places, and one that waits to take over from it."""
     capacity = 0
     for name in queue.split():
         if model := fleet.models.get(name):
-            slots = model.plan.share.max_concurrency * max(1, model.replicas)
-            capacity += slots + min(slots, model.spec.max_queue)
+            capacity += model.places + min(model.places, model.spec.max_queue)
     return capacity or _PLACES_WITHOUT_MODEL
 
 

@@ -16,10 +16,9 @@ from starlette.types import Message
 from serve_app.batches.answers import Answer, LineId
 from serve_app.batches.endpoints import Endpoint
 from serve_app.http.body import parse_soon
+from serve_app.routing.call import ReplicaLost
 from serve_app.routing.clients import CALLER_KEY, Caller
 
-# Of a line that a model began and did not finish. It may be what kills the replicas.
-MAX_STARTS = 3
 FIRST_PAUSE_S = 0.5
 _MAX_PAUSE_S = 10
 
@@ -44,12 +43,13 @@ async def send_line(
     body: bytes,
     on_wait: Callable[[str], None],
 ) -> Answer:
-    starts, pause_s = 0, FIRST_PAUSE_S
+    """A line whose replicas were lost is sent only once more, since it may be what kills them."""
+    losses, pause_s = 0, FIRST_PAUSE_S
     while True:
         caller = caller_for(api, client, line.request_id)
         reply = await _post(api, caller, endpoint.path, body)
-        starts += reply.status == 504 or (reply.status == 503 and caller.prompt_tokens > 0)
-        if reply.status not in (429, 503, 504) or starts == MAX_STARTS:
+        losses += any(call.error == ReplicaLost.__name__ for call in caller.calls)
+        if reply.status not in (429, 503) or losses > 1:
             break
         on_wait(_message_of(reply))
         await asyncio.sleep(pause_s)
@@ -58,7 +58,7 @@ async def send_line(
     if reply.status == 200 and endpoint.generates:
         tokens = await parse_soon(lambda: _usage_of(reply), len(reply.body))
     elif reply.status == 200:
-        tokens = {"input_tokens": caller.prompt_tokens}
+        tokens = {"input_tokens": caller.counts["prompt_tokens"]}
     return line.answered(reply.status, bytes(reply.body), tokens)
 
 

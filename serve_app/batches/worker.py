@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import secrets
-import time
 from collections import defaultdict
 from contextlib import suppress
 
@@ -11,7 +10,7 @@ from fastapi import FastAPI
 
 from serve_app.batches import files, leases, records
 from serve_app.batches.places import Places, capacity_of
-from serve_app.batches.run import SAVE_PERIOD_S, Run
+from serve_app.batches.run import Run
 from serve_app.store.errors import StoreUnavailable
 
 logger = logging.getLogger("ray.serve")
@@ -30,6 +29,7 @@ class BatchWorker:
         self._runs: dict[Run, asyncio.Task[None]] = {}
         self._validating: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by client
         self._has_news = asyncio.Event()
+        self._is_closed = False
         self._working = asyncio.create_task(self._work())
 
     def wake(self) -> None:
@@ -38,37 +38,30 @@ class BatchWorker:
 
     async def close(self) -> None:
         """Give way. Lines that are running are dropped, and answered by the next to take them."""
-        if not self._working.cancelling():
-            self._working.cancel()
-        await asyncio.wait([self._working])
+        self._is_closed = True
+        self.wake()
+        await asyncio.shield(self._working)
+
+    @property
+    def _is_stopping(self) -> bool:
+        return self._is_closed or self._api.state.fleet.is_stopping
 
     async def _work(self) -> None:
-        try:
-            while not self._api.state.fleet.is_stopping:
-                self._has_news.clear()
-                try:
-                    if not self._store.problem:
-                        await self._renew()
-                        await self._take_more()
-                except StoreUnavailable:
-                    pass  # the store logs it
-                except Exception:
-                    logger.exception("Batches could not be looked for")
-                await self._rest()
-        finally:
-            if tasks := list(self._runs.values()):
-                for task in tasks:
-                    task.cancel()
-                await asyncio.wait(tasks)
-
-    async def _rest(self) -> None:
-        """A drain is seen sooner than the next poll, since it waits for the lines that run."""
-        until_s = time.monotonic() + POLL_PERIOD_S
-        while time.monotonic() < until_s and not self._api.state.fleet.is_stopping:
+        while not self._is_stopping:
+            self._has_news.clear()
+            try:
+                if not self._store.problem:
+                    await self._renew()
+                    await self._take_more()
+            except StoreUnavailable:
+                pass  # the store logs it
+            except Exception:
+                logger.exception("Batches could not be looked for")
             with suppress(TimeoutError):
-                async with asyncio.timeout(min(SAVE_PERIOD_S, POLL_PERIOD_S)):
-                    await self._has_news.wait()
-                    return
+                await asyncio.wait_for(self._has_news.wait(), POLL_PERIOD_S)
+        for task in (tasks := list(self._runs.values())):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _renew(self) -> None:
         if not (runs := dict(self._runs)):

@@ -27,7 +27,7 @@ _REMEDIES = {
     "use POST /v1/responses": ("/responses",),
     "use POST /v1/messages": ("/messages", "/v1/complete"),
     "the anthropic SDK's base URL has no /v1 at its end": ("/v1/v1",),
-    "nothing is stored: send the whole history as `input` to POST /v1/responses": (
+    "use POST /v1/responses, with `previous_response_id` or the whole history as `input`": (
         "/v1/responses",
         "/v1/conversations",
         "/v1/assistants",
