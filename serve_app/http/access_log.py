@@ -15,7 +15,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.routing.clients import CALLER, CALLER_KEY, Caller
-from serve_app.telemetry.timeline import seconds_by_phase
+from serve_app.telemetry.timeline import PHASES, seconds_by_phase
 from serve_app.telemetry.tracing import TracedRequest, tracing
 
 logger = logging.getLogger("ray.serve")
@@ -94,18 +94,23 @@ def _flush_log() -> None:
 
 
 def _line(scope: Scope, status: int, caller: Caller, elapsed_s: float, trace_id: str | None) -> str:
-    seconds = seconds_by_phase(caller.calls)
-    return (
-        f"{scope['method']} {quote(scope['path'][:_MAX_PATH_CHARS])} {status} "
-        f"{1000 * elapsed_s:.1f}ms client={caller.client.name or '-'} model={caller.model or '-'} "
-        f"prompt_tokens={caller.counts['prompt_tokens']} "
-        f"completion_tokens={caller.counts['generated_tokens']} "
-        f"cached_tokens={caller.counts['prefix_hit_tokens']} "
-        f"queue_ms={1000 * seconds['queue']:.1f} wake_ms={1000 * seconds['wake']:.1f} "
-        f"prefill_ms={1000 * seconds['prefill']:.1f} decode_ms={1000 * seconds['decode']:.1f} "
-        f"route={caller.routing.route if caller.routing else '-'} id={caller.request_id}"
-        f"{f' trace_id={trace_id}' if trace_id else ''}{' failed' if caller.failed else ''}"
-    )
+    counts, seconds = caller.counts, seconds_by_phase(caller.calls)
+    fields = {
+        "client": caller.client.name or "-",
+        "model": caller.model or "-",
+        "prompt_tokens": counts["prompt_tokens"],
+        "completion_tokens": counts["generated_tokens"],
+        "cached_tokens": counts["prefix_hit_tokens"],
+        "audio_seconds": counts["audio_seconds"] or None,
+        **{f"{phase}_ms": f"{1000 * seconds[phase]:.1f}" for phase in PHASES},
+        "route": caller.routing.route if caller.routing else "-",
+        "id": caller.request_id,
+        "trace_id": trace_id,
+    }
+    path = quote(scope["path"][:_MAX_PATH_CHARS])
+    words = [f"{scope['method']} {path} {status} {1000 * elapsed_s:.1f}ms"]
+    words += [f"{name}={value}" for name, value in fields.items() if value is not None]
+    return " ".join(words + ["failed"] * caller.failed)
 
 
 def _traced(scope: Scope, status: int, caller: Caller, started_s: float) -> TracedRequest:

@@ -101,15 +101,20 @@ async def with_fallback(answer: Callable[[], Awaitable[Answer]]) -> Answer:
     """Calls `answer` again for as long as the request's route passes it to another model."""
     caller = current_caller()
 
+    def falls_back(error: FleetError) -> bool:
+        return caller.routing is not None and caller.routing.fall_back(error)
+
     async def instead(error: FleetError) -> Any:
-        if not (caller.routing and caller.routing.fall_back(error)):
+        if not falls_back(error):
             raise error
         return await with_fallback(answer)
 
     try:
         response = await answer()
     except FleetError as error:
-        return await instead(error)
+        if not falls_back(error):
+            raise
+        return await with_fallback(answer)
     if caller.routing and isinstance(response, EventStream):
         response.instead = response.instead or instead
     return response

@@ -156,7 +156,6 @@ class Caller:
     is_batch_line: bool = False  # the batch worker sent it, and holds it to `max_concurrency`
     model: str = ""
     routing: "Routing | None" = None  # if it named a route
-    model_error: FleetError | None = None  # the latest that came from its model
     goes_on: asyncio.Task[Any] | None = None  # its work after the response; its records wait for it
     has_output: bool = False  # its model has begun to answer, so no other may
     counts: Counter[str] = field(default_factory=Counter)  # by the names of a model's counters

@@ -245,7 +245,8 @@ class Model:
                 is_admitted = True
                 yield caller
         except FleetError as error:
-            caller.model_error = error
+            if caller.routing:
+                caller.routing.model_error = error
             if not is_admitted:
                 self.meter.refused(client)
             raise

@@ -7,7 +7,7 @@ the same side, and a change of one weight moves conversations only to that membe
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from deployments.errors import AdapterRefused, FleetError, InvalidRequest, Overloaded, Unavailable
 from serve_app.planning.routes import RouteSpec, leaves
@@ -26,23 +26,16 @@ class Routes:
         self._counts: RouteCounts = Counter()
 
     def models(self, name: str, key: bytes | None = None) -> list[Model]:
-        """The key's side of the split, or without a key the heaviest; the fallbacks; the rest.
-
-        A member of weight 0 is left out.
-        """
-
-        def order(name: str, route: RouteSpec) -> list[str]:
-            first, *others = _ranked(name, route.models, key)
-            return [first, *route.fallback, *others]
-
-        return self._deployed(name, order)
+        """Those that a request may try, in order. A member of weight 0 is not among them."""
+        return _distinct(self._in_order(name, key))
 
     def split(self, name: str) -> list[Model]:
         """Those that share its requests while all is well."""
-        return self._deployed(name, lambda name, route: _ranked(name, route.models, None))
+        members = leaves(self.specs, name, lambda name, route: _ranked(name, route.models, None))
+        return _distinct(map(self._find, members))
 
     def begin(self, name: str, key: bytes | None, caller: Caller) -> "Routing":
-        return Routing(name, self.models(name, key), caller, self._counts)
+        return Routing(name, self._in_order(name, key), caller, self._counts)
 
     def take_counts(self) -> RouteCounts:
         """All since the last call."""
@@ -50,9 +43,18 @@ class Routes:
         self._counts.clear()
         return counts
 
-    def _deployed(self, name: str, order: Callable[[str, RouteSpec], list[str]]) -> list[Model]:
-        found = map(self._find, leaves(self.specs, name, order))
-        return list(dict.fromkeys(filter(None, found)))  # an alias may repeat a model
+    def _in_order(self, name: str, key: bytes | None) -> list[Model | None]:
+        """The key's side of the split, or without a key the heaviest; the fallbacks; the rest."""
+
+        def order(name: str, route: RouteSpec) -> list[str]:
+            first, *others = _ranked(name, route.models, key)
+            return [first, *route.fallback, *others]
+
+        return list(map(self._find, leaves(self.specs, name, order)))
+
+
+def _distinct(found: Iterable[Model | None]) -> list[Model]:
+    return list(dict.fromkeys(filter(None, found)))  # an alias may repeat a model
 
 
 def _ranked(route: str, weights: Mapping[str, float], key: bytes | None) -> list[str]:
@@ -72,13 +74,13 @@ class Routing:
     """One request's way through a route's models."""
 
     def __init__(
-        self, route: str, models: Sequence[Model], caller: Caller, counts: RouteCounts
+        self, route: str, models: Sequence[Model | None], caller: Caller, counts: RouteCounts
     ) -> None:
         self.route = route
         self.model: Model | None = None  # that is being tried
         self.deadline: float | None = None  # as its first model set it
-        self._first_choice = models[0] if models else None
-        self._untried = list(models)
+        self.model_error: FleetError | None = None  # the latest; no other error makes it fall back
+        self._first_choice, self._untried = models[0], _distinct(models)
         self._refusals: list[tuple[Model, FleetError]] = []
         self._caller, self._counts = caller, counts
 
@@ -100,10 +102,9 @@ class Routing:
 
     def fall_back(self, error: FleetError) -> bool:
         """Whether the request should be answered anew, by the model that `choose` gives next."""
-        caller = self._caller
-        if self.model is None or caller.has_output or error is not caller.model_error:
+        if self.model is None or error is not self.model_error:
             return False
-        if not _is_the_models_fault(error):
+        if self._caller.has_output or not _is_the_models_fault(error):
             return False
         if _is_too_long(error):  # no model is started only to say the same
             tokens = self.model.plan.share.max_context
@@ -135,6 +136,7 @@ class Routing:
         for counter in ROUTE_COUNTERS:
             if amount := counts.get(counter):
                 self._counts[RouteKey(self.route, model, caller.client.name, counter)] += amount
+        self.model_error, self._refusals = None, []  # their tracebacks hold the request's body
 
     def _last_word(self) -> FleetError:
         """Whatever may pass comes before a lack of context, so that the client tries again."""

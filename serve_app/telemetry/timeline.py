@@ -8,12 +8,13 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from deployments.protocol.messages import Delta
 from deployments.protocol.stopwatch import Timed
 
 Phase = Literal["queue", "wake", "prefill", "decode"]
+PHASES: tuple[Phase, ...] = get_args(Phase)  # each is further than the one before
 Interval = tuple[float, float]  # by `time.monotonic`
 
 
@@ -74,7 +75,7 @@ def seconds_by_phase(calls: Sequence[CallRecord]) -> dict[Phase, float]:
     phases = [call.phases() for call in calls]
     intervals: list[Interval] = []
     seconds: dict[Phase, float] = {}
-    for phase in ("decode", "prefill", "wake", "queue"):
+    for phase in reversed(PHASES):
         intervals += [each[phase] for each in phases if phase in each]
         seconds[phase] = max(0, _union_s(intervals) - sum(seconds.values()))
     return seconds

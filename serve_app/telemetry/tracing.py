@@ -55,7 +55,7 @@ class Tracing:
         self._provider: TracerProvider | None = None
         try:
             self._provider = _provider_from_environment()
-        except (ValueError, OSError) as error:  # the fleet serves all the same
+        except Exception as error:  # the SDK has many for a bad setting; the fleet serves on
             self.problem = f"tracing is off: {error}"
             logger.error("%s", self.problem)
         if self._provider:

@@ -61,7 +61,9 @@ async def health(request: Request) -> Json:
     found = await fleet.known_health()
     shown = fleet.shown() if is_known else {name: name for name in found.models}
     states = {name: found.models[own] for name, own in shown.items() if own in found.models}
-    routes = {name: _route_health(fleet, found, name) for name in fleet.visible_routes()}
+    routes = {
+        name: _state_of(found, _best_of(fleet, found, name)) for name in fleet.visible_routes()
+    }
     judged = [*states.values(), *routes.values()]
     ready = all(state.ready for state in judged)
     failed = any(state.status == "failed" for state in judged)
@@ -115,17 +117,15 @@ async def model_health(name: str, request: Request) -> Json:
     fleet, caller = fleet_of(request), current_caller()
     found = await fleet.known_health()
     name = fleet.resolve(name, tuple(KINDS))
-    model, kind = fleet.deployed(name), fleet.kind_of(name)
-    own = model.deployment if model else name
-    state = found.models.get(own, ModelHealth("starting"))
-    if name in fleet.routes.specs:
-        state = _route_health(fleet, found, name)
+    is_route, kind = name in fleet.routes.specs, fleet.kind_of(name)
+    model = _best_of(fleet, found, name) if is_route else fleet.deployed(name)
+    state = _state_of(found, model)
     status = state.status if not state.ready else "ok" if kind == "reranker" else "healthy"
     body: dict[str, Any] = {"status": status}
     if caller.is_known:
         caller.model, body["model_loaded"] = name, state.ready
     if caller.is_known and model:
-        load = fleet.status_of(own)
+        load = fleet.status_of(model.deployment)
         info, running = (load.info, load.activity.running) if load else (ModelInfo(), 0)
         queued = max(0, load.in_flight - running) if load else 0
         body |= {"active_workers": running, "queue_size": queued, **_capacity(model, state)}
@@ -133,16 +133,23 @@ async def model_health(name: str, request: Request) -> Json:
             body["test_generation"] = info.get("test_generation")
         if kind == "reranker":
             body |= {key: info.get(key) for key in _RERANKER_FIELDS}
-            body |= {"uptime_seconds": time.time() - fleet.started_at, "model": model.source}
+            body["uptime_seconds"] = time.time() - fleet.started_at
+            body["model"] = name if is_route else model.source
     return Json(body, 200 if state.ready else 503)
 
 
-def _route_health(fleet: Fleet, found: FleetHealth, name: str) -> ModelHealth:
-    """That of the best of its models."""
-    deployments = (model.deployment for model in fleet.routes.models(name))
-    statuses = {found.models.get(each, ModelHealth("starting")).status for each in deployments}
-    best = (each for each in ("healthy", "idle", "starting") if each in statuses)
-    return ModelHealth(next(best, "failed"))  # type: ignore[arg-type]
+def _best_of(fleet: Fleet, found: FleetHealth, route: str) -> Model | None:
+    """A route is as well as the best of its models."""
+    order = ("healthy", "idle", "starting", "failed")
+    models = fleet.routes.models(route)
+    return min(models, key=lambda each: order.index(_state_of(found, each).status), default=None)
+
+
+def _state_of(found: FleetHealth, model: Model | None) -> ModelHealth:
+    """None is a model that could not be planned."""
+    if model is None:
+        return ModelHealth("failed")
+    return found.models.get(model.deployment, ModelHealth("starting"))
 
 
 def _capacity(model: Model, state: ModelHealth) -> dict[str, Any]:
