@@ -117,10 +117,6 @@ class Routing:
         self.model = None
         return True
 
-    def stay(self) -> None:
-        """The request can no longer be answered anew, so it waits for the model that it has."""
-        self._untried.clear()
-
     def count(self) -> None:
         """Once the request has ended."""
         caller = self._caller

@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 
-from opentelemetry import propagate
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
@@ -54,12 +53,14 @@ class Tracing:
         self.problem: str | None = None  # why it is off, although it was asked for
         self._provider: TracerProvider | None = None
         try:
-            self._provider = _provider_from_environment()
+            if provider := _provider_from_environment():
+                # Its import reads OTEL_PROPAGATORS, and raises for one that is not installed.
+                self._extract = pkgutil.resolve_name("opentelemetry.propagate:extract")
+                self._tracer = provider.get_tracer("fleetserve", version("fleetserve"))
+                self._provider = provider
         except Exception as error:  # the SDK has many for a bad setting; the fleet serves on
             self.problem = f"tracing is off: {error}"
             logger.error("%s", self.problem)
-        if self._provider:
-            self._tracer = self._provider.get_tracer("fleetserve", version("fleetserve"))
 
     @property
     def is_on(self) -> bool:
@@ -70,7 +71,7 @@ class Tracing:
         clock = _Clock(time.time_ns(), time.monotonic())
         span = self._tracer.start_span(
             request.name,
-            propagate.extract(request.headers, Context()),
+            self._extract(request.headers, Context()),
             SpanKind.SERVER,
             _given({**request.attributes, "error.type": request.error}),
             start_time=clock.ns(request.started_s),

@@ -24,7 +24,7 @@ async def test_head_is_answered_like_get_with_no_body(http):
     [
         ("/api/chat", ["detail"], "/v1/chat/completions"),
         ("/models/chat/embed", ["detail"], "/tei/embed"),
-        ("/v1/responses/resp_1/cancel", ["error"], "nothing is stored"),
+        ("/v1/conversations/conv_1/items", ["error"], "the whole history"),
         ("/v1/v1/messages", ["type", "error"], "no /v1 at its end"),
         ("/embedded", ["detail"], "/docs"),
     ],
