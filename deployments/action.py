@@ -6,8 +6,8 @@ from dataclasses import replace
 from deployments.engine.interfaces import Engine, LoadedModel
 from deployments.protocol.messages import Constraint, Delta, GameState, GenerateRequest
 from deployments.protocol.specs import ActionSpec
-from deployments.replica import TextReplica
 from deployments.text.action_table import ActionTable
+from deployments.text_replica import TextReplica
 
 
 class Action(TextReplica[ActionSpec]):

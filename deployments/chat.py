@@ -4,7 +4,7 @@ import logging
 
 from deployments.engine.interfaces import Engine, LoadedModel
 from deployments.protocol.specs import ChatSpec
-from deployments.replica import TextReplica
+from deployments.text_replica import TextReplica
 
 logger = logging.getLogger(__name__)
 

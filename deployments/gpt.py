@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from deployments.engine.interfaces import Engine, LoadedModel
 from deployments.protocol.messages import Delta, GenerateRequest, merge
 from deployments.protocol.specs import GptSpec
-from deployments.replica import TextReplica
+from deployments.text_replica import TextReplica
 
 
 class Gpt(TextReplica[GptSpec]):
