@@ -55,7 +55,7 @@ async def obey_launcher(
     stop_admitting: Callable[[], None],
     abort: Callable[[], None],
     in_flight: Callable[[], int],
-    finish: Callable[[], Awaitable[None]] | None = None,
+    finish: Callable[[], Awaitable[None]],
 ) -> None:
     """An ingress's end. Returns at once on a cluster, which has no launcher.
 
@@ -74,6 +74,5 @@ async def obey_launcher(
         if reader.at_eof():
             break
     await asyncio.sleep(_FLUSH_S)
-    if finish:
-        await finish()
+    await finish()
     writer.close()

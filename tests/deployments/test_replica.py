@@ -27,6 +27,7 @@ def outside_serve(monkeypatch):
     context = SimpleNamespace(replica_id=SimpleNamespace(unique_id="worker"))
     monkeypatch.setattr(replica.serve, "get_replica_context", lambda: context)
     monkeypatch.setattr(replica, "log_at_once", lambda level: None)
+    monkeypatch.setattr(replica, "device_files", lambda share: [])
     monkeypatch.setattr(replica.Replica, "_keep_reporting", ignore)
 
 
