@@ -55,7 +55,7 @@ async def obey_launcher(
     stop_admitting: Callable[[], None],
     abort: Callable[[], None],
     in_flight: Callable[[], int],
-    finish: Callable[[], Awaitable[None]],
+    finish: Callable[[], Awaitable[None]] | None = None,
 ) -> None:
     """An ingress's end. Returns at once on a cluster, which has no launcher.
 
@@ -74,5 +74,6 @@ async def obey_launcher(
         if reader.at_eof():
             break
     await asyncio.sleep(_FLUSH_S)
-    await finish()
+    if finish:
+        await finish()
     writer.close()

@@ -1,11 +1,13 @@
 """What tells one conversation from another on a route, and is the same in each of its turns."""
 
 import hashlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 _IMAGE_HEAD_BYTES = 16 * 2**10
+_DATA_URL_HEAD = re.compile(rb"^data:[^,]*,")
 
 
 def conversation_key(client: str, messages: Sequence[Mapping[str, Any]]) -> bytes:
@@ -28,6 +30,8 @@ def _pieces(content: str | Sequence[Mapping[str, Any]]) -> Iterator[bytes]:
     for part in [{"text": content}] if isinstance(content, str) else content:
         with suppress(ValueError):  # what cannot be read is refused later, with its cause
             if "image" in part:
-                yield next(part["image"].slices(), b"")[:_IMAGE_HEAD_BYTES]
+                # A stored response keeps its images as bare base64.
+                start = _DATA_URL_HEAD.sub(b"", next(part["image"].slices(), b""))
+                yield start[:_IMAGE_HEAD_BYTES]
             else:
                 yield part["text"].encode()

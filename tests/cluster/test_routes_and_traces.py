@@ -1,5 +1,6 @@
 """A rollout and a trace on one real fleet. The tests run in order, and the last stops it."""
 
+import json
 import os
 import re
 import signal
@@ -151,6 +152,27 @@ def test_the_whole_trace_of_a_request_that_fell_back_and_its_log_line(fleet):
     assert float(line["decode_ms"]) == pytest.approx(decode_ms, abs=0.1)
     assert fleet.receiver.headers["x-team"] == "search"
     assert PRIVATE not in str(fleet.receiver.exports)
+
+
+def test_a_batch_line_and_a_background_response_fall_back_and_count_for_their_route(fleet):
+    client, long = fleet.openai, "word " * 200
+    body = {"model": "safe", "prompt": long, "max_tokens": 1}
+    line = {"custom_id": "1", "method": "POST", "url": "/v1/completions", "body": body}
+    file = client.files.create(file=("in.jsonl", json.dumps(line).encode()), purpose="batch")
+    batch = client.batches.create(
+        input_file_id=file.id, endpoint="/v1/completions", completion_window="24h"
+    )
+    asked = client.responses.create(model="safe", input=long, max_output_tokens=16, background=True)
+    output_id = wait_for(lambda: client.batches.retrieve(batch.id).output_file_id)
+    assert json.loads(client.files.content(output_id).text)["response"]["body"]["model"] == "new"
+    wait_for(lambda: client.responses.retrieve(asked.id).usage)
+    assert client.responses.retrieve(asked.id).model == "new"
+
+    def counted():
+        return fleet.http.get("/usage").json()["routes"]["safe"]
+
+    wait_for(lambda: counted()["models"]["new"]["fallbacks"] == 3)  # with the traced request
+    assert (counted()["requests"], counted()["errors"]) == (3, 0)
 
 
 def test_a_sleeping_rerankers_wake_is_told_from_its_work(fleet):

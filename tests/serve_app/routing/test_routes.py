@@ -26,7 +26,7 @@ from serve_app.planning.routes import RouteSpec
 from serve_app.routing import recordings
 from serve_app.routing.router import Model
 from serve_app.routing.routes import Routes
-from tests.support.pictures import data_url, plain
+from tests.support.pictures import data_url, encoded, plain
 from tests.support.speech import clip, saved
 from tests.support.stand_in_fleet import CountingReplica, model_on, serving, until
 
@@ -101,14 +101,14 @@ def test_a_conversation_is_known_by_its_whole_first_turn_and_its_pictures():
     def key(*turns):
         return conversation_key("ann", [{"role": role, "content": text} for role, text in turns])
 
-    def picture(colour):
-        return "user", [{"type": "image", "image": SentImage(data_url(plain(colour)))}]
+    def picture(colour, written=data_url):
+        return "user", [{"type": "image", "image": SentImage(written(plain(colour)))}]
 
     shared = ("system", "Be brief."), ("assistant", "Hello!"), ("user", "The workspace is /src.")
     later = ("assistant", "Done."), ("user", "More")
     assert key(*shared, ("user", "1")) == key(*shared, ("user", "1"), *later)
     assert key(*shared, ("user", "1")) != key(*shared, ("user", "2"))
-    assert key(picture("red")) == key(picture("red"), *later) != key(picture("blue"))
+    assert key(picture("red")) == key(picture("red", encoded), *later) != key(picture("blue"))
 
 
 async def test_conversations_with_one_system_prompt_split_and_each_keeps_its_side():
