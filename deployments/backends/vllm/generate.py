@@ -3,6 +3,7 @@
 import asyncio
 import io
 import logging
+import os
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Mapping
@@ -18,8 +19,10 @@ from deployments.backends.vllm.checks import check_files
 from deployments.backends.vllm.images import ProcessedInput, VllmVision, image_arguments
 from deployments.backends.vllm.quantized import side_file_arguments
 from deployments.backends.vllm.translate import FairPriorities, read_output, sampling_arguments
+from deployments.backends.vllm.yielding import BACKGROUND_PRIORITY, HOLD_FILE_VARIABLE, HoldFile
 from deployments.engine.grammar_compiler import GrammarCompiler
 from deployments.engine.interfaces import Job, LoadedModel, Tokenizer, prefill_tokens
+from deployments.engine.reply import Reply
 from deployments.engine.step_health import STALL_S
 from deployments.errors import (
     AdapterRefused,
@@ -48,7 +51,8 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
     own_arguments = generating_arguments(spec, share) | side_file_arguments(source)
     adapters = None if spec.adapters is None else VllmAdapters(spec, share)
     own_arguments |= adapters.engine_arguments() if adapters else {}
-    steps = StepLog(share.kv_tokens)
+    steps, hold = StepLog(share.kv_tokens), HoldFile()
+    os.environ[HOLD_FILE_VARIABLE] = hold.path
 
     def start(more: Mapping[str, Any]) -> Any:
         arguments = launch.engine_arguments(spec, share, folder, {**own_arguments, **more})
@@ -66,7 +70,7 @@ def load(spec: TextSpec, share: Share) -> LoadedModel:
     if not reason and not llm.model_config.supports_multimodal_inputs:
         reason = "vLLM runs it without its vision tower"
     vocab_size = llm.model_config.get_vocab_size()
-    engine = VllmEngine(llm, tokenizer, vocab_size, steps)
+    engine = VllmEngine(llm, tokenizer, vocab_size, steps, hold)
     info = TextInfo(**vision_info(spec, shape, reason))
     vision = None if reason else VllmVision(llm.renderer, tokenizer)
     host = adapters.host if adapters else None
@@ -80,6 +84,7 @@ def generating_arguments(spec: TextSpec, share: Share) -> dict[str, Any]:
         "max_num_seqs": share.max_concurrency,
         "max_num_batched_tokens": prefill_tokens(share) + share.max_concurrency,
         "scheduling_policy": "priority",  # see FairPriorities
+        "scheduler_cls": f"{__package__}.yielding.scheduler",
         "structured_outputs_config": {"backend": "guidance"},  # Job.grammar is in its syntax
         "generation_config": "vllm",  # a job has all its settings; take none from the checkpoint
         "enable_sleep_mode": share.device == "cuda" and spec.sleep_after_s is not None,
@@ -115,13 +120,17 @@ class StepLog:
 
 
 class VllmEngine:
-    def __init__(self, llm: Any, tokenizer: Tokenizer, vocab_size: int, steps: StepLog) -> None:
+    def __init__(
+        self, llm: Any, tokenizer: Tokenizer, vocab_size: int, steps: StepLog, hold: HoldFile
+    ) -> None:
         self._llm = llm
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._steps = steps
         self._grammars = GrammarCompiler(tokenizer, vocab_size)
-        self._priorities = FairPriorities()
+        self._hold = hold
+        self._priorities = {False: FairPriorities(), True: FairPriorities(BACKGROUND_PRIORITY)}
+        self._background: dict[str, Reply] = {}  # by request id
         self._loop: asyncio.AbstractEventLoop | None = None
         self._aborted = 0
         self._adapters: WeakSet[VllmAdapter] = WeakSet()  # that vLLM has loaded once
@@ -134,7 +143,10 @@ class VllmEngine:
         self._loop = asyncio.get_running_loop()
         # vLLM gets no grammar that the sandbox refuses.
         reply = await self._grammars.start_reply(job)
-        request_id, priority = uuid.uuid4().hex, self._priorities.assign(job.client)
+        priorities = self._priorities[job.background]
+        request_id, priority = uuid.uuid4().hex, priorities.assign(job.client)
+        if job.background:
+            self._background[request_id] = reply
         delta = Delta(prompt_tokens=len(job.prompt_ids), completion_tokens=len(job.resume_ids))
         try:
             with _explaining_errors():
@@ -144,7 +156,7 @@ class VllmEngine:
                 with _explaining_errors():
                     async with asyncio.timeout(job.deadline and job.deadline - time.time()):
                         output = await outputs.get()
-                self._priorities.record_start(priority)
+                priorities.record_start(priority)
                 if output.prompt_logprobs:  # a long prompt's take a while
                     delta = await asyncio.to_thread(read_output, reply, output)
                 else:
@@ -156,13 +168,27 @@ class VllmEngine:
             self._aborted += not delta.finish_reason
             raise
         finally:
+            self._background.pop(request_id, None)
             if not delta.finish_reason:
                 await self._abort(request_id)
 
     def activity(self) -> Activity:
         stepping = self._steps.activity
         waiting = max(0, self._llm.get_num_unfinished_requests() - stepping.running)
-        return replace(stepping, waiting=waiting, aborted=self._aborted)
+        # vLLM does not say whose they are. Those that have tokens are taken to hold their KV.
+        replies = list(self._background.values())
+        tokens = sum(len(each.job.prompt_ids) + each.length for each in replies if each.length)
+        background_waiting = min(waiting, len(replies))
+        return replace(
+            stepping,
+            waiting=waiting - background_waiting,
+            aborted=self._aborted,
+            background_waiting=background_waiting,
+            kv_background_tokens=min(tokens, stepping.kv_used_tokens),
+        )
+
+    def hold_background(self, is_held: bool) -> None:
+        self._hold.set(is_held)
 
     def check_health(self) -> None:
         if self._llm.errored:
@@ -183,6 +209,7 @@ class VllmEngine:
     def close(self) -> None:
         self._llm.shutdown()
         self._grammars.close()
+        self._hold.close()
 
     def _run_on_loop(self, call: Callable[[], Coroutine[Any, Any, object]]) -> None:
         """vLLM's client belongs to the event loop on which it was first used."""

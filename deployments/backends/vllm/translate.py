@@ -81,8 +81,8 @@ def _logprob(reply: Reply, token: int, entries: Mapping[int, Any] | None) -> Tok
 class FairPriorities:
     """Start-time fair queueing between clients, as vLLM's priorities: the lowest runs first."""
 
-    def __init__(self) -> None:
-        self._started = 0  # the highest priority that has had a token
+    def __init__(self, first: int = 0) -> None:
+        self._started = first  # the highest priority that has had a token
         self._latest: dict[str, int] = {}  # by client
 
     def assign(self, client: str) -> int:

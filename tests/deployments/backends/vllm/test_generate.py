@@ -9,6 +9,7 @@ import torch
 
 from deployments.backends.vllm.cpu_seeds import patch_runner
 from deployments.backends.vllm.generate import StepLog, VllmEngine
+from deployments.backends.vllm.yielding import HoldFile
 from deployments.engine.interfaces import Job
 from deployments.errors import InvalidRequest
 from tests.support.fakes import ByteTokenizer
@@ -30,7 +31,7 @@ class SleepyLlm:
 
 
 async def test_sleep_and_wake_run_on_the_loop_that_serves_requests():
-    engine = VllmEngine(llm := SleepyLlm(True), ByteTokenizer(), 257, StepLog(1))
+    engine = VllmEngine(llm := SleepyLlm(True), ByteTokenizer(), 257, StepLog(1), HoldFile())
     with pytest.raises(InvalidRequest):  # before it reaches vLLM
         await anext(engine.generate(Job([1], 1, grammar="start: (")))
     await asyncio.to_thread(engine.sleep)
@@ -41,7 +42,7 @@ async def test_sleep_and_wake_run_on_the_loop_that_serves_requests():
 
 def test_an_engine_without_sleep_mode_says_so():
     with pytest.raises(io.UnsupportedOperation, match="sleep mode"):
-        VllmEngine(SleepyLlm(False), ByteTokenizer(), 257, StepLog(1)).sleep()
+        VllmEngine(SleepyLlm(False), ByteTokenizer(), 257, StepLog(1), HoldFile()).sleep()
 
 
 def test_a_discarded_sample_leaves_its_generator_alone():
