@@ -1,5 +1,8 @@
 """Serve's request router for every model: which replica is next, and whose request it gets.
 
+A replica has places for live calls and as many for background ones, which never count as its load
+when a live call is routed.
+
 The queue stays Serve's own, so that autoscaling sees it. Serve pickles this module by value, so it
 can share no state with the rest of the ingress but through `Call`.
 """
@@ -34,6 +37,8 @@ _HOOKS = {
     "_record_queue_wait_time": ["pending_request"],
     "_remove_pending_request_from_indices": ["pending_request"],
 }
+
+Held = Counter[tuple[str | None, bool]]  # this ingress's calls, by replica and `background`
 
 
 def check_hooks() -> None:
@@ -76,45 +81,71 @@ class ReplicaRouter(RequestRouter):
             usable = same or usable
         if call and call.adapter_digest:
             usable = [r for r in usable if _holds(r, call.adapter_digest)] or usable
+        held = self._held_places()
+        if call and not call.background:  # a background call is never left to block the queue
+            usable = [each for each in usable if _has_place(call, _name(each), held)]
         if len(usable) > 1:
-            own = Counter(each.replica for each in self._running())
-            # Serve's count includes other ingresses' requests, but lags behind a burst.
-            seen = self.replica_queue_len_cache
-            loads = {_name(r): max(own[_name(r)], seen.get(r.replica_id) or 0) for r in usable}
-            asleep = {_name(r) for r in usable if r.routing_stats.get("asleep")}
-            if call and call.pack_to:
-                crowded = {_name(r) for r in usable if r.routing_stats.get("crowded")}
-                order = pack_replicas(loads, asleep, call.pack_to, crowded)
-            elif call and call.adapter:
-                # One that none holds yet goes by its name, so that it is loaded once.
-                holders = {_name(r) for r in usable if _holds(r, call.adapter)}
-                key = (len(holders) > 1 and call.prefix) or call.adapter.encode()
-                order = rank_replicas(loads, asleep, key, holders)
-            else:
-                order = rank_replicas(loads, asleep, call.prefix if call else b"")
+            order = self._order(usable, call, held)
             usable.sort(key=lambda replica: order.index(_name(replica)))
         return [[replica] for replica in usable]
+
+    def update_replicas(self, replicas: list[RunningReplica]) -> None:
+        """A replica that is stopping has left the list, and its room may be wanted at once."""
+        super().update_replicas(replicas)
+        staying = set(map(_name, replicas))
+        for call in self._running():
+            if call.is_movable and call.replica not in staying:
+                call.give_way()
+
+    def _order(self, usable: list[RunningReplica], call: Call | None, held: Held) -> list[str]:
+        loads = {}
+        for replica in usable:
+            live, background = held[_name(replica), False], held[_name(replica), True]
+            # Serve's count includes other ingresses' requests, but lags behind a burst.
+            load = max(live + background, self.replica_queue_len_cache.get(replica.replica_id) or 0)
+            loads[_name(replica)] = load if call and call.background else load - background
+        asleep = {_name(r) for r in usable if r.routing_stats.get("asleep")}
+        crowded = {_name(r) for r in usable if r.routing_stats.get("crowded")}
+        if call and call.pack_to:
+            order = pack_replicas(loads, asleep, call.pack_to, crowded)
+        elif call and call.adapter:
+            # One that none holds yet goes by its name, so that it is loaded once.
+            holders = {_name(r) for r in usable if _holds(r, call.adapter)}
+            key = (len(holders) > 1 and call.prefix) or call.adapter.encode()
+            order = rank_replicas(loads, asleep, key, holders)
+        else:
+            order = rank_replicas(loads, asleep, call.prefix if call else b"")
+        if call and call.background:
+            order.sort(key=lambda name: (not _has_place(call, name, held), name in crowded))
+        return order
 
     def _fulfill_next_pending_request(
         self, replica: RunningReplica, request_metadata: Any = None
     ) -> None:
-        """Give a free slot to the client that holds the fewest, in place of Serve's FIFO order.
+        """Give a free place to the client that holds the fewest, in place of Serve's FIFO order.
 
-        Within that, the calls for cold adapters count as one more client.
+        Live calls go first. The calls for cold adapters count as one more client.
         """
         if not (waiting := self._waiting()):
             return
-        running = self._running()
-        held = Counter(call.client for call in running)
+        running, held = self._running(), self._held_places()
+        by_client = Counter((call.client, call.background) for call in running)
         by_warmth = Counter((call.client, call.is_cold) for call in running)
-        pending, call = min(
-            waiting,
-            key=lambda pair: (
-                held[pair[1].client] if pair[1] else 0,
-                by_warmth[pair[1].client, pair[1].is_cold] if pair[1] else 0,
-                pair[0].metadata is not request_metadata,  # the replica was chosen for this one
-            ),
-        )
+
+        def turn(pair: tuple[PendingRequest, Call | None]) -> tuple[int, ...]:
+            pending, call = pair
+            is_other = pending.metadata is not request_metadata  # than the replica was chosen for
+            if call is None:
+                return 0, 0, 0, 0, is_other
+            return (
+                is_other and not _has_place(call, _name(replica), held),
+                call.background,
+                by_client[call.client, call.background],
+                by_warmth[call.client, call.is_cold],
+                is_other,
+            )
+
+        pending, call = min(waiting, key=turn)
         self._cancel_routing_task_for_pending_request(pending)
         self._record_queue_wait_time(pending)
         self._remove_pending_request_from_indices(pending)
@@ -124,6 +155,9 @@ class ReplicaRouter(RequestRouter):
             self._placed.add(call.id)
             if call.replica not in self._watches:
                 self._watches[call.replica] = asyncio.create_task(self._watch(replica))
+
+    def _held_places(self) -> Held:
+        return Counter((call.replica, call.background) for call in self._running())
 
     def _waiting(self) -> list[tuple[PendingRequest, Call | None]]:
         queue = self._pending_requests_to_fulfill
@@ -199,6 +233,10 @@ def pack_replicas(
 
 def _name(replica: RunningReplica) -> str:
     return replica.replica_id.unique_id
+
+
+def _has_place(call: Call, replica: str, held: Held) -> bool:
+    return held[replica, call.background] < call.places
 
 
 def _holds(replica: RunningReplica, adapter: str) -> bool:

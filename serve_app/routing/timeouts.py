@@ -1,4 +1,7 @@
-"""Fails a model's calls that pass their deadline, wait too long for a start, or hear nothing."""
+"""Fails a model's calls that pass their deadline, wait too long for a start, or hear nothing.
+
+A background call has only its own deadline, since it may rightly wait for ever.
+"""
 
 import asyncio
 import time
@@ -32,7 +35,7 @@ class Timeouts:
     def _check(self, call: Call, deadline: float | None, heard_s: float, answers: int) -> None:
         """Fail the call if it has timed out, and set the timer for when it next could."""
         now_s = time.monotonic()
-        if call.answers > answers:
+        if call.answers > answers or call.background:
             heard_s = now_s
         is_starting = not (self._has_replicas() or call.replica or call.answers)
         if deadline and time.time() >= deadline:

@@ -10,6 +10,7 @@ from ray.serve.config import AutoscalingConfig, AutoscalingContext
 
 from serve_app import policy
 from serve_app.autoscaling import memory
+from serve_app.autoscaling.reported_load import ReportedLoad, as_metrics
 from serve_app.planning.nodes import described_cluster
 from serve_app.planning.planner import make_plan
 from tests.support.planning import GIB, spec
@@ -133,3 +134,13 @@ def test_a_stats_actor_that_hangs_does_not_block_the_controller(plan, monkeypatc
 def test_an_unknown_setting_is_refused():
     with pytest.raises(ValidationError, match="nearest valid key is 'upscale_delay_s'"):
         policy.FleetPolicy(upscale_delay=1)
+
+
+def test_background_requests_in_serves_count_start_a_replica_only_in_free_room(plan, monkeypatch):
+    monkeypatch.setattr(policy.FleetPolicy, "trade_news", lambda *_: policy.ClusterNews(plan))
+    controller = Controller(plan, policy.FleetPolicy())
+    busy = dict(controller.run(90, a=2000))
+    reported = as_metrics({"b": ReportedLoad(live=0, background=40), "a": None})
+    controller.metrics = {"ingress": {name: {"one": count} for name, count in reported.items()}}
+    assert controller.run(200, a=2000, b=40) == busy and busy["b"] == 0
+    assert controller.run(90, b=40)["b"] == 1

@@ -23,7 +23,7 @@ class Fleet:
         self.targets = {name: each.min_replicas for name, each in limits.items()}
         self.running = dict(self.targets)
         self.histories, self.now, self.changes = {}, 0, []
-        self.draining = {}
+        self.draining, self.background = {}, {}
         self.has_no_place = lambda name: False
         self.latency_ms = lambda per_replica: 0
 
@@ -54,9 +54,10 @@ class Fleet:
     def _sample(self, name, ongoing):
         target, running = self.targets[name], self.running[name]
         latency_ms = self.latency_ms(ongoing / running) if ongoing and running else 0
-        return LoadSample(
+        sample = LoadSample(
             target, running, ongoing, latency_ms, target - running, self.draining.get(name, 0)
         )
+        return replace(sample, background=self.background.get(name, 0))
 
 
 def test_load_adds_replicas_and_they_leave_after_the_delay():
@@ -204,6 +205,58 @@ def test_random_load_never_breaks_a_bound_or_overbooks():
                 for name, count in fleet.running.items():
                     floor = max(models[name].min_replicas, load[name] > 0)
                     assert floor <= count <= models[name].max_replicas
+
+
+def test_background_work_fills_free_room_and_gives_it_back_at_once():
+    fleet = Fleet(batch=limits(least=0, priority=9), live=limits(least=0))
+    assert fleet.run(30, live=100) == {"batch": 0, "live": 4}
+    fleet.background = {"batch": 100}
+    assert fleet.run(600, live=100) == {"batch": 0, "live": 4}
+    assert fleet.run(100) == {"batch": 4, "live": 0}
+    assert ("batch", 1, "100.0 background requests, in free room") in fleet.changes
+    assert fleet.run(1, live=1) == {"batch": 3, "live": 1}
+    assert ("batch", 3, "its background work made way for live requests") in fleet.changes
+    assert fleet.run(4, live=100) == {"batch": 0, "live": 4}
+    fleet.background = {}
+    assert fleet.run(100) == {"batch": 0, "live": 0}
+
+
+def test_replicas_for_background_work_outlast_a_pause_in_it():
+    fleet = Fleet(batch=limits(least=0))
+    for _ in range(5):
+        fleet.background = {"batch": 15}
+        fleet.run(20)
+        fleet.background = {}
+        assert fleet.run(20) == {"batch": 2}
+    assert fleet.run(60) == {"batch": 0} and len(fleet.changes) <= 4
+
+
+def test_background_replicas_go_before_anyone_is_squeezed_for_a_gap():
+    fleet = Fleet(gpus=2, batch=limits(least=0), small=limits(), big=limits(least=0, gpus=1))
+    fleet.background = {"batch": 20}
+    assert fleet.run(90, small=20) == {"batch": 2, "small": 2, "big": 0}
+    fleet.has_no_place = lambda name: name == "big" and fleet.running["batch"] > 0
+    assert fleet.run(19, small=20, big=1)["big"] == 1
+    assert all(replicas == 2 for name, replicas, _ in fleet.changes if name == "small")
+
+
+def test_under_random_load_background_work_costs_no_model_a_replica():
+    rng = random.Random(2)
+    for _ in range(10):
+        models = {
+            name: limits(rng.randint(0, 1), rng.randint(1, 9), rng.choice([0.125, 0.25, 0.5]))
+            for name in "abc"
+        }
+        batches = {name: limits(0, 9, rng.choice([0.125, 0.5]), priority=9) for name in "xy"}
+        without, beside = Fleet(2, **models), Fleet(2, **models, **batches)
+        without.run(90), beside.run(90)  # a new model is taken to have been in use
+        for _ in range(10):
+            load = {name: rng.choice([0, 0, 1, 30, 400]) for name in models}
+            beside.background = {name: rng.choice([0, 5, 500]) for name in batches}
+            for _ in range(rng.randint(1, 90)):
+                assert without.run(1, **load).items() <= beside.run(1, **load).items()
+                takes = (beside.limits[n].takes["gpus"] * c for n, c in beside.targets.items())
+                assert sum(takes) <= 2
 
 
 def test_the_simulation_serves_steady_load_on_time():
