@@ -17,6 +17,7 @@ _SLACK = 0.12  # of a live step's time, that background tokens may add to it
 _SHARED_STEPS = 7  # in a row, before a live step is timed alone again
 _SMOOTHING = 0.25
 _OPTIMISM = 0.99  # tokens that were too dear seem cheaper with each step, until one is tried again
+_CEILING_RISE = 0.02  # rows for each step
 _FIRST_TOKEN_SLACK = 0.2  # of the time to a live first token, that it may wait for a step to end
 _HELD_STEPS, _LEAST_HELD_S = 50, 1.0  # held work gets a step after waiting as long as this many
 
@@ -34,7 +35,7 @@ class Pacer:
         self._held_step_due_s = 0.0
         self._is_interruptible = False
         self._tokens = 1.0  # for a step with no live request, while one is expected
-        self._fastest_s = math.inf  # of those steps
+        self._fastest_s = 0.0  # what the smallest of those steps take
 
     @property
     def live_quiet_s(self) -> float:
@@ -43,7 +44,7 @@ class Pacer:
     def live_arrived(self) -> None:
         """Call it once the request is where the next step will find it."""
         if self.live_quiet_s > LIVE_IS_ABOUT_S and not self._is_interruptible:
-            self._tokens, self._fastest_s = 1.0, math.inf
+            self._tokens, self._fastest_s = 1.0, 0.0
         self._live_s = self._clock()
         self.interrupt.set()
 
@@ -83,7 +84,8 @@ class Pacer:
         """A step of background work alone. If it cannot be interrupted, it is kept short."""
         self._is_interruptible = is_interruptible
         self._held_step_due_s = self._clock() + max(_LEAST_HELD_S, _HELD_STEPS * seconds)
-        self._fastest_s = min(self._fastest_s, seconds)
+        if self._tokens < 2 or seconds < self._fastest_s:
+            self._fastest_s = _smoothed(self._fastest_s or seconds, seconds)
         # The fastest is bound by memory, and a step of fewer tokens would gain nobody anything.
         most_s = max(_FIRST_TOKEN_SLACK * self._first_token_s, (1 + _SLACK) * self._fastest_s)
         if is_interruptible or seconds <= most_s:
@@ -99,32 +101,49 @@ class Pacer:
 
 
 class _Riders:
-    """The background tokens that fit into a step of live decodes, which is bound by memory."""
+    """The background tokens that fit into a step of live decodes, which is bound by memory.
+
+    Their average cost sets how many there are. That misses where a device becomes bound by
+    arithmetic, so slow steps also set a ceiling, which rises again slowly.
+    """
 
     def __init__(self) -> None:
         self._live_rows = 0
         self._alone_s = 0.0  # what a step of those rows takes without riders
         self._token_s = 0.0  # what a rider adds, on average
-        self._latest = 0  # riders
-        self._shared_steps = 0
+        self._most_rows = math.inf  # live ones included
+        self._quick_riders = 0  # in the latest shared step that was not slow
+        self._slow_riders = math.inf  # in a slow step that no quick one has disproved
+        self._shared_steps = 0  # in a row
 
     def allowance(self, live_rows: int) -> int:
         if not live_rows or live_rows != self._live_rows or self._shared_steps >= _SHARED_STEPS:
             return 0
         affordable = _SLACK * self._alone_s / self._token_s if self._token_s > 0 else math.inf
-        return int(min(affordable, 2 * self._latest + 1))
+        return int(max(0, min(affordable, self._most_rows - live_rows, 2 * self._quick_riders + 1)))
 
     def record(self, live_rows: int, riders: int, seconds: float) -> None:
+        self._most_rows += _CEILING_RISE
         if riders and live_rows == self._live_rows:
-            token_s = max(0, seconds - self._alone_s) / riders
-            self._token_s = _smoothed(self._token_s or token_s, token_s)
-            self._latest, self._shared_steps = riders, self._shared_steps + 1
+            self._record_shared(riders, max(0, seconds - self._alone_s))
         elif live_rows and not riders:
             # A step that was slow by chance must not make riders look cheap.
             before_s = self._alone_s if live_rows == self._live_rows else seconds
             self._live_rows, self._alone_s = live_rows, min(seconds, _smoothed(before_s, seconds))
             self._token_s *= _OPTIMISM
             self._shared_steps = 0
+
+    def _record_shared(self, riders: int, added_s: float) -> None:
+        self._token_s = _smoothed(self._token_s or added_s / riders, added_s / riders)
+        self._shared_steps += 1
+        if added_s <= 2 * _SLACK * self._alone_s:
+            self._quick_riders = riders
+            self._slow_riders = self._slow_riders if riders < self._slow_riders else math.inf
+            return
+        if self._slow_riders < math.inf:  # one slow step may be chance
+            self._quick_riders = min(self._quick_riders, riders - 1)
+            self._most_rows = self._live_rows + self._quick_riders
+        self._slow_riders = riders
 
 
 def _smoothed(average: float, value: float) -> float:

@@ -38,12 +38,14 @@ class LedgerRunner(Runner):
     def forward(self, chunks):
         assert len({chunk.slot for chunk in chunks}) == len(chunks)
         self.steps.append(chunks)
+        picks = next((chunk.picks.tolist() for chunk in chunks if chunk.picks is not None), None)
         rows = [torch.empty(0, self.vocab_size)]
         for chunk in chunks:
             held = self.slots.get(chunk.slot, [])
             assert chunk.start <= len(held)
             assert self.rewinds or chunk.start in (0, len(held))
-            held = self.slots[chunk.slot] = held[: chunk.start] + list(chunk.tokens)
+            tokens = [token if token >= 0 else picks[~token] for token in chunk.tokens]
+            held = self.slots[chunk.slot] = held[: chunk.start] + tokens
             new = itertools.islice(self._new_cells, len(chunk.tokens))
             self.cells[chunk.slot] = [*self.cells.get(chunk.slot, [])[: chunk.start], *new]
             ends = range(len(held) - chunk.num_logits + 1, len(held) + 1)
@@ -58,6 +60,10 @@ class LedgerRunner(Runner):
         self.slots[target] = self.slots[source][:length]
         cells = self.cells[source] if self.shares_cells else self._new_cells
         self.cells[target] = list(itertools.islice(cells, length))
+
+    def truncate(self, slot, length):
+        assert self.rewinds
+        del self.slots[slot][length:], self.cells[slot][length:]
 
     def free(self, slot):
         self.slots.pop(slot, None)

@@ -5,11 +5,13 @@
 """
 
 import random
+import threading
 
 import pytest
 import torch
 
 from deployments.engine.interfaces import Chunk
+from deployments.engine.interrupt import Interrupt, Interrupted
 from deployments.engine.scheduler import Fork, Scheduler, Sequence
 
 SLOTS = 8
@@ -64,6 +66,27 @@ class RunnerSuite:
     def test_every_position_of_one_prompt(self, runner, reference):
         text = random_tokens(0, 30)
         self.assert_close(runner.forward([Chunk(0, 0, text, 30)]), reference(text))
+
+    def test_an_interrupted_step_can_be_run_again(self, runner, reference):
+        if not runner.interruptible:
+            pytest.skip("its steps always finish")
+        text, interruptions = random_tokens(0, 40), 0
+        runner.forward([Chunk(0, 0, text[:10], 0)])
+        for delay_s in (None, 0, 0.0003, 0.001):
+            interrupt = Interrupt()
+            if delay_s is None:
+                interrupt.set()
+            else:  # it may come before, during or after the step
+                threading.Timer(delay_s, interrupt.set).start()
+            try:
+                with interrupt.offered():
+                    logits = runner.forward([Chunk(0, 10, text[10:], 30)])
+            except Interrupted:
+                interruptions += 1
+                runner.truncate(0, 10)
+                logits = runner.forward([Chunk(0, 10, text[10:], 30)])
+            self.assert_close(logits, reference(text)[10:])
+        assert interruptions
 
     def test_batch_of_mixed_lengths(self, runner, reference):
         lengths = [1, 2, 3, 9, 17, 24, 40, 5]

@@ -8,9 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import generation
 
+from deployments.engine.distribution import select_nucleus, sort_nucleus
 from deployments.engine.interfaces import Job
 from deployments.engine.penalties import Penalties
-from deployments.engine.sampler import Row, draw, pick_on_device, sample
+from deployments.engine.sampler import Picks, Row, draw, sample
 from deployments.protocol.messages import Sampling
 
 
@@ -127,19 +128,29 @@ def test_a_large_vocabulary_is_cut_where_transformers_cuts_it(on_cpu, monkeypatc
         assert tokens_of(logits.expand(40, -1), [each] * 40, draws.tolist()) == expected
 
 
-def test_a_step_on_a_device_has_one_upload_and_reads_nothing_until_its_result():
-    """Tensors on the meta device have no values, so any read of one raises."""
-    uploads = []
+@pytest.mark.parametrize("scale", [0, 0.3, 4, 40])
+def test_selection_finds_the_nucleus_that_sorting_finds(scale):
+    logits = scale * torch.randn(30, 3000, generator=torch.Generator().manual_seed(2))
+    weights = (logits.round(decimals=2) - logits.amax(1, keepdim=True)).exp().clamp(max=1)
+    needed = torch.linspace(0, 0.999, 30)[:, None] * weights.sum(1, keepdim=True)
+    assert select_nucleus(weights, needed).equal(sort_nucleus(weights, needed))
 
-    class CountUploads(TorchDispatchMode):
+
+def test_a_step_on_a_device_has_one_upload_no_full_sort_and_reads_nothing_until_its_result():
+    """Tensors on the meta device have no values, so any read of one raises."""
+    uploads, sorted_widths = [], []
+
+    class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
             result = operation(*args, **kwargs or {})
             from_host = any(torch.is_tensor(x) and x.is_cpu and x.ndim for x in args)
             if from_host and result.is_meta:
                 uploads.append(operation)
+            if operation.overloadpacket.__name__ in ("sort", "topk"):
+                sorted_widths.append(result[0].shape[-1])
             return result
 
-    logits = torch.empty(7, 1001, device="meta")
-    with CountUploads():
-        result = pick_on_device(logits, mixed_rows(1001), reported=[0, 1, 3, 4], width=3)
-    assert (len(uploads), result.shape) == (1, (6 + 4 * 7,))
+    with Watch():
+        picks = Picks(torch.empty(7, 1001, device="meta"), mixed_rows(1001))
+        assert picks.tokens().shape == (6,)
+    assert (len(uploads), max(sorted_widths)) == (1, 40)  # a top_k of 40

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from deployments.engine import step_health
+from deployments.engine.interrupt import check_interrupt
 from deployments.errors import DeadlineExceeded, EngineFailure
 from deployments.protocol.messages import Activity, ScoreRequest
 from deployments.scoring.batcher import Batcher
@@ -42,7 +43,7 @@ class GatedModel:
     """A pair's margin is its number."""
 
     def __init__(self):
-        self.batches = []
+        self.batches, self.is_interruptible = [], False
         self.gate = threading.Semaphore(0)
 
     def open(self):
@@ -52,6 +53,8 @@ class GatedModel:
         numbers = [pair.ids[0] for pair in pairs]
         self.batches.append(sorted(numbers))
         assert self.gate.acquire(timeout=60)
+        if self.is_interruptible:
+            check_interrupt()
         if FAILS in numbers:
             raise MemoryError("/secret/path")
         if KILLS in numbers:
@@ -123,6 +126,20 @@ async def test_a_small_request_waits_for_one_batch_of_a_large_one(scorer, model)
     assert not large.done()
     model.open()
     assert await large == list(range(400))
+
+
+@pytest.mark.parametrize("is_interruptible", [True, False])
+async def test_live_inputs_go_before_background_ones_and_share_no_batch_with_them(
+    scorer, model, is_interruptible
+):
+    model.is_interruptible = is_interruptible
+    lines = await enqueue(scorer, range(12), background=True)
+    live = await enqueue(scorer, [999])
+    model.open()
+    assert (await live, await lines) == ([999], list(range(12)))
+    assert model.batches[:2] == [[8, 9, 10, 11], [999]]
+    assert len(model.batches[2]) < 4  # since another live request may follow
+    assert sum(map(len, model.batches)) == 13 + 4 * is_interruptible
 
 
 async def test_a_small_request_does_not_wait_for_a_large_one_to_be_tokenised(scorer, model, layout):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from deployments.errors import Unavailable
+from deployments.errors import Unavailable, Yielded
 from deployments.sleep import ledger, ledger_file
 from deployments.sleep.cycle import SleepCycle
 from deployments.sleep.ledger import Claim
@@ -164,3 +164,40 @@ def test_only_memory_that_was_measured_as_freed_is_handed_out(path):
     kept.clear()
     wake_and_sleep()
     assert post(large, "waiting") == "awake"
+
+
+async def in_background(sleeper, started, places=2):
+    async with sleeper.cycle.background(places), sleeper.cycle.awake():
+        started.append(sleeper)
+        await asyncio.Event().wait()
+
+
+async def test_background_calls_wake_a_replica_only_in_free_room_and_hand_it_back(
+    path, monkeypatch
+):
+    monkeypatch.setattr("deployments.sleep.cycle._BACKGROUND_WAIT_S", 600)
+    awake, started = set(), []
+    files = [LedgerFile(path, ONE_OF_TWO, name) for name in "abc"]
+    batch = await Sleeper(awake, files[0], sleep_after_s=0).started()
+    await until(lambda: batch.cycle.phase == "asleep")
+    busy, idle = [await Sleeper(awake, file).started() for file in files[1:]]
+    async with busy.cycle.awake():
+        call = asyncio.create_task(in_background(batch, started))
+        await asyncio.sleep(0.3)
+        assert (awake, started, batch.cycle.waiting) == ({busy, idle}, [], 0)
+        idle.cycle.configure(0, 0)
+        await until(lambda: started)
+        await idle.request()
+        with pytest.raises(Yielded):
+            await call
+
+
+async def test_a_replica_refuses_background_calls_beyond_their_places_and_no_live_one():
+    one, started = await Sleeper(set()).started(), []
+    calls = [asyncio.create_task(in_background(one, started)) for _ in range(3)]
+    with pytest.raises(Yielded):
+        await calls.pop()
+    await one.request()
+    assert len(started) == 2
+    for call in calls:
+        call.cancel()

@@ -1,6 +1,7 @@
 """The ledger's rules, and seeded runs of replicas that obey it, on a clock of the test's own."""
 
 import random
+from copy import deepcopy
 from dataclasses import dataclass
 
 import pytest
@@ -73,6 +74,38 @@ def test_one_that_can_never_fit_is_known_and_holds_nobody_up():
 def test_a_sleeper_has_room_unless_busy_replicas_hold_it(idle_since_s, has_room):
     other, sleeper = holder(6, idle_since_s=idle_since_s), holder(6, "asleep")
     assert Ledger({"ram": 10}, {"a": other, "b": sleeper}).has_room_for(sleeper, 5) == has_room
+
+
+@pytest.mark.parametrize("seed", range(200, 203))
+def test_a_waiter_with_only_background_work_changes_nothing_for_the_others(seed):
+    rng = random.Random(seed)
+    granted = 0
+    for _ in range(300):
+        others = {
+            name: holder(
+                rng.randint(1, 4),
+                rng.choice(["asleep", "waiting", "awake", "yielding"]),
+                priority=rng.randint(0, 1),
+                since_s=rng.uniform(0, 60),
+                idle_since_s=rng.choice([None, 0]),
+            )
+            for name in "abcd"
+        }
+        expected = settled(60, **deepcopy(others))
+        batch = holder(rng.randint(1, 6), "waiting", priority=9, is_background=True)
+        states = settled(60, **others, batch=batch)
+        if states.pop("batch") == "awake":
+            granted += 1
+            assert "waiting" not in states.values()
+            assert Ledger({"ram": 10}, others).free()["ram"] >= batch.releasable["ram"]
+        assert states == expected
+    assert granted > 30
+
+
+def test_a_long_wait_for_background_work_makes_no_live_request_overdue():
+    waiter = holder(10, "waiting", is_background=True)
+    enter(waiter, "waiting", 99)
+    assert settled(99, busy=holder(10, priority=1), new=waiter)["busy"] == "awake"
 
 
 @dataclass
