@@ -29,7 +29,7 @@ def plan(
     from serve_app.cli import plan_view as view
     from serve_app.cli.model_arguments import read_fleet
     from serve_app.cli.plan_against import plan_against
-    from serve_app.cli.status_view import fetch_plan
+    from serve_app.cli.status_view import describe_routes, fetch_plan
     from serve_app.cli.target import find_target
     from serve_app.config import fleet_application, parse_args
     from serve_app.local.pulling import download_sizes
@@ -59,8 +59,10 @@ def plan(
     if as_json:
         print_json(made.model_dump(mode="json") | extra)
     else:
-        parts = view.render_plan(made), *view.render_adapters(made, fleet.models), "", ending
-        console.print(*parts, sep="\n", soft_wrap=False)
+        routes = describe_routes({name: vars(route) for name, route in fleet.routes.items()})
+        parts = view.render_plan(made), *view.render_adapters(made, fleet.models), *routes
+        for part in (*parts, "", ending):
+            console.print(part, soft_wrap=False)
     raise typer.Exit(1 if made.failed else 0)
 
 

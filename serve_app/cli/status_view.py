@@ -1,6 +1,7 @@
 """`fleetserve status`: a running fleet's `/plan` as a table."""
 
 import time
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rich import box
@@ -37,6 +38,7 @@ def list_problems(plan: dict[str, Any]) -> list[str]:
     leads = {
         "deploy_error": "The latest deploy failed",
         "keys_error": "API keys",
+        "tracing_error": "Tracing",
         "warning": "Warning",
     }
     return problems + [f"{lead}: {plan[key]}" for key, lead in leads.items() if plan.get(key)]
@@ -63,11 +65,20 @@ def render_status(plan: dict[str, Any]) -> RenderableType:
             notes.append(Text(f"{name}: {model['adapters']['served']} adapters"))
         if model.get("sleep_after_s") is not None:
             notes.append(Text(f"{name}: {_describe_sleep(model)}"))
+    notes += describe_routes(plan.get("routes", {}))
     for name, each in {**plan["models"], "ingress": plan.get("ingress", {})}.items():
         if change := each.get("last_scaling"):
             when = time.strftime("%H:%M:%S", time.localtime(change["at"]))
             notes.append(Text(f"{when} {name} to {change['replicas']}: {change['reason']}"))
     return Group(table, *notes)
+
+
+def describe_routes(routes: Mapping[str, Mapping[str, Any]]) -> Iterator[Text]:
+    for name, route in routes.items():
+        total = sum(route["models"].values())
+        split = ", ".join(f"{to} {100 * part / total:.3g}%" for to, part in route["models"].items())
+        fallback = f"; falls back to {', '.join(route['fallback'])}" if route["fallback"] else ""
+        yield Text(f"Route {name}: {split}{fallback}")
 
 
 def _describe_sleep(model: dict[str, Any]) -> str:

@@ -178,6 +178,7 @@ class _Launch:
         self._is_serving = True
         try:
             signal.signal(signal.SIGTERM, _stop_after_draining)
+            self._tidy_logs(ray)
             self._announce(ray)
             systemd.report_ready()
             while True:

@@ -1,8 +1,8 @@
 """The logs of one `fleetserve up`, in a private folder that outlives it.
 
-Serve's processes write there directly, so a kill loses nothing that was written. Ray's other logs
-are many, and stay in its temporary folder. The folder that holds the runs may
-be the user's own: only a run that has our mark is touched, and in it only files with our names.
+Serve's processes write there directly, so a kill loses nothing that was written. Ray's many other
+logs stay in its temporary folder. The folder that holds the runs may be the user's own: only a run
+that has our mark is touched, and in it only files with our names.
 """
 
 import fcntl

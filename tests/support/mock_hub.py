@@ -13,13 +13,18 @@ _FILE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
 
 
 class MockHub(ThreadingHTTPServer):
-    """`fault(method, path)` may give a status, "hang up" or "stall" in place of the answer."""
+    """`fault(method, path)` may give a status, "hang up" or "stall" in place of the answer.
+
+    Of a file, it sends `bytes_per_answer` at most, then does `after_part`: "hang up" or "stall".
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.heads, self.commits, self.requests = {}, {}, 0
         self.fault = lambda method, path: None
+        self.bytes_per_answer, self.after_part, self.has_ranges = None, "hang up", True
+        self.downloads = []  # the name of each file that was asked for, and its Range
 
     def push(self, repo_id, files):
         """Moves `main` to a commit of these files, and returns that."""
@@ -44,7 +49,7 @@ class MockHub(ThreadingHTTPServer):
             return 404, {"X-Error-Code": "EntryNotFound"}, b""
         if file:
             body = files[file[3]]
-            return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}, body
+            return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest()}, body
         listed = [
             {"type": "file", "oid": "0", "path": name, "rfilename": name, "size": len(body)}
             for name, body in files.items()
@@ -66,11 +71,20 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(fault, str):
             return
         status, headers, body = (fault, {}, b"") if fault else hub.answer(path)
+        is_file = status == 200 and self.command == "GET" and _FILE.fullmatch(path)
+        if is_file:
+            hub.downloads.append((path.rpartition("/")[2], wanted := self.headers["Range"]))
+            if hub.has_ranges and (rest := re.fullmatch(r"bytes=(\d+)-", wanted or "")):
+                headers["Content-Range"] = f"bytes {rest[1]}-{len(body) - 1}/{len(body)}"
+                status, body = 206, body[int(rest[1]) :]
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        part = body[: hub.bytes_per_answer] if is_file else body
+        self.wfile.write(part if self.command == "GET" else b"")
+        if part != body and hub.after_part == "stall":
+            self.rfile.read(1)
 
     do_HEAD = do_GET
 

@@ -1,28 +1,28 @@
+import errno
 import json
 import socket
+import subprocess
+import sys
 from contextlib import ExitStack
 from importlib.metadata import version
 
+import gguf
 import pytest
 import yaml
-from typer.testing import CliRunner
 
-from serve_app.cli import DEFAULT_CONFIG, app
+from serve_app.cli import DEFAULT_CONFIG
 from serve_app.config import fleet_application, parse_args
 from serve_app.local import launcher
 from serve_app.local.launch_record import Flags, LaunchRecord
 from serve_app.local.machine import LaunchError, claim_port, free_port
+from tests.support.commands import assert_one_error, fleetserve, run_fleetserve
 from tests.support.fleet import Launched, document_for
-from tests.support.models import save_tiny_chat_model
-
-
-def fleetserve(*words):
-    return CliRunner().invoke(app, list(map(str, words)))
 
 
 @pytest.fixture
-def config(tmp_path):
-    models = {"tiny": {"kind": "chat", "source": str(save_tiny_chat_model(tmp_path / "tiny"))}}
+def config(tmp_path, tiny_chat_folder):
+    (tmp_path / "tiny").symlink_to(tiny_chat_folder)
+    models = {"tiny": {"kind": "chat", "source": str(tmp_path / "tiny")}}
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(document_for(models)))
     return tmp_path / "c.yaml"
 
@@ -44,6 +44,21 @@ def test_plan_refusals_are_messages(config):
     ):
         result = fleetserve("plan", *words)
         assert isinstance(result.exception, SystemExit) and cause in result.output
+
+
+def test_plan_shows_routes(config):
+    document = yaml.safe_load(config.read_text())
+    args = fleet_application(document)["args"]
+    args["models"]["other"] = args["models"]["tiny"]
+    args["routes"] = {"prod": {"models": {"tiny": 9, "other": 1}, "fallback": ["other"]}}
+    config.write_text(yaml.safe_dump(document, sort_keys=False))
+    assert "prod: tiny 90%, other 10%; falls back to other" in fleetserve("plan", config).stdout
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, serve_app.cli; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"pydantic", "httpx", "huggingface_hub", "ray", "numpy"}.intersection(imported)
 
 
 def test_version():
@@ -97,9 +112,43 @@ def test_init_writes_the_default_config_and_overwrites_nothing(tmp_path):
     assert path.read_text() == "mine"
 
 
+def test_init_writes_the_named_models_or_nothing(config, shelf, tmp_path):
+    (odd := tmp_path / "a: b, #c \\1 é").symlink_to(shelf["bert"])
+    path = tmp_path / "new.yaml"
+    assert fleetserve("init", config.with_name("tiny"), odd, path).exit_code == 0
+    written, default = yaml.safe_load(path.read_text()), yaml.safe_load(DEFAULT_CONFIG.read_text())
+    assert fleet_application(written).pop("args")["models"] == {
+        "tiny": {"kind": "chat", "source": str(config.with_name("tiny"))},
+        "a:-b-c-1": {"kind": "reranker", "source": str(odd)},
+    }
+    del fleet_application(default)["args"]
+    assert written == default
+    path.unlink()
+    assert_one_error(fleetserve("init", "/no/such/model", path), "does not exist")
+    assert_one_error(run_fleetserve("init", path, file_bytes=100), "cannot write")
+    assert not path.exists()
+
+
+def test_convert_leaves_nothing_after_a_full_disk_or_ctrl_c(config, monkeypatch):
+    def write_half(failure):
+        def write(writer, **_):
+            writer.fout[0].write(b"half")
+            raise failure
+
+        monkeypatch.setattr(gguf.GGUFWriter, "write_kv_data_to_file", write)
+        return fleetserve("convert", config.with_name("tiny"), config.parent / "out" / "t.gguf")
+
+    assert_one_error(write_half(OSError(errno.ENOSPC, "No space left")), "No space left")
+    interrupted = write_half(KeyboardInterrupt())
+    assert (interrupted.exit_code, interrupted.output) == (130, "Interrupted.\n")
+    assert list((config.parent / "out").iterdir()) == []
+
+
 def test_status_shows_each_model_or_says_that_nothing_answers(fleet):
     lines = fleetserve("status", fleet.url).stdout.splitlines()
     assert any(line.split()[:3] == ["reranker", "healthy", "1"] for line in lines)
+    as_json = json.loads(fleetserve("status", fleet.url, "--json").stdout)
+    assert as_json["models"]["reranker"]["status"] == "healthy"
     assert "no fleet answers" in fleetserve("status", f"http://127.0.0.1:{free_port()}").output
 
 
