@@ -145,7 +145,7 @@ def main() -> None:
     document["http_options"]["port"] = port = free_port()
     application = fleet_application(document)
     application["args"]["models"] = {"chat": CHAT} | ({"reranker": RERANKER} if args.sizes else {})
-    env_vars = application["runtime_env"]["env_vars"]  # the controller's are the same object
+    env_vars = document["controller_options"]["runtime_env"]["env_vars"]
     if args.python_proxy:
         env_vars["RAY_SERVE_ENABLE_HA_PROXY"] = "0"
     with LocalRay(env_vars=env_vars) as ray:

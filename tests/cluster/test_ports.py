@@ -7,13 +7,17 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 import yaml
 
-from serve_app.config import HAPROXY_VARIABLE, fleet_application
-from serve_app.local.local_ray import LocalRay
+from deployments.protocol.kinds import KINDS
+from serve_app.config import FAST_PATH, HAPROXY_VARIABLE, fleet_application
+from serve_app.http.fast_path import WITH_HAPROXY
+from serve_app.local.local_ray import LocalRay, env_vars_of
 from tests.support.certificates import make_certificate
 from tests.support.fleet import wait_for
+from tests.support.models import fetch
 from tests.support.network import (
     assert_only_keys_open_ports,
     children_named,
@@ -26,6 +30,7 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 KEY = "sk-5d20f7e91c4f1d9c0b7ae82a66d013"
 PATIENCE_S = 400
+ON_THE_PATH = ("ServeReplica", "ProxyActor", "HAProxyManager")
 
 
 def shipped(name):
@@ -35,10 +40,6 @@ def shipped(name):
     args.pop("cluster", None)
     args["models"] = {"action": {"kind": "action", "source": "builtin:sumobot"}}
     return document
-
-
-def env_vars(document):
-    return fleet_application(document)["runtime_env"]["env_vars"]
 
 
 def wait_until_it_acts(ray):
@@ -54,6 +55,28 @@ def wait_until_it_acts(ray):
     wait_for(lambda: ray.applications()["fleet"]["status"] == "RUNNING", PATIENCE_S)
 
 
+def assert_all_four_answer():
+    with httpx.Client(base_url="http://127.0.0.1:8000", timeout=120, trust_env=False) as http:
+        for kind in ("chat", "reranker", "action", "gpt"):
+            route, body = KINDS[kind].example
+            short = {"max_tokens": 2} if kind == "chat" else {}
+            assert http.post(route, json=body | short).status_code == 200, kind
+
+
+def assert_on_the_fast_path(ray):
+    """Its variables come from code, not from the config."""
+    haproxy = children_named("haproxy")[0]
+    settings = Path(haproxy.cmdline()[haproxy.cmdline().index("-f") + 1]).read_text()
+    assert "hard-stop-after 86400s" in settings and "nosplice" in settings
+    actors = ray.dashboard.get("/api/v0/actors?detail=1").json()["data"]["result"]["result"]
+    served = [each for each in actors if each["class_name"].startswith(ON_THE_PATH)]
+    served = [each for each in served if each["state"] == "ALIVE"]
+    assert len(served) >= 7  # the models, the ingress and both proxies
+    for actor in served:
+        variables = psutil.Process(actor["pid"]).environ()
+        assert variables.items() >= (FAST_PATH | WITH_HAPROXY).items(), actor["class_name"]
+
+
 def shut_serve_down(ray):
     """Ray waits for 30 s at most, and a controller that is still stopping would lose a deploy."""
     ray.dashboard.delete("/api/serve/applications/", timeout=PATIENCE_S).raise_for_status()
@@ -66,12 +89,20 @@ def shut_serve_down(ray):
     wait_for(is_down, PATIENCE_S)
 
 
+@pytest.fixture
+def default_models():
+    """Fetched beforehand, since the test has no network."""
+    application = fleet_application(yaml.safe_load((ROOT / "config.yaml").read_text()))
+    for model in application["args"]["models"].values():
+        fetch(model["source"])
+
+
+@pytest.mark.usefixtures("default_models")
 @in_own_network
-def test_the_root_config_opens_nothing_beyond_loopback_and_is_refused_with_https(tmp_path):
+def test_the_root_config_serves_four_models_on_loopback_and_is_refused_with_https(tmp_path):
     os.umask(0o022)
     document = shipped("config.yaml")
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(document))
-    with LocalRay(num_cpus=2, num_gpus=0, env_vars=env_vars(document)) as ray:
+    with LocalRay(num_cpus=2, num_gpus=0, env_vars=env_vars_of(document)) as ray:
         document["http_options"] |= make_certificate(tmp_path)
         ray.deploy(document)
         wait_for(lambda: ray.applications()["fleet"]["status"] == "DEPLOY_FAILED", PATIENCE_S)
@@ -79,10 +110,11 @@ def test_the_root_config_opens_nothing_beyond_loopback_and_is_refused_with_https
         shut_serve_down(ray)
 
         serve = Path(sys.executable).with_name("serve")
-        command = [serve, "deploy", tmp_path / "config.yaml", "--address", ray.dashboard_url]
+        command = [serve, "deploy", ROOT / "config.yaml", "--address", ray.dashboard_url]
         subprocess.run(command, env=ray.env, check=True)
         wait_until_it_acts(ray)
-        assert children_named("haproxy")
+        assert_all_four_answer()
+        assert_on_the_fast_path(ray)
         assert assert_only_keys_open_ports(ray.folder) == set()
 
 
@@ -90,8 +122,9 @@ def test_the_root_config_opens_nothing_beyond_loopback_and_is_refused_with_https
 def test_every_port_of_the_cluster_config_needs_a_key_or_the_token(monkeypatch):
     monkeypatch.setenv("FLEETSERVE_API_KEYS", KEY)
     document = shipped("cluster/config.yaml")
-    env_vars(document)["RAY_SERVE_HAPROXY_METRICS_PORT"] = "9101"
-    with LocalRay(num_cpus=2, num_gpus=0, env_vars=env_vars(document)) as ray:
+    controller = document["controller_options"]["runtime_env"]
+    controller["env_vars"]["RAY_SERVE_HAPROXY_METRICS_PORT"] = "9101"
+    with LocalRay(num_cpus=2, num_gpus=0, env_vars=env_vars_of(document)) as ray:
         ray.deploy(document)
         wait_until_it_acts(ray)
         ingress, spare_proxy = (

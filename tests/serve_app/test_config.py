@@ -6,6 +6,7 @@ import yaml
 from serve_app.cli import DEFAULT_CONFIG
 from serve_app.config import (
     FAST_PATH,
+    POLICY,
     ConfigError,
     fleet_application,
     parse_args,
@@ -26,9 +27,11 @@ def model(**keys):
     return parse_args({"models": {"m": {"kind": "chat", "source": "a/b"} | keys}}).models["m"]
 
 
-def test_the_checkout_config_is_the_default_and_needs_nothing_filled_in():
+def test_the_checkout_config_is_the_default_and_is_safe_with_nothing_filled_in():
     assert (ROOT / "config.yaml").read_text() == CLEAN
-    assert with_defaults(read_document(DEFAULT_CONFIG)) == yaml.safe_load(CLEAN)
+    filled, written = with_defaults(read_document(DEFAULT_CONFIG)), yaml.safe_load(CLEAN)
+    assert filled["http_options"] == written["http_options"] == {"host": "127.0.0.1", "port": 8000}
+    assert fleet_application(written)["autoscaling_policy"] == POLICY
 
 
 def test_what_is_left_out_is_filled_in_and_the_rest_is_kept():
@@ -97,9 +100,9 @@ def test_a_mistake_names_its_key_and_cause_in_one_line(keys, message):
         (CLEAN.replace("        gpt:", "        ingress:"), "'ingress' is taken"),
         (CLEAN.replace("        gpt:", "        a/b:"), "'a/b' may hold only"),
         (CLEAN.replace("http_options", "http_option"), "unknown key 'http_option'.*'http_options'"),
-        (CLEAN.replace("route_prefix", "route"), "unknown key 'route'.*'route_prefix'"),
+        (CLEAN.replace("name:", "route:"), "unknown key 'route'.*'route_prefix'"),
         (CLEAN.replace("port: 8000", "port: eighty"), r"http_options\.port"),
-        (CLEAN.replace("    args:", "\targs:"), r"(?s)not valid YAML.*line \d+"),
+        (CLEAN.replace("    name:", "\tname:"), r"(?s)not valid YAML.*line \d+"),
         ("models: {}", "import_path: serve_app.graph:build"),
         ("", "import_path: serve_app.graph:build"),
     ],

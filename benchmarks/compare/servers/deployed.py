@@ -1,6 +1,7 @@
 """PORT MODELS_JSON: the shipped config.yaml with other models, as `serve deploy` runs it."""
 
 import json
+import os
 import signal
 import sys
 import time
@@ -11,8 +12,9 @@ from typing import Any
 import httpx
 import yaml
 
-from serve_app.config import fleet_application
-from serve_app.local.local_ray import HOST, LocalRay
+from serve_app.config import FAST_PATH, fleet_application
+from serve_app.http.fast_path import WITH_HAPROXY
+from serve_app.local.local_ray import HOST, LocalRay, env_vars_of
 
 CONFIG = Path(__file__).parents[3] / "config.yaml"
 READY = "The fleet has settled"
@@ -36,9 +38,10 @@ def main() -> None:
     document["http_options"] |= {"host": HOST, "port": port}
     application = fleet_application(document)
     application["args"]["models"] = json.loads(sys.argv[2])
-    env_vars = application["runtime_env"]["env_vars"]
+    # The deploy would give each actor these. With them in the node, all can be forked.
+    os.environ.update(FAST_PATH | WITH_HAPROXY)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), LocalRay(env_vars=env_vars) as ray:
+    with suppress(KeyboardInterrupt), LocalRay(env_vars=env_vars_of(document)) as ray:
         ray.deploy(document)
         while not _has_settled(
             ray.applications().get(application["name"]), f"http://{HOST}:{port}"
