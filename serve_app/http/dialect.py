@@ -82,9 +82,9 @@ def model_for(
     in_path, is_work = request.path_params.get("name"), request.method == "POST"
     meant = caller.routing.route if caller.routing else fleet.permitted(in_path or name, kinds)
     if not caller.routing and meant in fleet.routes.specs:
-        key = (
-            conversation_key(caller.client.name, sticks_to) if sticks_to else secrets.token_bytes()
-        )
+        key = secrets.token_bytes()
+        if sticks_to:
+            key = conversation_key(caller.client.name, sticks_to)
         caller.routing = fleet.routes.begin(meant, key if is_work and splits else None, caller)
     if caller.routing:
         model, names = caller.routing.choose(starts_idle=is_work), [meant]

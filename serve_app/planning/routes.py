@@ -7,12 +7,12 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, NonNegativeFloat, field_validator
 
 from deployments.protocol.settings import Settings
 from deployments.protocol.specs import ALIAS, ALIAS_RULE, EmbeddingSpec, ModelSpec
 
-_Weights = dict[str, Annotated[float, Field(ge=0, strict=True)]]
+_Weights = dict[str, NonNegativeFloat]
 _POOLING_ARGS = ("pooler_config", "hf_overrides")  # of vLLM
 
 

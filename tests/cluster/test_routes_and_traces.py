@@ -28,7 +28,12 @@ def document(folder, receiver, weights):
     chat = {"kind": "chat", "source": str(folder / "chat"), "replicas": {"max": 1}}
     ranker = {"kind": "reranker", "source": str(folder / "ranker"), "sleep_after_s": 0}
     models = {"old": chat | {"max_context": 128}, "new": chat, "ranker": ranker}
-    routes = {"prod": {"models": weights}, "safe": {"models": ["old"], "fallback": ["new"]}}
+    models["cold"] = chat | {"replicas": {"min": 0, "max": 1}}
+    routes = {
+        "prod": {"models": weights},
+        "safe": {"models": ["old"], "fallback": ["new"]},
+        "lazy": {"models": ["cold"], "fallback": ["new"]},
+    }
     whole = document_for(models, routes=routes)
     # The endpoint comes as it does under `serve deploy`, and the rest from the shell.
     env_vars = {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url}
@@ -173,6 +178,11 @@ def test_a_batch_line_and_a_background_response_fall_back_and_count_for_their_ro
 
     wait_for(lambda: counted()["models"]["new"]["fallbacks"] == 3)  # with the traced request
     assert (counted()["requests"], counted()["errors"]) == (3, 0)
+
+
+def test_a_model_at_zero_replicas_is_passed_over_until_it_has_started(fleet):
+    assert chat(fleet, "lazy", "Hi") == "new"
+    wait_for(lambda: chat(fleet, "lazy", "Hi") == "cold", 200)
 
 
 def test_a_sleeping_rerankers_wake_is_told_from_its_work(fleet):
