@@ -2,20 +2,19 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 
 from deployments.adapters.base import AdapterBase
 from deployments.adapters.loader import AdapterHost
-from deployments.engine.interfaces import STEP_TOKENS, Runner
-from deployments.engine.longrope import LongRopeRunner
+from deployments.engine.interfaces import Runner, prefill_tokens
 from deployments.executors.checkpoint import Checkpoint
 from deployments.executors.compiled import CompiledExecutor
-from deployments.executors.device_check import free_cached_memory, guarded
+from deployments.executors.device_check import guarded
 from deployments.executors.eager import TorchExecutor
 from deployments.executors.executor import Executor
 from deployments.executors.fast_path import serving_runner
+from deployments.executors.long_rope import SharedLongRopeRunner
 from deployments.executors.packed_linear import Packer, new_packer
 from deployments.executors.pooled import PooledModel
 from deployments.executors.runner import PagedRunner
@@ -83,14 +82,15 @@ def pooled_model(
             raise Inexact(f"the C executor failed: {fault}")
         return PooledModel(CompiledExecutor(headless, packer)), None
 
+    executor = TorchExecutor(headless, share.device)
+
     def attempt() -> tuple[PooledModel | None, str | None]:
         from deployments.executors.triton_pooled import checked_model  # late: it imports Triton
 
-        return checked_model(headless, share)
+        return checked_model(executor, share)
 
     model, reason = guarded(name, share, attempt)
     if not model:
-        free_cached_memory()
         raise Inexact(reason)
     return model, reason
 
@@ -119,7 +119,6 @@ def described_runner(
     runner: Runner = paged
     if description.is_recurrent:
         runner = HybridRunner(paged, executor.states, snapshots)
-    elif (short_tokens := description.short_tokens) and share.max_context > short_tokens:
-        long = paged.with_model(partial(executor, long_rope=True))
-        runner = LongRopeRunner(paged, long, short_tokens, STEP_TOKENS[share.device])
+    elif share.max_context > (description.short_tokens or share.max_context):
+        runner = SharedLongRopeRunner(paged, executor, prefill_tokens(share))
     return Served(runner, execution, executor.held, executor=executor)

@@ -44,20 +44,26 @@ class Executor(nn.Module, ABC):
             self._own(TorchNorm(inputs.norm, checkpoint)),
         )
 
-    def forward(self, batch: Batch, long_rope: bool = False) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:
         assert self._head
-        logits = self._head(hidden := self.hidden(batch, long_rope))
+        logits = self._head(hidden := self.hidden(batch))
         if batch.head_adapters:
             add_updates(logits, hidden, head_of(self.description), batch.head_adapters)
         if cap := self.description.logit_softcap:
             return logits.div_(cap).tanh_().mul_(cap)
         return logits
 
-    def hidden(self, batch: Batch, long_rope: bool = False) -> Tensor:
+    def hidden(self, batch: Batch) -> Tensor:
         """The states of the wanted rows, after the last norm."""
         x = self._embed(batch)
-        rotations = [each(batch.positions, long_rope, batch.grid_offsets) for each in self._angles]
+        rotations = [each(batch.positions, batch.grid_offsets) for each in self._angles]
         return self._run_blocks(x, batch, rotations, self._per_layer_inputs(x, batch))
+
+    @torch.inference_mode()
+    def use_long_factors(self, is_long: bool) -> None:
+        """LongRoPE's, for the steps from now on. In place, so that it holds for CUDA graphs too."""
+        for angles in (each for each in self.parts if isinstance(each, Angles)):
+            angles.frequencies.copy_(angles.short_and_long[int(is_long)])
 
     def held(self) -> Iterable[Held]:
         return held_by(self)
@@ -115,6 +121,7 @@ class Angles(nn.Module):
     """From positions to float32 [rows, 2, pairs]: the cosines, then the sines."""
 
     frequencies: Tensor
+    short_and_long: Tensor
     axes: Tensor
 
     def __init__(self, rotary: Rotary, checkpoint: Checkpoint) -> None:
@@ -125,16 +132,15 @@ class Angles(nn.Module):
             / (checkpoint.vector(each.divisors) if each.divisors else 1)
             for each in (rotary, rotary.long or rotary)
         ]
-        self.register_buffer("frequencies", torch.stack(short_and_long))
+        self.register_buffer("frequencies", short_and_long[0])
+        self.register_buffer("short_and_long", torch.stack(short_and_long))
         self.register_buffer("axes", torch.tensor(rotary.axes, dtype=torch.int64))
 
-    def forward(
-        self, positions: Tensor, is_long: bool = False, grid_offsets: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, positions: Tensor, grid_offsets: Tensor | None = None) -> Tensor:
         by_pair = positions[:, None]
         if grid_offsets is not None:
             by_pair = by_pair + grid_offsets[:, self.axes]
-        angles = by_pair * self.frequencies[int(is_long)]
+        angles = by_pair * self.frequencies
         both = torch.stack([angles.cos(), angles.sin()], dim=1)
         if self._growth:
             rate, period = self._growth

@@ -16,7 +16,7 @@ from deployments.engine.distribution import sort_nucleus
 from deployments.engine.interfaces import Chunk
 from deployments.engine.sequence_input import SequenceInput
 from deployments.executors.cuda_setup import disable_cudnn_attention
-from deployments.executors.device_check import fault_on_device, free_cached_memory, guarded
+from deployments.executors.device_check import Check, fault_on_device, free_cached_memory, guarded
 from deployments.executors.eager import TorchExecutor
 from deployments.executors.quantization import use_triton_kernels
 from deployments.executors.runner import Forward, PagedRunner
@@ -88,7 +88,7 @@ def _fastest(
     if fault := fault_on_device(check, share):
         return None, f"the Triton kernels failed their check: {fault}"
     lost = fuse_layers(model, check, share)
-    graph_checks = [partial(fast.capture, graph_rows(share.max_concurrency)), check]
+    graph_checks: list[Check] = [partial(fast.capture, graph_rows(share.max_concurrency)), check]
     if has_adapters and isinstance(model, TorchExecutor):
         if fault := fault_on_device(partial(low_rank_fault, model), share):
             lost.append(f"no kernel for adapters: {fault}")

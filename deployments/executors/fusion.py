@@ -41,5 +41,5 @@ def _give(
     kind: type[nn.Module], kernel: Callable[..., object], model: nn.Module, undo: ExitStack
 ) -> None:
     for module in (each for each in model.modules() if isinstance(each, kind)):
-        module.kernel = kernel
+        module.kernel = kernel  # type: ignore[assignment]  # each kind declares its own
         undo.callback(delattr, module, "kernel")

@@ -1,7 +1,6 @@
 """The Runner of the torch backends, over any function from a Batch to its `logit_rows`' logits."""
 
 from collections.abc import Callable, Sequence
-from copy import copy
 from typing import Literal
 
 import torch
@@ -49,12 +48,6 @@ class PagedRunner(Runner):
         add_images(batch, chunks)
         add_adapters(batch, chunks)
         return self._model(batch).float()
-
-    def with_model(self, model: Forward) -> "PagedRunner":
-        """Another function over the same pool."""
-        other = copy(self)
-        other._model = model
-        return other
 
     def truncate(self, slot: int, length: int) -> None:
         self.pool.truncate(slot, length)

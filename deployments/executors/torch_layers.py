@@ -101,7 +101,7 @@ def norm_module(norm: d.Norm | None, checkpoint: Checkpoint) -> nn.Module:
 
 def bias_by_distance(bias: d.PositionBias, checkpoint: Checkpoint) -> Tensor:
     """[heads, 2 × reach]"""
-    return checkpoint.vector(bias.table)[list(bias.buckets)].T
+    return checkpoint.vector(bias.table)[list(bias.buckets)].T.contiguous()
 
 
 class TorchAttention(nn.Module):
@@ -124,14 +124,14 @@ class TorchAttention(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         a, qkv = self._a, self.qkv(x, context)
-        heads = (self._stored_heads if self.kernel else self._heads)(qkv, context)
+        query, key, value = (self._stored_heads if self.kernel else self._heads)(qkv, context)
         options = {
             "softcap": a.softcap,
             "sinks": self.sinks,
             "causal": self._causal,
             "bias": self.bias,
         }
-        out = context.batch.attend(a.cache, *heads, a.scale, a.window, **options)
+        out = context.batch.attend(a.cache, query, key, value, a.scale, a.window, **options)
         if not self._is_shared:
             context.batch.discard(a.cache)
         if a.gated:

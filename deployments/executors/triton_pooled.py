@@ -8,7 +8,6 @@ import torch
 
 from deployments.executors.attention.triton import Launches, TritonAttention, plan_spans
 from deployments.executors.batch import Batch
-from deployments.executors.checkpoint import Checkpoint
 from deployments.executors.device_check import fault_on_device
 from deployments.executors.eager import TorchExecutor
 from deployments.executors.fusion import fuse_layers
@@ -23,11 +22,10 @@ _INDEXES = "token_ids", "positions", "new_cells", "logit_rows", "segment_ids"
 
 
 @torch.inference_mode()
-def checked_model(checkpoint: Checkpoint, share: Share) -> tuple[PooledModel | None, str | None]:
+def checked_model(executor: TorchExecutor, share: Share) -> tuple[PooledModel | None, str | None]:
     """The model and the fused parts that it lost, or None and the reason."""
-    executor = TorchExecutor(checkpoint, share.device)
-    place = partial(_on_device, share.device, checkpoint.description.causal)
-    _, batch = probe_batch(checkpoint.description.embedding)
+    place = partial(_on_device, share.device, executor.description.causal)
+    _, batch = probe_batch(executor.description.embedding)
     expected = executor.hidden(replace(place(batch), attention=batch.attention))
 
     def check() -> str | None:

@@ -105,12 +105,11 @@ def _why_on_modules(
             return f"only the C kernels read {shape.quant_method} weights"
         if obstacle := _scheme_obstacle(shape):
             return obstacle
-    is_long = share.max_context > (description.short_tokens or share.max_context)
-    if is_long and (spec.task != "generate" or share.device != "cpu"):
-        return "its rotary embedding changes with the length; a lower max_context avoids that"
     if share.device == "cuda" and description.bodies(Experts):
         return "those group its experts on a GPU"
     if spec.task != "generate":
+        if share.max_context > (description.short_tokens or share.max_context):
+            return "its rotary embedding changes with the length; a lower max_context avoids that"
         if share.device == "cuda" and description.is_recurrent:
             return "those batch its recurrent layers on a GPU"
         is_shared = any(each.key is None for each in description.bodies(Attention))

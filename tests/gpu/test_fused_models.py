@@ -80,11 +80,14 @@ def test_adapters_that_load_after_the_capture_share_its_graphs(tmp_path):
 
 @pytest.mark.parametrize("name", [*ENCODERS, "qwen3"] if ON_GPU else ["mpnet", "modernbert"])
 def test_unpadded_texts_give_transformers_states(monkeypatch, name):
-    if not ON_GPU:  # the interpreter is slow, and the check at load runs this text four times
+    if not ON_GPU:  # the interpreter is slow, so of the four checks at load it runs only the first
         monkeypatch.setattr("deployments.executors.verify.LONG_TOKENS", 2)
-    model = tiny(name, AutoModel)
-    pooled, lost = triton_pooled.checked_model(from_modules(model, "none", SHARE), SHARE)
+        unchecked = lambda model, _, share: fusion.fuse_layers(model, lambda: None, share)  # noqa: E731
+        monkeypatch.setattr(triton_pooled, "fuse_layers", unchecked)
+    model = tiny(name, AutoModel, num_hidden_layers=2)
+    executor = TorchExecutor(from_modules(model, "none", SHARE), DEVICE)
+    pooled, lost = triton_pooled.checked_model(executor, SHARE)
     assert lost is None
-    texts = [random_tokens(0, 70), *TEXTS[1:2]]
+    texts = [random_tokens(0, 130), TEXTS[1]]
     expected = [model(torch.tensor([ids])).last_hidden_state[0] for ids in texts]
     assert_close(pooled.states([*map(Encoded, texts)]), torch.cat(expected))

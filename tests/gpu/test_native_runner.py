@@ -15,9 +15,8 @@ LAYERS = 2 if ON_GPU else 1
 def runner(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        runner, report = try_fast_path(
-            tiny_gpt(LAYERS, DEVICE), VOCAB_SIZE, gpt_share(DEVICE), "tiny", ON_TRITON
-        )
+        model, share = tiny_gpt(LAYERS, DEVICE), gpt_share(DEVICE)
+        runner, report = try_fast_path(model, VOCAB_SIZE, share, "tiny", ON_TRITON, model)
     assert paths(report) == ("triton", None)
     return runner
 

@@ -21,6 +21,7 @@ async def components(embedder):
     return (await vectors(embedder, normalize=True)).ravel().tolist()
 
 
+@pytest.mark.parametrize(("kernels", "running"), [("auto", "triton"), ("plain", "plain")])
 @pytest.mark.parametrize(
     ("save", "kind", "results", "dtype", "tolerance"),
     [
@@ -30,12 +31,14 @@ async def components(embedder):
     ],
 )
 async def test_it_gives_what_it_gives_on_the_cpu(
-    tmp_path, monkeypatch, save, kind, results, dtype, tolerance
+    tmp_path, monkeypatch, save, kind, results, dtype, tolerance, kernels, running
 ):
     monkeypatch.setattr("deployments.sleep.offload._LEAST_BYTES", 1)  # the model is tiny
-    spec = kind(source=str(save(tmp_path)), backend="transformers", kernels="plain")
+    spec = kind(source=str(save(tmp_path)), backend="transformers", kernels=kernels)
     plain, fast = (load_model(spec, [standalone_share(spec, on)]) for on in ("cpu", "cuda"))
-    assert fast.share.dtype == dtype
+    info = fast.model.info
+    assert (fast.share.dtype, info.kernels) == (dtype, running), info.kernels_reason
+    assert info.kernels_reason is None or kernels == "plain"
     with closing(plain.model), closing(fast.model):
         found = await results(fast.model)
         assert found == pytest.approx(await results(plain.model), abs=tolerance)

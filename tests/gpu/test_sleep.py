@@ -41,7 +41,7 @@ def test_sleep_frees_the_weights_and_the_kv_and_a_wake_restores_them(tmp_path, m
     monkeypatch.setattr("deployments.sleep.offload._LEAST_BYTES", 1)  # the model is tiny
     model = tiny_gpt(device="cuda")
     weights_bytes = sum(each.nbytes for each in model.parameters())
-    runner, report = try_fast_path(model, VOCAB_SIZE, gpt_share("cuda"), "tiny", ON_TRITON)
+    runner, report = try_fast_path(model, VOCAB_SIZE, gpt_share("cuda"), "tiny", ON_TRITON, model)
     assert report.attention == "triton"
     before, weights = prefill_and_decode(runner), HostOffload(model.held)
     for _ in range(2):

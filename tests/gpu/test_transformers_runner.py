@@ -69,6 +69,35 @@ def test_a_half_precision_or_quantised_model_has_graphs(scheme, error):
         assert type(model.model.layers[0].mlp.down_proj) is quantization.CudaInt4Linear
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("scheme", "error"), [(None, 0.05), ("int8", 0.1), ("int4", 0.4)])
+def test_a_described_model_in_16_bits_loses_no_fast_part(tmp_path, dtype, scheme, error):
+    model, text = families.tiny("qwen3", head_dim=32), random_tokens(0, 20)
+    model.save_pretrained(tmp_path)
+    settings = {"quantization": scheme, "adapters": str(tmp_path / "adapters")}
+    loaded = families.served(tmp_path, gpu_share(dtype), **settings)
+    assert paths(loaded.execution) == ("triton", None)
+    assert loaded.runner.gathers_adapters
+    logits = loaded.runner.forward([Chunk(0, 0, text, 20)]).cpu()
+    expected = plain_logits(model, text)
+    assert (logits - expected).norm() / expected.norm() < error
+
+
+@pytest.mark.parametrize("prompt_tokens", [3, 100])  # in a graph, and not
+def test_a_step_does_not_wait_for_the_gpu(prompt_tokens):
+    model, text = families.tiny("qwen3"), random_tokens(0, 6)
+    runner, picks = described(model, gpu_share()).runner, torch.tensor(text[-1:]).cuda()
+    runner.forward([Chunk(0, 0, text[:-1], 0)])
+    step = [Chunk(0, 5, [~0], 1, picks=picks), Chunk(1, 0, random_tokens(1, prompt_tokens), 0)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        logits = runner.forward(step)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert runner.runs_ahead
+    torch.testing.assert_close(logits.cpu(), plain_logits(model, text)[-1:], atol=1e-3, rtol=0)
+
+
 def test_a_model_that_waits_for_the_gpu_serves_without_graphs():
     model, text = tiny_model("llama").cuda(), random_tokens(0, 20)
 

@@ -9,7 +9,7 @@ from deployments.errors import LoadError
 from deployments.executors.checkpoint import Checkpoint, TensorReader
 from deployments.executors.described import Served, described_runner
 from deployments.executors.packed_linear import kernel_obstacle
-from deployments.files.sources import Source
+from deployments.files.sources import NANOGPT_TOKENIZER, Source, nanogpt_tokenizer
 from deployments.files.stored_tensors import checkpoint_files, refuse_adapter_beside
 from deployments.protocol.model_info import TextInfo
 from deployments.protocol.specs import Share, TextSpec
@@ -18,7 +18,6 @@ from deployments.sizing.model_shape import from_config, read_shape
 from deployments.tokenization.hf import HfTokenizer
 from deployments.tokenization.sentence_piece import SentencePieceTokenizer
 
-_NANOGPT_TOKENIZER = "openai-community/gpt2"
 _MAX_PADDING_ROWS = 128  # trainers round the vocabulary up, such as 50257 to 50304
 
 
@@ -76,10 +75,8 @@ def _load_tokenizer(files: GptFiles, local_files_only: bool) -> Tokenizer:
         name = "tokenizer.model"
         tokenizer = SentencePieceTokenizer(folder / name)
     elif files.layout == "nanogpt" and not (folder / "tokenizer.json").is_file():
-        name = f"the tokenizer of {_NANOGPT_TOKENIZER}"
-        gpt2 = Source(repo_id=_NANOGPT_TOKENIZER, local_files_only=local_files_only)
-        gpt2.fetch_file("config.json")  # names the tokenizer's class
-        tokenizer = HfTokenizer.load(gpt2.fetch_file("tokenizer.json").parent)
+        name = f"the tokenizer of {NANOGPT_TOKENIZER}"
+        tokenizer = HfTokenizer.load(nanogpt_tokenizer(local_files_only))
     else:
         name = "tokenizer.json"
         tokenizer = HfTokenizer.load(folder)

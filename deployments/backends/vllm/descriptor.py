@@ -72,8 +72,8 @@ class Vllm(BackendDescriptor):
         return "its engine_args set language_model_only" if is_off else None
 
     def widest_step(self, spec: ModelSpec, shape: ModelShape, share: Share) -> int | None:
-        """Its own default on an H100."""
-        return 1024
+        """Its own default on an H100. A recurrent state for each of those would crowd out KV."""
+        return None if shape.state_elements else 1024
 
     def keeps_kv(self, spec: ModelSpec, shape: ModelShape) -> bool:
         """vLLM runs every decoder over its KV cache, even to score or to embed."""

@@ -21,7 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 SHORT_SPAN_TOKENS = 4
-LONG_SPAN_TOKENS = 64
+LONG_SPAN_TOKENS = 128
 _MAX_SPLITS = 16
 _UNBOUNDED = 1 << 30  # as a window or a chunk
 
@@ -94,6 +94,7 @@ def attention_kernel(
     part = tl.cdiv(end - begin, splits * BLOCK_KEYS) * BLOCK_KEYS
     begin += split * part
     end = tl.minimum(end, begin + part)
+    newest = tl.minimum(newest, end - 1)
 
     peak = tl.full([BLOCK_ROWS], -1e30, tl.float32)  # finite, so a row with no keys gives no NaN
     total = tl.full([BLOCK_ROWS], 0.0, tl.float32)
@@ -114,7 +115,7 @@ def attention_kernel(
             distance = tl.minimum(tl.maximum(at[None, :] - position[:, None], -REACH), REACH - 1)
             scores += tl.load(bias + head[:, None] * (2 * REACH) + REACH + distance)
         is_seen = (at[None, :] <= newest[:, None]) & (at[None, :] >= oldest[:, None])
-        scores = tl.where(is_seen & is_key[None, :], scores, float("-inf"))
+        scores = tl.where(is_seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp(scores - new_peak[:, None])
         decay = tl.exp(peak - new_peak)
@@ -165,7 +166,8 @@ def tile_constants(
     """Tiles shrink as heads widen, so that they fit in the 99 KiB of shared memory of sm_86."""
     block_size, block_value_size = (max(16, triton.next_power_of_2(n)) for n in (size, value_size))
     block_keys = min(64, max(16, (16 << 10) // (max(block_size, block_value_size) * item_bytes)))
-    block_rows = 16 if span_tokens == SHORT_SPAN_TOKENS else block_keys
+    is_short = span_tokens == SHORT_SPAN_TOKENS
+    block_rows = 16 if is_short else block_keys * 4 // item_bytes
     return {
         "HEADS": heads,
         "KV_HEADS": kv_heads,
@@ -176,6 +178,7 @@ def tile_constants(
         "BLOCK_KEYS": block_keys,
         "BLOCK_SIZE": block_size,
         "BLOCK_VALUE_SIZE": block_value_size,
+        "num_warps": 4 if is_short else 8,  # with 4, a prefill's tile spills out of registers
     }
 
 

@@ -9,19 +9,23 @@ from dataclasses import replace
 import pytest
 import torch
 
+from deployments.backends.hf.described import from_modules
 from deployments.engine.interfaces import Chunk, LoadedModel
 from deployments.engine.loop import BatchingEngine
 from deployments.executors import crash_guard, device_check, torch_layers
 from deployments.executors.cuda_graphs import GraphRecorder
+from deployments.executors.described import described_runner
 from deployments.executors.fast_path import serving_runner, try_fast_path
 from deployments.protocol.specs import Share
 from deployments.sizing import hardware
 from deployments.sizing.execution import choose_execution
 from deployments.sizing.model_shape import from_config
 from deployments.sleep.suspension import Suspension
+from tests.support import families
 from tests.support.byte_tokenizer import ByteTokenizer
+from tests.support.models import plain_logits
 from tests.support.planning import spec
-from tests.support.runner_suite import KV_TOKENS, SLOTS, RunnerSuite, random_tokens
+from tests.support.runner_suite import KV_TOKENS, SLOTS, RunnerSuite, free_all, random_tokens
 from tests.support.stand_in_attention import stand_in_attention, use_stand_ins
 from tests.support.tiny_gpt import ON_TRITON, VOCAB_SIZE, gpt_reference, gpt_share, paths, tiny_gpt
 
@@ -201,6 +205,22 @@ def test_adapters_get_their_kernel_and_graphs_only_if_that_is_right(monkeypatch,
     assert ((1, True) in runner._graphs, (1, False) in runner._graphs) == (is_right, True)
     lost = "no kernel for adapters: its products were off by 100.00% in the check at load"
     assert paths(report) == ("triton", None if is_right else lost)
+
+
+def test_longrope_has_graphs_for_short_and_long_sequences_and_after_a_wake():
+    model = families.tiny("phi3", original_max_position_embeddings=8)
+    share = Share("transformers", "cpu", "float32", 32, 2, 64)
+    served = described_runner(from_modules(model, "lm", share), share, ON_TRITON, "tiny")
+    assert paths(served.execution) == ("triton", None)
+    for _ in range(2):
+        served.runner.forward([Chunk(0, 0, TEXT[:7], 0)])
+        for end in (8, 9, 10):
+            chunks = [Chunk(0, end - 1, TEXT[end - 1 : end], 1), Chunk(1, 0, TEXT[:5], 1)]
+            expected = torch.stack([plain_logits(model, TEXT[:n])[-1] for n in (end, 5)])
+            torch.testing.assert_close(served.runner.forward(chunks), expected, atol=2e-4, rtol=0)
+        free_all(served.runner)
+        served.runner.release()
+        assert served.runner.restore() is None
 
 
 def test_a_model_that_reads_the_sequences_gets_no_graphs():

@@ -9,6 +9,7 @@ from deployments.sizing import shares
 from deployments.sizing.backend_descriptor import Runtimes
 from deployments.sizing.memory_estimate import estimate
 from deployments.sizing.model_shape import from_config
+from deployments.sizing.sentence_shape import SentenceShape
 from deployments.sizing.shares import (
     choose_backend,
     expected_info,
@@ -22,6 +23,7 @@ from tests.support.planning import CONFIGS, GIB, spec
 
 T4, A100 = (7, 5), (8, 0)
 LONGROPE = {"rope_scaling": {"type": "longrope"}, "original_max_position_embeddings": 4096}
+FACTORS = {"type": "longrope", "short_factor": [1.0] * 32, "long_factor": [4.0] * 32}
 SHAPES = {
     "8b": CONFIGS["8b"],
     "70b": CONFIGS["70b"],
@@ -29,11 +31,13 @@ SHAPES = {
     "alibi": CONFIGS["1b"] | {"model_type": "bloom"},
     "own-state": CONFIGS["1b"] | {"model_type": "recurrent_gemma", "block_types": ["recurrent"]},
     "longrope": CONFIGS["1b"] | {"model_type": "phi3"} | LONGROPE,
+    "phi3-long": CONFIGS["1b"] | {"model_type": "phi3"} | LONGROPE | {"rope_scaling": FACTORS},
     "fp8": CONFIGS["8b"] | {"quantization_config": {"quant_method": "fp8"}},
     "mxfp4": CONFIGS["8b"] | {"quantization_config": {"quant_method": "mxfp4"}},
     "experts": CONFIGS["1b"] | {"model_type": "qwen3_moe", "num_experts": 8},
     "hybrid": CONFIGS["1b"] | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"] * 8},
     "dynamic-rope": CONFIGS["1b"] | {"rope_parameters": {"rope_type": "dynamic"}},
+    "undescribed": CONFIGS["1b"] | {"model_type": "olmo2"},
     "gemma3n": CONFIGS["1b"] | {"model_type": "gemma3n_text"},
 }
 
@@ -46,6 +50,8 @@ def shape(name):
     ("name", "settings", "fault"),
     [
         ("8b", {}, None),
+        ("8b", {"adapters": {"sql": "org/sql"}}, None),
+        ("undescribed", {}, "no fused kernels"),
         ("8b", {"gpu_fraction": 2}, "GPUs take turns"),
         ("70b", {}, "several GPUs"),
         ("70b", {"quantization": "int4"}, None),
@@ -75,6 +81,38 @@ def test_auto_takes_vllm_for_what_the_engine_runs_badly(name, settings, fault):
         assert note is advice is None
     on_cpu = Runtimes(on_cpu=Runtimes().on_gpu)
     assert choose_backend(chat, shape(name), "cpu", on_cpu) == "transformers"
+
+
+@pytest.mark.parametrize(("gpu", "expected"), [(T4, "vllm"), (A100, "transformers")])
+def test_auto_takes_vllm_on_a_gpu_that_is_too_old_for_triton(gpu, expected):
+    backend, note = explain_backend(spec("org/model"), shape("8b"), "cuda", Runtimes(), 0, gpu)
+    assert (backend, "too old" in (note or "")) == (expected, gpu == T4)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "layers", "kernels"),
+    [
+        ("8b", {}, "torch", "triton"),
+        ("8b", {"kernels": "plain"}, "transformers", "plain"),
+        ("experts", {}, "transformers", "plain"),
+        ("hybrid", {}, "transformers", "plain"),
+        ("undescribed", {}, "transformers", "plain"),
+    ],
+)
+def test_the_plan_says_where_an_embedder_runs(name, settings, layers, kernels):
+    model = spec("org/model", kind="embedding", **settings)
+    headless = replace(shape(name), sentence=SentenceShape(("Transformer", "Pooling")))
+    info = expected_info(model, headless, wanted_share(model, headless, "transformers", "cuda"))
+    assert (info.execution["layers"], info.kernels) == (layers, kernels)
+    assert (info.kernels_reason is None) == (kernels == "triton")
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_described_generator_holds_its_tied_head_once(device):
+    tied = from_config(CONFIGS["1b"] | {"tie_word_embeddings": True, "dtype": "float32"})
+    chat = spec("org/model", dtype="float32")
+    share = wanted_share(chat, tied, "transformers", device)
+    assert estimate(chat, tied, share).weights_bytes == 4 * tied.parameters
 
 
 @pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
@@ -161,6 +199,7 @@ def test_more_kv_on_a_gpu_costs_no_more_working_memory():
         ("8b", {}, True, "triton"),
         ("8b", {"kernels": "plain"}, True, "plain"),
         ("8b", {"gpu_fraction": 2}, True, "plain"),
+        ("phi3-long", {}, True, "triton"),
         ("alibi", {}, False, "plain"),
         ("own-state", {}, False, "plain"),
     ],

@@ -67,19 +67,18 @@ def compiled(monkeypatch, generation):
 
 
 @pytest.mark.parametrize(
-    ("generation", "dtype", "size", "span_tokens", "has_extras"),
+    ("generation", "dtype", "size", "span_tokens", "options"),
     [
-        *((each, torch.bfloat16, 128, SHORT_SPAN_TOKENS, False) for each in GENERATIONS),
-        (80, torch.float16, 128, LONG_SPAN_TOKENS, False),
-        (89, torch.float32, 64, LONG_SPAN_TOKENS, False),
-        (89, torch.bfloat16, 256, LONG_SPAN_TOKENS, True),
-        (90, torch.bfloat16, 64, LONG_SPAN_TOKENS, True),
+        *((each, torch.bfloat16, 128, SHORT_SPAN_TOKENS, {}) for each in GENERATIONS),
+        (80, torch.float32, 64, LONG_SPAN_TOKENS, {}),
+        (89, torch.float16, 64, LONG_SPAN_TOKENS, {"causal": False, "bias": torch.empty(32, 256)}),
+        (89, torch.bfloat16, 256, LONG_SPAN_TOKENS, {"softcap": 50.0, "sinks": torch.empty(32)}),
+        (89, torch.bfloat16, 128, LONG_SPAN_TOKENS, {}),
+        (90, torch.bfloat16, 128, LONG_SPAN_TOKENS, {}),
     ],
 )
-def test_attention_compiles_once_for_any_lengths(compiled, dtype, size, span_tokens, has_extras):
+def test_attention_compiles_once_for_any_lengths(compiled, dtype, size, span_tokens, options):
     keys, tables = torch.empty(9, 8, size, dtype=dtype), torch.empty(2, 9, dtype=torch.int32)
-    options = {"softcap": 50.0, "sinks": torch.empty(32, dtype=dtype)} if has_extras else {}
-    options |= {"causal": False, "bias": torch.empty(32, 256)} if has_extras else {}
     for rows, programs, window in (1, 1000, None), (16, 1, 1):
         query, spans = (
             torch.empty(rows, 32, size, dtype=dtype),
