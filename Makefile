@@ -33,7 +33,7 @@ NEWEST_TESTS := $(addprefix tests/deployments/, \
 	sleep/test_cycle.py text/test_response_template.py text/test_template.py) \
 	--deselect tests/deployments/vision/test_families.py::test_smolvlm_equals_transformers
 
-SLOW_INSTALLS := install-vllm install-codex
+SLOW_INSTALLS := install-vllm install-codex install-ai_sdk
 
 .PHONY: run test test-full test-slow test-newest test-installs test-gpu lint bench bench-gpu soak
 

@@ -146,28 +146,9 @@ spec:
         autoscaling_policy:
           policy_function: serve_app.policy:FleetPolicy
           policy_kwargs: {downscale_delay_s: 300, downscale_to_zero_delay_s: 900}
-        runtime_env:
-          env_vars: &fast_path
-            RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
-            RAY_SERVE_ENABLE_DIRECT_INGRESS: "0"
-            RAY_SERVE_PROXY_USE_GRPC: "1"
-            RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "268435456"
-            RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.http.front.guards
-            RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: serve_app.http.haproxy_manager.install
-            RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"
-            # HAProxy in place of Ray's Python proxy. docs/security.md explains these.
-            RAY_SERVE_ENABLE_HA_PROXY: "1"
-            RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
-            RAY_SERVE_HAPROXY_METRICS_ENABLED: "0"
-            RAY_SERVE_HAPROXY_BALANCE_ALGORITHM: |
-              leastconn
-              timeout http-request 10s
-              option http-buffer-request
-              option http-ignore-probes
-              global
-              maxconn 16384
-              no strict-limits
-              nosplice
-              resolvers default
-    controller_options:
-      runtime_env: {env_vars: *fast_path}
+    controller_options: # they count only when Serve is first started
+      runtime_env:
+        env_vars:
+          RAY_SERVE_ENABLE_HA_PROXY: "1"
+          RAY_SERVE_USE_GRPC_BY_DEFAULT: "1"
+          RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: serve_app.http.haproxy_manager.install

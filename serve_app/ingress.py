@@ -13,6 +13,7 @@ from ray.serve.handle import DeploymentHandle
 from deployments.errors import Unavailable
 from deployments.files.replica_log import log_at_once
 from serve_app.api.responses.background import BackgroundResponses
+from serve_app.batches.worker import BatchWorker
 from serve_app.config import FleetConfig
 from serve_app.deploying.stop_channel import obey_launcher
 from serve_app.deploying.table import FleetTable
@@ -43,6 +44,7 @@ class Ingress:
         use_store(self._api, self._store)
         fleet.on_counts = self._api.state.usage.add
         await self._store.open()
+        self._batches = self._api.state.batch_worker = BatchWorker(self._api)
         self._counting = asyncio.create_task(self._api.state.usage.keep_writing())
         self._stopping = asyncio.create_task(
             obey_launcher(fleet.stop_admitting, fleet.abort, fleet.count_in_flight, self._finish)
@@ -68,6 +70,7 @@ class Ingress:
 
     async def _finish(self) -> None:
         """Write what is still in memory."""
+        await self._batches.close()
         await self._api.state.background.drain(_LAST_WRITE_S)
         with suppress(Unavailable, TimeoutError):
             await asyncio.wait_for(self._fleet.post_counts(), _LAST_WRITE_S)

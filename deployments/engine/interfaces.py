@@ -140,7 +140,7 @@ class Runner(Protocol):
 
     def truncate(self, slot: int, length: int) -> None:
         """Discard what a slot holds after `length` tokens."""
-        raise NotImplementedError
+        raise TypeError(f"{type(self).__name__} is not interruptible")
 
     def release(self) -> None:
         """Give back the KV cache's memory, if it can. All slots are empty."""

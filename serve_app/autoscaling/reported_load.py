@@ -4,7 +4,7 @@ Serve's own count of a model's requests does not tell live ones from the rest.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class ReportedLoad(NamedTuple):
@@ -21,7 +21,7 @@ def as_metrics(loads: Mapping[str, ReportedLoad | None]) -> dict[str, float]:
     }
 
 
-def from_metrics(metrics: Mapping[str, Mapping[object, float]]) -> dict[str, ReportedLoad]:
+def from_metrics(metrics: Mapping[str, Mapping[Any, float]]) -> dict[str, ReportedLoad]:
     """`metrics` has a value for each ingress that reported one."""
     models = [name.partition(":")[2] for name in metrics if name.startswith("background:")]
     return {

@@ -75,7 +75,7 @@ def _free() -> Select[Any]:
     is_ending = or_(batches.c.status == "cancelling", batches.c.expires_at <= now)
     order = is_ending.desc(), batches.c.id
     turn = func.row_number().over(partition_by=batches.c.client, order_by=order)
-    ranked = select(batches.c["id", "client", "leased_until"], turn.label("turn"))
+    ranked = select(batches.c.id, batches.c.client, batches.c.leased_until, turn.label("turn"))
     waiting = ranked.where(is_open).subquery()
     elsewhere = select(batches.c.client).where(
         is_open, batches.c.leased_until >= now, batches.c.ingress != bindparam("ingress")

@@ -13,7 +13,7 @@ import typer
 from typer.core import TyperGroup
 
 from deployments.errors import FleetError
-from serve_app.cli import cache, chat, configs, models, planning, serving, watching
+from serve_app.cli import cache, chat, configs, models, planning, serving, usage, watching
 from serve_app.cli.options import DEFAULT_CONFIG as DEFAULT_CONFIG
 from serve_app.cli.terminal import print_error, stderr
 
@@ -83,7 +83,7 @@ def _options(
 
 
 for _command in (
-    *(serving.up, serving.apply, chat.chat, watching.status, watching.bench),
+    *(serving.up, serving.apply, chat.chat, watching.status, usage.usage, watching.bench),
     *(planning.plan, models.pull, models.convert, configs.init, configs.schema, serving.doctor),
 ):
     app.command()(_command)

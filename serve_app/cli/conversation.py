@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
@@ -57,7 +57,7 @@ class Conversation:
         if finish_reason == "length" and "max_tokens" not in self._settings:
             stderr.print("The reply has reached the model's limit.", style="dim")
 
-    def _choices(self, messages: list[dict[str, str]]) -> Iterator[dict[str, Any]]:
+    def _choices(self, messages: list[dict[str, str]]) -> Generator[dict[str, Any], None, None]:
         """Closing it hangs up, which ends the request in the fleet."""
         body = json.dumps({**self._settings, "messages": messages, "stream": True})
         headers = {"Content-Type": "application/json"}

@@ -44,7 +44,9 @@ def plan(
     if against:
         running = fetch_plan(find_target(against, ca_file, api_key))
         made, changes = plan_against(application, running)
-        extra = {"changes": {name: vars(change) for name, change in changes.items()}}
+        extra: dict[str, object] = {
+            "changes": {name: vars(change) for name, change in changes.items()}
+        }
         ending = view.render_changes(changes)
     else:
         cluster, where = _cluster(fleet, gpus, gpu_memory)

@@ -1,6 +1,7 @@
 // The Fleet tab: draws each answer of /plan.
 
 import { duration, element, figures, update } from "./dom.js";
+import { mountUsage } from "./usage.js";
 
 export const PLAN = { path: "plan" };
 
@@ -24,6 +25,7 @@ export function statusOf({ status, load }) {
 export function mount(panel) {
   const part = (name) => panel.querySelector(`.${name}`);
   const trends = new Map(); // of requests per second, by model
+  const usage = mountUsage(part("usage"), COLOURS);
 
   function onPlan(plan) {
     const models = Object.entries(plan.models).map(([name, model], index) => {
@@ -50,6 +52,7 @@ export function mount(panel) {
     );
     update(part("scalings"), ...plan.scalings.slice(0, SCALINGS_SHOWN).map(scalingRow));
     panel.classList.remove("stale");
+    usage.refresh();
   }
 
   /** The figures are from before the fleet stopped answering. */
@@ -62,11 +65,12 @@ export function mount(panel) {
 
   function onClient() {
     trends.clear();
+    usage.clear();
     for (const name of ["summary", "devices", "models", "scalings"]) part(name).replaceChildren();
     part("dashboard").removeAttribute("href");
   }
 
-  return { call: () => PLAN, onPlan, onLost, onClient };
+  return { call: () => PLAN, onPlan, onLost, onClient, onShow: usage.refresh };
 }
 
 /** The other models that take turns with this one in the same memory. */

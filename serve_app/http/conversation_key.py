@@ -27,7 +27,10 @@ def conversation_key(client: str, messages: Sequence[Mapping[str, Any]]) -> byte
 
 
 def _pieces(content: str | Sequence[Mapping[str, Any]]) -> Iterator[bytes]:
-    for part in [{"text": content}] if isinstance(content, str) else content:
+    parts: Sequence[Mapping[str, Any]] = (
+        [{"text": content}] if isinstance(content, str) else content
+    )
+    for part in parts:
         with suppress(ValueError):  # what cannot be read is refused later, with its cause
             if "image" in part:
                 # A stored response keeps its images as bare base64.

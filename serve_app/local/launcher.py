@@ -126,7 +126,7 @@ class _Launch:
             with_haproxy=not obstacle,
             env_vars=self._env_vars | overrides,
             wait=False,
-            serve_logs=self._logs and self._logs.folder,
+            serve_logs=self._logs.folder if self._logs else None,
         ) as ray:
             ray.on_stopped = lambda: self._tidy_logs(ray)
             try:

@@ -9,7 +9,16 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from sqlalchemy import Connection, bindparam, delete, exists, insert, literal_column, select
+from sqlalchemy import (
+    Connection,
+    Integer,
+    bindparam,
+    delete,
+    exists,
+    insert,
+    literal_column,
+    select,
+)
 
 from serve_app.store.tables import input_images, inputs, responses
 
@@ -77,7 +86,7 @@ def release(connection: Connection, digest: str | None) -> int:
 
 def read(connection: Connection, digest: str | None, with_images: bool = True) -> list[InputItem]:
     """Each item gets the images of its whole row. Empty if the input has been deleted."""
-    first = select(inputs.c.digest, inputs.c.parent, literal_column("0").label("depth"))
+    first = select(inputs.c.digest, inputs.c.parent, literal_column("0", Integer).label("depth"))
     chain = first.where(inputs.c.digest == digest).cte("chain", recursive=True)
     earlier = select(inputs.c.digest, inputs.c.parent, chain.c.depth + 1)
     chain = chain.union_all(earlier.where(inputs.c.digest == chain.c.parent))

@@ -38,7 +38,8 @@ def add(
     connection: Connection, client: str, response: Response, sent: inputs.Input, quota_bytes: int
 ) -> None:
     """Raises OverQuota."""
-    row = _columns_of(response) | {"id": response["id"], "client": client, "input": sent.digest}
+    row = _columns_of(response)
+    row |= {"id": response["id"], "client": client, "input": sent.digest}
     size_bytes = inputs.ROW_BYTES + len(row["head"]) + len(row["output"])
     quota.charge(connection, client, size_bytes, quota_bytes)  # which locks the client, too
     if added_bytes := inputs.add(connection, sent):
@@ -103,7 +104,7 @@ def events_after(connection: Connection, response_id: str, number: int) -> list[
     return [each for each in events if each["sequence_number"] > number]
 
 
-def silent(connection: Connection, for_s: float, but: Collection[str]) -> Sequence[Row[Any]]:
+def silent(connection: Connection, for_s: float, but: Collection[str]) -> Sequence[Row[str, str]]:
     """A few that should be running, and of which nothing has been heard."""
     is_silent = responses.c.is_running.is_(True) & (responses.c.written_at < time.time() - for_s)
     query = select(responses.c.id, responses.c.client).where(is_silent, responses.c.id.not_in(but))

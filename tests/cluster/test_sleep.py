@@ -75,7 +75,8 @@ def test_six_models_share_the_ram_of_two():
         replicas = [psutil.Process(pid) for name in NAMES for pid in fleet.pids(name)]
 
         def sizes():
-            return [each.memory_full_info().pss for each in replicas]
+            """Not PSS, which moves when another program maps the same libraries."""
+            return [each.memory_info().rss for each in replicas]
 
         wait_for(lambda: set(statuses(fleet.http).values()) == {"asleep"})
         assert fleet.http.get("/health").status_code == 200

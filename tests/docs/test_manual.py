@@ -7,9 +7,11 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+import typer
 import yaml
 
 from deployments.protocol import specs
+from serve_app.cli import app
 from serve_app.config import FleetConfig, fleet_application, parse_args
 
 ROOT = Path(__file__).parents[2]
@@ -30,6 +32,20 @@ def test_the_reference_has_keys_at_every_depth_and_a_valid_example():
     assert rows["replicas.min"] == " `1` "
     example = yaml.safe_load(re.search(r"```yaml\n(.*?)```", REFERENCE, re.DOTALL)[1])
     assert list(parse_args(fleet_application(example)["args"]).models) == ["chat", "ranker"]
+
+
+def test_the_commands_page_has_every_command_and_flag():
+    page = (ROOT / "docs/commands.md").read_text()
+    for name, command in typer.main.get_command(app).commands.items():
+        assert f"`fleetserve {name}" in page
+        for flag in (flag for each in command.params for flag in each.opts if flag[:2] == "--"):
+            assert flag in page, f"{name} {flag}"
+
+
+def test_the_index_has_every_page():
+    index = (ROOT / "docs/README.md").read_text()
+    pages = {str(page.relative_to(ROOT / "docs")) for page in ROOT.glob("docs/**/*.md")}
+    assert pages - set(re.findall(r"\]\(([^)#]*)", index)) == {"README.md"}
 
 
 def test_the_published_schema_tells_good_configs_from_bad():

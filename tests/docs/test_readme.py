@@ -13,8 +13,9 @@ import yaml
 
 from serve_app.cli import DEFAULT_CONFIG
 from tests.support.models import fetch
+from tests.support.network import one_network_at_a_time
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, one_network_at_a_time]
 
 ROOT = Path(__file__).parents[2]
 MAKE, CALLS, COMMANDS = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)

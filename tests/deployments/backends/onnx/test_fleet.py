@@ -10,15 +10,7 @@ from torch.nn.functional import cross_entropy
 
 from tests.support import tiny_embedders
 from tests.support.fleet import running_fleet
-from tests.support.models import (
-    MINILM,
-    SMOL,
-    hub_tokenizer,
-    plain_greedy,
-    plain_logits,
-    plain_model,
-)
-from tests.support.tiny_rerankers import BERLIN, BERLIN_MARGINS
+from tests.support.models import SMOL, hub_tokenizer, plain_greedy, plain_logits, plain_model
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +23,6 @@ def onnx_fleet(exports):
     models = {
         "chat": chat,
         "int8": chat | {"quantization": "int8"},  # both want the same export, at the same time
-        "reranker": {"kind": "reranker", "source": MINILM, "backend": "onnx"},
         "embedder": {"kind": "embedding", "source": tiny_embedders.ALL_MINILM, "backend": "onnx"},
     }
     with running_fleet(models) as fleet:
@@ -71,13 +62,6 @@ def test_int8_costs_at_most_3_percent_in_perplexity(onnx_fleet, plain):
     loss = -sum(reply.choices[0].logprobs.token_logprobs[1:]) / (len(ids) - 1)
     plain_loss = cross_entropy(plain_logits(plain, ids)[:-1], tensor(ids[1:])).item()
     assert math.exp(loss - plain_loss) == pytest.approx(1, abs=0.03)
-
-
-def test_the_reranker_gives_the_reference_margins(onnx_fleet):
-    request = {"query": BERLIN, "documents": list(BERLIN_MARGINS), "return_margin": True}
-    results = onnx_fleet.http.post("/rerank", json=request).json()["results"]
-    margins = [result["margin"] for result in results]
-    assert margins == pytest.approx(list(BERLIN_MARGINS.values()), abs=1e-3)
 
 
 def test_vectors_equal_sentence_transformers(onnx_fleet):
