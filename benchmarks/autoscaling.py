@@ -72,6 +72,7 @@ def make_models(cluster: Cluster, minimums: list[int], sleeps: bool = False) -> 
             backend="transformers",
             device="cuda",
             max_context=8192,
+            max_concurrency=64,
             latency_target_ms=STEP_S * 1000,
             replicas={"min": least},
             sleep_after_s=SLEEP_AFTER_S if sleeps else None,

@@ -7,7 +7,6 @@ from sleeping only until another replica needs the room, and is then handed back
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -38,10 +37,9 @@ class SleepCycle:
         self._serving = 0
         self._is_open = False
         self._queue: list[asyncio.Future[None]] = []
-        self._opened_s = self._idle_since_s = time.monotonic()
+        self._idle_since_s = self._live_ended_s = time.monotonic()
         self._live = 0  # requests, served or waiting
         self._live_serving = 0
-        self._live_ended_s = -math.inf
         self._background: set[asyncio.Timeout] = set()  # of each such call; expiring one ends it
         self._changed = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
@@ -69,6 +67,7 @@ class SleepCycle:
         await self._wait_for_room()
         await self._posting("waking", load())
         self._open()
+        self._live_ended_s = self._idle_since_s
         self._task = asyncio.create_task(self._run())
 
     def configure(self, sleep_after_s: float | None, priority: int) -> None:
@@ -199,7 +198,7 @@ class SleepCycle:
 
     def _open(self) -> None:
         self.phase, self._is_open = "awake", True
-        self._opened_s = self._idle_since_s = time.monotonic()
+        self._idle_since_s = time.monotonic()
         for turn in self._take_queue():
             self._serving += 1
             turn.set_result(None)
@@ -212,7 +211,7 @@ class SleepCycle:
         self.phase = phase
         if self._ledger is None:
             return "awake"
-        idle_since_s = None if self._live else max(self._live_ended_s, self._opened_s)
+        idle_since_s = None if self._live else self._live_ended_s
         is_background = bool(self._task) and self.sleep_after_s is not None and not self._live
         arguments = phase, self.priority, idle_since_s, self.wake_s or 0.0, is_background
         return await asyncio.to_thread(self._ledger.post, *arguments)

@@ -48,7 +48,7 @@ class Holder:
     is_waking: bool = False
     idle_since_s: float | None = None  # None while it has live requests
     wake_s: float = 0.0  # what its latest wake took
-    is_background: bool = False  # it waits to wake, and not for a live request
+    is_background: bool = False  # it wakes, or waits to, and not for a live request
 
     @property
     def held(self) -> Counter[str]:
@@ -92,7 +92,7 @@ class Ledger:
         if not waiting:
             return
         free = self.free()
-        coming = _releasable(h for h in self.holders.values() if h.state == "yielding")
+        coming = _releasable(h for h in self.holders.values() if _is_leaving(h))
         closed: set[str] = set()  # devices that are being cleared for an overdue replica
         wanted: set[str] = set()  # devices for which a live request goes on waiting
         for waiter in sorted(waiting, key=lambda holder: _rank(holder, now_s)):
@@ -154,6 +154,12 @@ def _rank(waiter: Holder, now_s: float) -> tuple[float, ...]:
 
 def _is_overdue(waiter: Holder, now_s: float) -> bool:
     return now_s - waiter.since_s >= OVERDUE_S
+
+
+def _is_leaving(holder: Holder) -> bool:
+    """One that wakes for background work will be idle, so no busy one need sleep in its place."""
+    is_waking = holder.state == "awake" and holder.is_waking
+    return holder.state == "yielding" or (is_waking and holder.is_background)
 
 
 def _is_idle(holder: Holder, now_s: float) -> bool:

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from deployments.adapters.listing import adapter_problem
 from serve_app.cli.target import NoFleet, Target
-from serve_app.cli.terminal import printable
+from serve_app.cli.terminal import at_full_width, printable
 
 
 def fetch_plan(target: Target) -> dict[str, Any]:
@@ -70,7 +70,7 @@ def render_status(plan: dict[str, Any]) -> RenderableType:
         if change := each.get("last_scaling"):
             when = time.strftime("%H:%M:%S", time.localtime(change["at"]))
             notes.append(Text(f"{when} {name} to {change['replicas']}: {change['reason']}"))
-    return Group(table, *notes)
+    return Group(at_full_width(table), *notes)
 
 
 def describe_routes(routes: Mapping[str, Mapping[str, Any]]) -> Iterator[Text]:

@@ -5,6 +5,7 @@ import re
 
 import typer
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 console = Console(highlight=False, soft_wrap=True, emoji=False)
@@ -17,6 +18,12 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e\ud800-\udfff
 def printable(text: str) -> str:
     """Text of a model or a server, which must not steer the terminal."""
     return _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", text.replace("\r", ""))
+
+
+def at_full_width(table: Table) -> Table:
+    """So that a narrow terminal wraps its rows, and cuts no name."""
+    table.width = console.measure(table, options=console.options.update_width(10_000)).maximum
+    return table
 
 
 def print_error(message: str) -> None:

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from deployments.errors import FleetError
 from serve_app.cli.options import ApiKey, AsJson, CaFile, Url
-from serve_app.cli.terminal import console, print_json, printable
+from serve_app.cli.terminal import at_full_width, console, print_json, printable
 
 _NAMES = ("day", "client", "model")
 _COUNTS = {
@@ -84,12 +84,11 @@ def _as_text(name: str) -> str:
 def _table(days: list[dict[str, Any]]) -> Table:
     table = Table(box=None, pad_edge=False, show_footer=True)
     for name in _NAMES:
-        table.add_column(name.title(), "Total" if name == "day" else "", overflow="fold")
+        table.add_column(name.title(), "Total" if name == "day" else "")
     for field, heading in _COUNTS.items():
         total = sum(row[field] for row in days)
-        table.add_column(heading, f"{total:,}", justify="right", no_wrap=True)
-    table.columns[0].no_wrap = True
+        table.add_column(heading, f"{total:,}", justify="right")
     for row in days:
         names = (Text(printable(row[name] or "-")) for name in _NAMES)
         table.add_row(*names, *(f"{row[field]:,}" for field in _COUNTS))
-    return table
+    return at_full_width(table)

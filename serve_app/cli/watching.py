@@ -19,7 +19,7 @@ def status(
     if as_json:
         print_json(plan)
     else:
-        console.print(render_status(plan), soft_wrap=False)
+        console.print(render_status(plan))
 
 
 def bench(

@@ -11,7 +11,6 @@ from deployments.files.pins import Pin
 from deployments.protocol.specs import ModelSpec
 from deployments.sizing.shares import PlanError
 from serve_app.config import FleetConfig, check_route_folders
-from serve_app.deploying import kuberay
 from serve_app.deploying.digests import CODE_DIGEST, load_digest
 from serve_app.deploying.sticky_plan import plan_over
 from serve_app.planning.model_needs import size_models
@@ -41,6 +40,7 @@ def next_plan(
     failed_versions: Mapping[str, str],
     code_digest: str = CODE_DIGEST,
     refuses_transient_failure: bool = False,
+    has_all_models: bool = True,
 ) -> Plan:
     """Raises PlanError for a fleet that does not fit, or that would lose a running model."""
     specs, old = config.models, running.models if running else {}
@@ -58,7 +58,7 @@ def next_plan(
     failed = {n: e for n, each in pinning.items() if isinstance(e := each.exception(), LoadError)}
     pins = {name: each.result() for name, each in pinning.items() if name not in failed}
     pinned = {name: pin.apply(specs[name]) for name, pin in pins.items()}
-    if not kuberay.left_out(config.deploy_id):  # or routes may name the models that it lacks
+    if has_all_models:  # or routes may name those that it lacks
         # At their commits, since two embedders that were started at different times may differ.
         check_route_folders(config if failed else config.model_copy(update={"models": pinned}))
     sized, unread = size_models(pinned, cluster)

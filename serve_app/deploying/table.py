@@ -127,6 +127,7 @@ def _accept(config: FleetConfig, running: RunningFleet) -> FleetTable:
         failed_versions,
         # KubeRay would move the traffic from the old cluster to a fleet that lacks the model.
         refuses_transient_failure=kuberay.is_in_use(),
+        has_all_models=not left_out,
     )
     replaced = {
         name: old

@@ -14,6 +14,7 @@ from deployments.protocol.budgets import USABLE_MEMORY
 from deployments.protocol.specs import ModelSpec
 from deployments.sizing.memory_estimate import estimate
 from deployments.sizing.shares import PlanError, expected_info, share_notes
+from deployments.sizing.step_limits import CONCURRENCY
 from serve_app.planning.booking import OWN_CORES, Booking, book, kv_cap_for_ram
 from serve_app.planning.gpu_packing import Pool, explain_shortage, label_selector, pack
 from serve_app.planning.kv_growth import with_spare_room_for_kv
@@ -215,13 +216,15 @@ def _model_plan(
         notes.append(model.backend_note)
     if model.cpu_reason:
         notes.append(f"runs on the CPU, because {model.cpu_reason}")
+    # A share with room for wider steps takes a burst with them, and is no reason to scale later.
+    usual_load = spec.max_concurrency or min(share.max_concurrency, CONCURRENCY[share.device])
     return ModelPlan(
         kind=spec.kind,
         backend=share.backend,
         num_gpus=gpus,
         num_cpus=cpus,
         memory_bytes=max(each.memory_bytes for each in (share, *fallbacks)),
-        target_ongoing_requests=max(1, share.max_concurrency * TARGET_LOAD),
+        target_ongoing_requests=max(1, usual_load * TARGET_LOAD),
         share=share,
         fallback_shares=tuple(fallbacks),
         pool=replica.pool,

@@ -13,9 +13,8 @@ from contextlib import asynccontextmanager
 
 from deployments.errors import Yielded
 from deployments.protocol.places import replica_places
-from deployments.protocol.specs import Share
 from serve_app.autoscaling.reported_load import ReportedLoad
-from serve_app.planning.plan import TARGET_LOAD
+from serve_app.planning.plan import ModelPlan
 
 _HEARD_AFTER_S = 6.0  # Serve samples a report, pushes it, and then the policy reads it
 _SAMPLE_PERIOD_S = 2.5  # at least one of Serve's samples falls within this
@@ -25,9 +24,9 @@ _PAUSE_AFTER_YIELD_S = 0.25
 
 
 class BackgroundQueue:
-    def __init__(self, share: Callable[[], Share], replicas: Callable[[], int]) -> None:
+    def __init__(self, plan: Callable[[], ModelPlan], replicas: Callable[[], int]) -> None:
         self.isolation = asyncio.Lock()  # as that of Losses, which a slow retry would hold up
-        self._share, self._replicas = share, replicas
+        self._plan, self._replicas = plan, replicas
         self._waiting: dict[asyncio.Future[None], str] = {}  # each one's client, oldest first
         self._placed = Counter[str]()  # by client
         self._reported_from_s = self._last_call_s = -math.inf
@@ -67,11 +66,11 @@ class BackgroundQueue:
 
     def _places(self) -> int:
         """Until the policy has heard of them, too few to look like a need for another replica."""
-        concurrency = self._share().max_concurrency
+        plan = self._plan()
         if time.monotonic() - self._reported_from_s < _HEARD_AFTER_S:
-            return max(1, int(concurrency * TARGET_LOAD)) * self._replicas()
+            return max(1, int(plan.target_ongoing_requests)) * self._replicas()
         # With no replica, they show Serve's own policy that one is wanted, if the fleet has none.
-        return replica_places(concurrency) * max(1, self._replicas())
+        return replica_places(plan.share.max_concurrency) * max(1, self._replicas())
 
     def _grant(self) -> None:
         for _ in range(min(len(self._waiting), self._places() - self._placed.total())):

@@ -70,7 +70,7 @@ class Link:
         self.admission = Admission(name)
         self.replicas = 0  # running, as last seen
         self.has_failed = False  # it has none, because they cannot load
-        self.background = BackgroundQueue(lambda: self.plan.share, lambda: self.replicas)
+        self.background = BackgroundQueue(lambda: self.plan, lambda: self.replicas)
         self._handle = handle
         self._timeouts = Timeouts(name, lambda: self.replicas > 0)
         self._losses = Losses(name)

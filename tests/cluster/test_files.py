@@ -23,8 +23,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from deployments.sizing.model_shape import from_config
 from serve_app.autoscaling.demand import Timing
-from serve_app.config import FAST_PATH, fleet_application, parse_args
-from serve_app.local import haproxy
+from serve_app.config import fleet_application, parse_args
 from serve_app.planning.model_needs import size_model
 from serve_app.planning.nodes import declared_cluster
 from serve_app.planning.planner import plan_sized
@@ -43,8 +42,8 @@ def test_the_serve_config_is_valid():
     ServeDeploySchema.model_validate(SERVE_CONFIG)
     application = fleet_application(SERVE_CONFIG)
     Timing(**application["autoscaling_policy"]["policy_kwargs"])
-    assert application["runtime_env"]["env_vars"] == FAST_PATH | haproxy.SETTINGS
-    assert SERVE_CONFIG["controller_options"]["runtime_env"] == application["runtime_env"]
+    shipped = yaml.safe_load((ROOT / "config.yaml").read_text())
+    assert SERVE_CONFIG["controller_options"] == shipped["controller_options"]
     assert yaml.safe_load(SERVICE["spec"]["serveConfigV2"]) == SERVE_CONFIG
 
 

@@ -1,4 +1,4 @@
-"""The README's own commands, from a wheel, outside the checkout, with only loopback."""
+"""The commands of the README and the default fleet, from a wheel, with only loopback."""
 
 import json
 import os
@@ -18,7 +18,8 @@ from tests.support.network import one_network_at_a_time
 pytestmark = [pytest.mark.slow, one_network_at_a_time]
 
 ROOT = Path(__file__).parents[2]
-MAKE, CALLS, COMMANDS = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+TEXT = "".join((ROOT / page).read_text() for page in ("README.md", "docs/default-fleet.md"))
+MAKE, CALLS, COMMANDS = re.findall(r"```sh\n(.*?)```", TEXT, re.DOTALL)
 ISOLATED = ["unshare", "--net", "--map-root-user"]
 # The kernel counts every attempt to reach an address that has no route, a DNS look-up included.
 SCRIPT = """

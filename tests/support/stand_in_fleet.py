@@ -18,6 +18,7 @@ from deployments.protocol.stopwatch import Stopwatch, Timed
 from serve_app.config import parse_args
 from serve_app.http.app import apply_config
 from serve_app.ingress import build_api
+from serve_app.planning.plan import TARGET_LOAD
 from serve_app.routing.clients import Clients
 from serve_app.routing.link import Link
 from serve_app.routing.model_table import Fleet
@@ -130,6 +131,7 @@ class StandInHandle:
 def model_on(*replicas, name="chat", spec_type=ChatSpec, **settings):
     slots = replicas[0].max_ongoing_requests if replicas else 4
     plan = SimpleNamespace(share=Share("transformers", "cpu", "float32", 4096, slots, 4096))
+    plan.target_ongoing_requests = slots * TARGET_LOAD
     plan.vision, plan.vision_reason, plan.fallback_shares = settings.get("vision"), None, ()
     spec = spec_type(source="org/model", **settings)
     link = Link(name, spec, plan, StandInHandle(list(replicas)))

@@ -49,6 +49,8 @@ class BackgroundResponses:
             with suppress(TimeoutError):
                 await asyncio.wait_for(run.accepted, _REFUSAL_WAIT_S)
             await saving.save(run.queued)
+            with suppress(StoreUnavailable):  # its first events, before it can be cancelled
+                await run.write()
             held.enter_context(images.extended())
             closing = held.pop_all()
         current_caller().goes_on = run.generating
@@ -103,19 +105,19 @@ class _Run:
         while not self.generating.done():
             if self._unwritten or time.monotonic() - written_s >= _QUIET_PERIOD_S:
                 with suppress(StoreUnavailable):
-                    if not await self._write():
+                    if not await self.write():
                         return
                 written_s = time.monotonic()
             await asyncio.wait([self.generating], timeout=_WRITE_PERIOD_S)
         give_up_s = time.monotonic() + _GIVE_UP_S
         while self._unwritten and time.monotonic() < give_up_s:
             try:
-                if not await self._write():
+                if not await self.write():
                     return
             except StoreUnavailable:
                 await asyncio.sleep(_QUIET_PERIOD_S)
 
-    async def _write(self) -> bool:
+    async def write(self) -> bool:
         events, saving = self._unwritten[:], self._saving
         latest = next((each["response"] for each in reversed(events) if "response" in each), None)
         given = saving.owner, saving.output.id, latest, events

@@ -187,7 +187,7 @@ async def test_background_calls_wake_a_replica_only_in_free_room_and_hand_it_bac
         assert (awake, started, batch.cycle.waiting) == ({busy, idle}, [], 0)
         idle.cycle.configure(0, 0)
         await until(lambda: started)
-        await idle.request()
+        await asyncio.wait_for(idle.request(), 60)
         with pytest.raises(Yielded):
             await call
 

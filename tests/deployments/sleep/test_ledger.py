@@ -102,6 +102,14 @@ def test_a_waiter_with_only_background_work_changes_nothing_for_the_others(seed)
     assert granted > 30
 
 
+def test_no_busy_replica_sleeps_while_one_wakes_for_background_work():
+    batch = holder(5, is_waking=True, is_background=True, idle_since_s=0)
+    holders = {"busy": holder(5), "batch": batch, "new": holder(5, "waiting")}
+    assert settled(99, **holders) == {"busy": "awake", "batch": "awake", "new": "waiting"}
+    enter(batch, "awake", 99, is_background=True)
+    assert settled(99, **holders) == {"busy": "awake", "batch": "yielding", "new": "waiting"}
+
+
 def test_a_long_wait_for_background_work_makes_no_live_request_overdue():
     waiter = holder(10, "waiting", is_background=True)
     enter(waiter, "waiting", 99)

@@ -37,15 +37,17 @@ def test_each_endpoint_answers_a_line_as_it_answers_a_live_request(fleet):
             {"input": "Hi", "max_output_tokens": 2, **GREEDY},
             lambda body: body["output"][0]["content"],
         ),
-        "/v1/embeddings": ({"input": "It rains."}, lambda body: body["data"]),
-        "/v1/rerank": (RERANK, lambda body: body["results"]),
-        "/classify": ({"input": "What a lovely day!"}, lambda body: body["data"]),
+        "/v1/embeddings": ({"input": "It rains."}, lambda body: body["data"][0]["embedding"]),
+        "/v1/rerank": (RERANK, lambda b: {r["index"]: r["relevance_score"] for r in b["results"]}),
+        "/classify": ({"input": "What a lovely day!"}, lambda body: body["data"][0]["probs"]),
     }
     started = {path: start(fleet, [body], path) for path, (body, _) in cases.items()}
     for path, (body, essence) in cases.items():
         batch, (answer,) = answers_of(fleet, started[path])
         live = fleet.http.post(path, json=body).json()
-        assert essence(answer) == essence(live)
+        is_text = "max_tokens" in body or "max_output_tokens" in body
+        expected = essence(live) if is_text else pytest.approx(essence(live), abs=1e-6)
+        assert essence(answer) == expected
         assert batch.usage.total_tokens == live["usage"]["total_tokens"]
 
 

@@ -212,6 +212,28 @@ def test_hanging_up_aborts_the_sequence_in_vllm(fleet):
     wait_for(freed, 20)
 
 
+def test_a_live_request_takes_the_place_of_background_ones_which_then_go_on(fleet):
+    def text(**options):
+        return complete(fleet, max_tokens=24, **options).choices[0].text
+
+    expected, flex = text(), {"service_tier": "flex", "ignore_eos": True}
+    slots = fleet.http.get("/plan").json()["models"]["chat"]["share"]["max_concurrency"]
+    with complete(fleet, n=slots, max_tokens=2000, stream=True, extra_body=flex) as chunks:
+        texts = [""] * slots
+
+        def read_until(check):
+            while not check():
+                (choice,) = next(chunks).choices
+                assert not choice.finish_reason
+                texts[choice.index] += choice.text
+
+        read_until(lambda: all(texts))
+        assert text(timeout=120) == expected
+        read_until(lambda: all(len(each) >= len(expected) for each in texts))
+    assert all(each.startswith(expected) for each in texts)
+    wait_for(lambda: fleet.load("chat")["running"] == 0, 20)
+
+
 def test_a_deadline_ends_the_reply_and_frees_the_sequence(fleet):
     with pytest.raises(openai.APIStatusError) as raised:
         complete(fleet, max_tokens=2000, extra_body={"ignore_eos": True, "deadline_ms": 1000})
