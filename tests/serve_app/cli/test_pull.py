@@ -17,7 +17,7 @@ from tests.support.fleet import document_for
 from tests.support.planning import spec
 
 WEIGHTS = random.Random(0).randbytes(300_000)
-MODEL = {"config.json": "{}", "tokenizer.json": "{}", "model.safetensors": WEIGHTS}
+MODEL = {"config.json": "{}", "tokenizer.json": "[]", "model.safetensors": WEIGHTS}
 
 
 @pytest.fixture

@@ -137,7 +137,7 @@ def every_request(models):
     fields |= {"text_1": "q", "text_2": "d", "max_output_tokens": 1}
     for route in build_api(FleetConfig(models={})).routes:
         for method, model in itertools.product(route.methods, models):
-            path = re.sub(r"{.*?}", model or "nope", route.path)
+            path = re.sub(r"{.*?}", model or "nope", re.sub(r"{\w+_id}", "nope", route.path))
             if method != "GET":
                 yield method, path, {"json": fields | ({"model": model} if model else {})}
                 continue
@@ -537,10 +537,12 @@ def test_ctrl_c_leaves_no_process_and_the_logs_had_ids_but_no_prompt_or_key(flee
     secret = "a-very-private-prompt"
     response = chat(fleet, messages=[{"role": "user", "content": secret}])
     chat(fleet, messages=[{"role": secret, "content": secret}])
-    logs = fleet.token_path.parent / "session_latest" / "logs"
+    rays = fleet.token_path.parent / "session_latest" / "logs"
+    kept = Path(re.search(r"Logs +(\S+)", fleet.output)[1])
 
     def flushed():
-        text = "".join(p.read_text(errors="replace") for p in logs.rglob("*") if p.is_file())
+        paths = [*rays.rglob("*"), *kept.iterdir()]
+        text = "".join(p.read_text(errors="replace") for p in paths if p.is_file())
         return response.headers["X-Request-Id"] in text and text
 
     text = wait_for(flushed, 120)
