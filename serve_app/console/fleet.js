@@ -25,7 +25,8 @@ export function statusOf({ status, load }) {
 export function mount(panel) {
   const part = (name) => panel.querySelector(`.${name}`);
   const trends = new Map(); // of requests per second, by model
-  const usage = mountUsage(part("usage"), COLOURS);
+  let colours = new Map(); // by model
+  const usage = mountUsage(part("usage"), COLOURS, (name) => colours.get(name));
 
   function onPlan(plan) {
     const models = Object.entries(plan.models).map(([name, model], index) => {
@@ -33,6 +34,7 @@ export function mount(panel) {
       trends.set(name, [...past, model.load?.requests_per_s ?? 0].slice(-TREND_POINTS));
       return { ...model, name, colour: COLOURS[index % COLOURS.length], trend: trends.get(name) };
     });
+    colours = new Map(models.map(({ name, colour }) => [name, colour]));
     const unread = Object.keys(plan.failed).filter((name) => !(name in plan.models));
     const replicas = models.reduce((total, model) => total + model.replicas, 0);
     const total = count(models.length + unread.length, "model");
@@ -70,7 +72,7 @@ export function mount(panel) {
     part("dashboard").removeAttribute("href");
   }
 
-  return { call: () => PLAN, onPlan, onLost, onClient, onShow: usage.refresh };
+  return { call: () => PLAN, onPlan, onLost, onClient };
 }
 
 /** The other models that take turns with this one in the same memory. */

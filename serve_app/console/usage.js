@@ -16,7 +16,8 @@ const brief = new Intl.NumberFormat(undefined, { notation: "compact" }).format;
 const sum = (numbers) => [...numbers].reduce((total, number) => total + number, 0);
 const labelOf = (name) => (name === OTHERS ? "Others" : (name ?? "No name"));
 
-export function mountUsage(card, colours) {
+/** `colourOf` gives the colour of a model's card, if it has one. */
+export function mountUsage(card, colours, colourOf) {
   const part = (name) => card.querySelector(`.${name}`);
   let usage = null;
   let askedAt = -Infinity;
@@ -39,7 +40,8 @@ export function mountUsage(card, colours) {
     part("split-by").hidden = !usage?.clients;
     const measure = part("measure").value;
     const key = usage?.clients ? part("split-by").value : "model";
-    const series = seriesOf(usage?.days ?? [], key, MEASURES[measure], colours);
+    const series = seriesOf(usage?.days ?? [], key, MEASURES[measure], colours.length);
+    paint(series, colours, key === "model" ? colourOf : () => null);
     part("plot").dataset.empty =
       usage?.days === null ? "This fleet has no store to keep its usage." : `No ${measure} yet.`;
     update(part("plot"), ...(series.length ? plot(series, daysOf(usage), measure) : []));
@@ -51,18 +53,26 @@ export function mountUsage(card, colours) {
 }
 
 /** The largest first, each with its amount by day. */
-function seriesOf(rows, key, amountOf, colours) {
+function seriesOf(rows, key, amountOf, most) {
   const used = rows.filter((row) => amountOf(row) > 0);
   const groups = [...Map.groupBy(used, (row) => row[key])];
   groups.sort(([, a], [, b]) => sum(b.map(amountOf)) - sum(a.map(amountOf)));
-  if (groups.length > colours.length) {
-    groups.push([OTHERS, groups.splice(colours.length - 1).flatMap(([, own]) => own)]);
+  if (groups.length > most) {
+    groups.push([OTHERS, groups.splice(most - 1).flatMap(([, own]) => own)]);
   }
-  return groups.map(([name, own], index) => {
+  return groups.map(([name, own]) => {
     const byDay = new Map();
     for (const row of own) byDay.set(row.day, (byDay.get(row.day) ?? 0) + amountOf(row));
-    return { label: labelOf(name), colour: colours[index], byDay };
+    return { name, label: labelOf(name), byDay };
   });
+}
+
+/** Each gets a colour of its own: the one that it has elsewhere, unless a larger one has that. */
+function paint(series, colours, colourOf) {
+  const free = new Set(colours);
+  for (const each of series) if (free.delete(colourOf(each.name))) each.colour = colourOf(each.name);
+  const rest = [...free];
+  for (const each of series) each.colour ??= rest.shift();
 }
 
 function daysOf({ since, until }) {

@@ -24,6 +24,7 @@ def test_bars_are_split_by_model_or_client_and_names_stay_text(page):
     heights = [each.bounding_box()["height"] for each in bars.nth(28).locator("span").all()]
     assert heights[0] == pytest.approx(3 * heights[1], abs=1)
     expect(legend.last).to_have_text("Others 50")
+    assert len({each.get_attribute("class") for each in legend.all()}) == legend.count()
     page.get_by_label("Split the bars").select_option("client")
     expect(legend).to_have_text(["<b>ann</b> 300", "No name 100", "bob 100"])
     page.get_by_label("What to plot").select_option("audio seconds")
