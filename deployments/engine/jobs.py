@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from deployments.engine.job_state import JobState
 from deployments.engine.outbox import Outbox, wake_readers
-from deployments.engine.scheduler import Scheduler, Sequence
+from deployments.engine.scheduler import Scheduler
+from deployments.engine.sequence import Sequence
 from deployments.errors import DeadlineExceeded, EngineFailure, FleetError
 from deployments.protocol.messages import Activity, Delta
 

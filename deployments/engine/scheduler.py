@@ -20,8 +20,6 @@ from deployments.engine.prefix_cache import Match, common_length
 from deployments.engine.sequence import FairQueue, Sequence
 from deployments.engine.slots import Fork, Free, Slots
 
-__all__ = ["Fork", "Free", "Scheduler", "Sequence", "Step"]
-
 _FEW_TOKENS = 16  # a saving of no more is worth neither a wait nor a snapshot
 # A conversation's next turn often renders the generation prompt differently, so the state that it
 # can continue from lies a little before the end of this turn's prompt.

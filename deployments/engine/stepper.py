@@ -26,7 +26,8 @@ from deployments.engine.job_state import JobState
 from deployments.engine.jobs import Jobs
 from deployments.engine.pacer import Pacer
 from deployments.engine.sampler import Picks, Row
-from deployments.engine.scheduler import Fork, Step
+from deployments.engine.scheduler import Step
+from deployments.engine.slots import Fork
 from deployments.engine.step_health import StepHealth
 from deployments.errors import EngineFailure, FleetError
 

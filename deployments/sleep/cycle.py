@@ -50,10 +50,6 @@ class SleepCycle:
         return self._live - self._live_serving
 
     @property
-    def has_live(self) -> bool:
-        return self._live > 0
-
-    @property
     def has_background(self) -> bool:
         return bool(self._background)
 

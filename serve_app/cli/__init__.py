@@ -14,7 +14,6 @@ from typer.core import TyperGroup
 
 from deployments.errors import FleetError
 from serve_app.cli import cache, chat, configs, models, planning, serving, usage, watching
-from serve_app.cli.options import DEFAULT_CONFIG as DEFAULT_CONFIG
 from serve_app.cli.terminal import print_error, stderr
 
 _SIGNALLED = 128  # plus the number of the signal, as an exit status

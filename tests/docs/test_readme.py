@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from serve_app.cli import DEFAULT_CONFIG
+from serve_app.cli.options import DEFAULT_CONFIG
+from tests.support.commands import package_files
 from tests.support.models import fetch
 from tests.support.network import one_network_at_a_time
 
@@ -82,11 +83,7 @@ def test_the_two_commands_are_the_ones_that_ci_and_this_test_run():
 
 
 def test_the_wheel_holds_every_file_of_both_packages(outputs):
-    def files(root):
-        paths = [*root.glob("serve_app/**/*"), *root.glob("deployments/**/*")]
-        return {p.relative_to(root) for p in paths if p.is_file() and "__pycache__" not in p.parts}
-
-    assert files(outputs["site"]) == files(ROOT)
+    assert package_files(outputs["site"]) == package_files(ROOT)
 
 
 def test_up_with_no_config_serves_each_call_of_the_readme(outputs):

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from serve_app.cli import DEFAULT_CONFIG
+from serve_app.cli.options import DEFAULT_CONFIG
 from serve_app.config import (
     FAST_PATH,
     POLICY,

@@ -39,3 +39,9 @@ def run_fleetserve(*words, **options):
 def assert_one_error(result, cause):
     (line,) = (each for each in result.output.splitlines() if not each.startswith("Downloading"))
     assert result.exit_code == 1 and line.startswith("Error: ") and cause in line, result.output
+
+
+def package_files(root):
+    """Of both packages, in a checkout or an install."""
+    paths = [*root.glob("serve_app/**/*"), *root.glob("deployments/**/*")]
+    return {p.relative_to(root) for p in paths if p.is_file() and "__pycache__" not in p.parts}

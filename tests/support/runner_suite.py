@@ -12,7 +12,9 @@ import torch
 
 from deployments.engine.interfaces import Chunk
 from deployments.engine.interrupt import Interrupt, Interrupted
-from deployments.engine.scheduler import Fork, Scheduler, Sequence
+from deployments.engine.scheduler import Scheduler
+from deployments.engine.sequence import Sequence
+from deployments.engine.slots import Fork
 
 SLOTS = 8
 KV_TOKENS = 256

@@ -3,7 +3,8 @@ import random
 import pytest
 import torch
 
-from deployments.engine.scheduler import Scheduler, Sequence
+from deployments.engine.scheduler import Scheduler
+from deployments.engine.sequence import Sequence
 from deployments.engine.sequence_input import Embedded, SequenceInput
 from tests.support.fakes import LedgerRunner, hashed
 from tests.support.runner_suite import run_on

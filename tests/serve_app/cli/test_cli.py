@@ -10,7 +10,7 @@ import gguf
 import pytest
 import yaml
 
-from serve_app.cli import DEFAULT_CONFIG
+from serve_app.cli.options import DEFAULT_CONFIG
 from serve_app.config import fleet_application, parse_args
 from serve_app.local import launcher
 from serve_app.local.launch_record import Flags, LaunchRecord

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.commands import package_files
 from tests.support.network import in_own_network
 
 pytestmark = pytest.mark.slow
@@ -36,11 +37,7 @@ def site(tmp_path, monkeypatch):
 def test_chat_starts_a_fleet_from_a_git_install_and_leaves_nothing(
     site, tiny_chat_folder, tmp_path
 ):
-    def files(root):
-        paths = [*root.glob("serve_app/**/*"), *root.glob("deployments/**/*")]
-        return {p.relative_to(root) for p in paths if p.is_file() and "__pycache__" not in p.parts}
-
-    assert files(site) == files(ROOT)
+    assert package_files(site) == package_files(ROOT)
     (home := tmp_path / "elsewhere").mkdir()
     env = os.environ | {"PYTHONPATH": str(site), "XDG_STATE_HOME": str(home), "TMPDIR": str(home)}
     done = subprocess.run(

@@ -11,7 +11,7 @@ from deployments.errors import LoadError
 from deployments.sizing import hardware
 from deployments.sizing.backend_descriptor import Runtimes
 from deployments.sizing.shares import PlanError
-from serve_app.cli import DEFAULT_CONFIG
+from serve_app.cli.options import DEFAULT_CONFIG
 from serve_app.cli.plan_view import render_plan
 from serve_app.config import fleet_application, parse_args, read_document
 from serve_app.planning import model_needs, nodes
