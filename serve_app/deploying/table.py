@@ -19,7 +19,7 @@ from serve_app.access.hosts import is_loopback
 from serve_app.config import IMPORT_PATH, INGRESS, FleetConfig, parse_args
 from serve_app.deploying import kuberay
 from serve_app.deploying.changes import next_plan
-from serve_app.deploying.failures import load_failure
+from serve_app.deploying.statuses import load_failure
 from serve_app.planning.nodes import live_cluster
 from serve_app.planning.plan import ModelPlan, Plan
 from serve_app.ray_private import DeploymentState

@@ -9,7 +9,7 @@ import httpx
 
 from serve_app.config import INGRESS, fleet_application
 from serve_app.deploying.changes import ModelChange, list_changes
-from serve_app.deploying.failures import last_error, load_failure
+from serve_app.deploying.statuses import is_updating, last_error, load_failure
 from serve_app.deploying.table import FleetTable
 from serve_app.local.launch_record import LaunchRecord
 from serve_app.local.local_ray import dashboard_client, put_config
@@ -39,7 +39,7 @@ def apply(
             table = _wait_for_build(look, deploy_id)
             if before:
                 show(list_changes(before.plan, table.plan))
-            while _is_updating(deployments := look()["deployments"]):
+            while _is_updating(deployments := look()["deployments"], table):
                 time.sleep(_POLL_S)
     except (httpx.HTTPError, OSError, ValueError) as error:
         raise LaunchError(f"the fleet at {fleet.url} has stopped answering: {error}") from None
@@ -65,8 +65,15 @@ def _wait_for_build(look: Callable[[], dict[str, Any]], deploy_id: str) -> Fleet
         time.sleep(_POLL_S)
 
 
-def _is_updating(deployments: Mapping[str, Any]) -> bool:
-    return any(deployment["status"] == "UPDATING" for deployment in deployments.values())
+def _is_updating(deployments: Mapping[str, Any], table: FleetTable) -> bool:
+    for name, deployment in deployments.items():
+        versions = {replica["version"] for replica in deployment["replicas"]}
+        is_behind = bool(versions - {deployment["target_version"]})
+        if name in table.replaced and versions:  # the old replicas may have stopped first
+            is_behind |= not deployment["num_running_replicas_at_target_version"]
+        if is_updating(deployment["status"], is_behind):
+            return True
+    return False
 
 
 def _table_of(details: Mapping[str, Any]) -> FleetTable | None:

@@ -25,7 +25,7 @@ from serve_app.config import (
     parse_args,
     with_defaults,
 )
-from serve_app.deploying.failures import last_error, load_failure
+from serve_app.deploying.statuses import last_error, load_failure
 from serve_app.http import https
 from serve_app.local import banner, doctor, haproxy, systemd
 from serve_app.local.fork_server import modules_for

@@ -13,7 +13,7 @@ from ray.serve.exceptions import RayServeException
 from deployments.errors import Unavailable
 from serve_app import ray_private
 from serve_app.config import INGRESS
-from serve_app.deploying.failures import last_error, load_failure
+from serve_app.deploying.statuses import is_updating, last_error, load_failure
 from serve_app.deploying.table import FleetTable, ModelVersion
 from serve_app.ray_private import DeploymentState
 
@@ -97,7 +97,8 @@ def _model_health(
     replicas, least = len(state.versions), serving.plan.min_replicas
     cause = load_failure(state.status, state.message)
     cause = cause and hide_paths(cause)
-    health = ModelHealth("healthy", replicas, is_updating=state.status == "UPDATING")
+    is_behind = bool(set(state.versions) - {None, version})
+    health = ModelHealth("healthy", replicas, is_updating=is_updating(state.status, is_behind))
     if serving.plan.version != version:
         return replace(health, update_error=cause)
     if replicas >= max(1, least):

@@ -24,7 +24,7 @@ from typer.testing import CliRunner
 from serve_app.cli import app
 from serve_app.config import with_defaults
 from serve_app.local.local_ray import LocalRay, free_port
-from tests.support.fleet import document_for, wait_for
+from tests.support.fleet import document_for, serving_pids, wait_for
 from tests.support.mock_hub import running_hub
 from tests.support.models import save_tiny_chat_model
 
@@ -81,10 +81,7 @@ class Fleet:
 
     def pids(self):
         deployments = self.ray.applications()["fleet"]["deployments"]
-        return {
-            name: {r["pid"] for r in each["replicas"] if r["state"] in ("RUNNING", "UPDATING")}
-            for name, each in deployments.items()
-        }
+        return {name: set(serving_pids(each)) for name, each in deployments.items()}
 
     def log_of(self, model):
         return "".join(p.read_text() for p in self.ray.logs.glob(f"serve/replica_fleet_{model}_*"))

@@ -32,6 +32,12 @@ def wait_for(check, timeout_s=60):
     return value
 
 
+def serving_pids(deployment):
+    """A replica serves on while it is UPDATING, which any deploy can cause, even a refused one."""
+    replicas = deployment["replicas"]
+    return [replica["pid"] for replica in replicas if replica["state"] in ("RUNNING", "UPDATING")]
+
+
 class Launched:
     """Its state home is in `folder`, so one that is launched there again finds its store."""
 
@@ -70,8 +76,7 @@ class Launched:
         return details["applications"]["fleet"]["deployments"]
 
     def pids(self, model):
-        replicas = self.deployments()[model]["replicas"]
-        return [replica["pid"] for replica in replicas if replica["state"] == "RUNNING"]
+        return serving_pids(self.deployments()[model])
 
     def load(self, model):
         return self.http.get("/plan").json()["models"][model]["load"]

@@ -13,6 +13,7 @@ from serve_app.config import ConfigError
 from serve_app.deploying import table as tables
 from serve_app.deploying.changes import list_changes
 from serve_app.deploying.table import FleetTable, RunningFleet, next_table
+from serve_app.local import apply
 from serve_app.planning import model_needs
 from serve_app.planning.nodes import described_cluster
 from serve_app.ray_private import DeploymentState
@@ -112,6 +113,43 @@ def test_a_version_that_cannot_load_leaves_the_old_one_in_the_table(model):
     assert health.models["a"].update_error == "weights.bin is cut short"
     assert actions(first, deploy({"a": model("135m")}, second, states)) == {"a": "stay"}
     assert actions(second, deploy({"a": model("1b")}, second, states)) == {"a": "restart"}
+
+
+@pytest.mark.parametrize(
+    ("status", "running", "starting", "is_updating"),
+    [
+        ("UPDATING", ["new"], [], True),
+        ("UPSCALING", ["old"], ["new"], True),
+        ("DOWNSCALING", ["old", "new"], [], True),
+        ("UPSCALING", ["new"], ["new"], False),
+        ("DOWNSCALING", [], [], False),
+        ("DEPLOY_FAILED", ["old"], [], False),
+    ],
+)
+def test_autoscaling_does_not_end_an_update(model, status, running, starting, is_updating):
+    old = deploy({"a": model("135m")})
+    new = deploy({"a": model("1b")}, old)
+    versions = {"old": old.plan.models["a"].version, "new": new.plan.models["a"].version}
+    state = DeploymentState(status, "", tuple(versions[each] for each in running))
+    assert judge(new, {"a": state}, None).models["a"].is_updating == is_updating
+    assert apply._is_updating({"a": details(status, running, starting)}, new) == is_updating
+
+
+def test_apply_waits_for_a_first_replica_only_of_a_model_that_it_replaces(model):
+    old = deploy({"a": model("135m"), "b": model("135m")})
+    new = deploy({"a": model("1b"), "b": model("135m")}, old)
+    loading = details("UPSCALING", [], ["new"])
+    assert [apply._is_updating({name: loading}, new) for name in "ab"] == [True, False]
+
+
+def details(status, running, starting):
+    """Of a deployment, as Serve's REST API gives them."""
+    return {
+        "status": status,
+        "target_version": "new",
+        "replicas": [{"version": each} for each in running + starting],
+        "num_running_replicas_at_target_version": running.count("new"),
+    }
 
 
 @pytest.mark.parametrize(

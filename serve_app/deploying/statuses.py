@@ -1,6 +1,14 @@
-"""Finds the cause in the tracebacks that Ray Serve gives as a status message."""
+"""What a deployment's status in Ray Serve means, and the cause in its message's traceback."""
 
 import re
+
+
+def is_updating(status: str, is_behind: bool) -> bool:
+    """Whether a deploy is still changing it. `is_behind`: its new version has not taken over.
+
+    Autoscaling overwrites UPDATING, and the status does not return to that.
+    """
+    return status == "UPDATING" or (is_behind and status in ("UPSCALING", "DOWNSCALING"))
 
 
 def load_failure(status: str, message: str) -> str | None:
