@@ -11,6 +11,7 @@
 #define WORDS (CHUNK / 4)
 #define EACH_BYTE(value) ((int32_t)(0x01010101u * (value)))
 #define SIGNED 128                            // as the largest code: the codes are int8s
+#define STREAMS (LANES == 16 ? 4 : 1)         // of prefetches; several read memory faster
 #define IN_ORDER(sum) __asm__("" : "+v"(sum)) // or gcc regroups the additions, and spills
 
 void round_chunks(const float *restrict from, int count, Rounded *restrict to, int64_t stride) {
@@ -49,7 +50,7 @@ typedef struct {
     floats lone_sum;
     ints lone_block_sum;
     const uint8_t *ahead;
-    int64_t block_weights;
+    int64_t stream_bytes, block_weights;
 } Product;
 
 INLINE ints in_both_halves(ints factors) { return (factors & 0xffff) | factors << 16; }
@@ -78,9 +79,10 @@ INLINE ints add_dot(ints sums, ints factor, const ints *codes, const int8_t *x, 
 
 // The next LANES rows are fetched while these are multiplied. `size` is a group's, in one row.
 INLINE void prefetch(Product *p, int size) {
-    UNROLLED for (int at = 0; at < LANES * size; at += LINE_BYTES)
-        __builtin_prefetch(p->ahead + at, 0, 2);
-    p->ahead += LANES * size;
+    UNROLLED for (int at = 0; at < LANES / STREAMS * size; at += LINE_BYTES)
+        UNROLLED for (int stream = 0; stream < STREAMS; stream++)
+            __builtin_prefetch(p->ahead + stream * p->stream_bytes + at, 0, 2);
+    p->ahead += LANES / STREAMS * size;
 }
 
 // Runs its statement with x at each row's part of the group, and `total` at that row's sums.
@@ -322,6 +324,7 @@ INLINE int u8(Product *p, int64_t at) { return zero_point(p, at, 8); }
     INLINE void block##_rows(Product p, const Weights *w, int64_t first) {                        \
         find_outputs(w, first, p.outputs);                                                        \
         p.ahead = p.outputs[0] + LANES * w->row_bytes, p.block_weights = w->block_weights;        \
+        p.stream_bytes = LANES / STREAMS * w->row_bytes;                                          \
         for (int64_t at = 0, end = w->row_bytes; at < end;) at += block(&p, at);                  \
         if (p.is_lone) *(floats *)p.sums = p.lone_sum;                                            \
     }                                                                                             \

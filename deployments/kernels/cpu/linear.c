@@ -161,6 +161,7 @@ static void multiply_floats(const Weights *w, int64_t column, int has_twin, cons
     int64_t input_bytes = COLUMNS * ELEMENT_BYTES(w->format), tiles = CEIL_DIV(rows, height);
     const char *panel = (const char *)w->data + column / COLUMNS * inputs * input_bytes;
     int widens = tiles >= WIDENING_TILES && w->format != F32 && !IN_PAIRS(w->format);
+    widens &= w->format != BF16 || TILE_ROWS < 12; // one shift for so many rows costs less than slabs
     int64_t slab = widens || w->row_bytes ? SLAB : inputs;
     Tile tile = {.ahead_step = CEIL_DIV(2 * input_bytes, tiles)}; // each tile fetches its part
     tile.twin = has_twin * inputs * input_bytes;

@@ -60,6 +60,9 @@ INLINE void tile(Format format, int rows, int panels, int lines, const Tile *t) 
         for (int k = 0; k < CHUNK / 2; k++, pair += PAIR_BYTES(format), ahead += t->ahead_step) {
             UNROLLED for (int i = 0; i < lines * panels; i++)
                 __builtin_prefetch(ahead + i / lines * t->twin + i % lines * LINE_BYTES, 0, 2);
+            if (rows > 6 && format != BF16_DOT) // so tall a tile would wait for x's next chunk
+                UNROLLED for (int i = 0; i < 2; i++)
+                    __builtin_prefetch(x + t->chunk_stride + (2 * k + i) * LINE_BYTES / sizeof(float));
             UNROLLED for (int i = 0; i < 2 * panels; i++) {
                 if (format == BF16_DOT) continue;
                 int input = i % 2, top = i / 2 * rows;
@@ -67,7 +70,8 @@ INLINE void tile(Format format, int rows, int panels, int lines, const Tile *t) 
                 floats first = widen(format, from, input, 0), second = widen(format, from, input, 1);
                 UNROLLED for (int r = top; r < top + rows; r++) {
                     floats own = splat(x[(r - top) * CHUNK + 2 * k + input]);
-                    low[r] = fused(own, first, low[r]), high[r] = fused(own, second, high[r]);
+                    low[r] = fused_in_place(own, first, low[r]);
+                    high[r] = fused_in_place(own, second, high[r]);
                 }
             }
             if (format != BF16_DOT) continue;

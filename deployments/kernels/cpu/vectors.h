@@ -3,6 +3,7 @@
 // The file for its instruction set, in isa/, defines these:
 //   maximum(a, b)           b, where either is NaN
 //   fused(a, b, c)          a × b + c, where gcc must not choose which product to round
+//   fused_in_place(a, b, c) the same, for a sum that is to stay in c's register
 //   broadcast(from)         four bytes, in every lane
 //   load_quads(rows, at)    16 bytes each from rows[0], rows[4] and so on
 //   widen_int8s(from)       a float for each of LANES bytes

@@ -3,6 +3,7 @@
 
 INLINE floats maximum(floats a, floats b) { return _mm256_max_ps(a, b); }
 INLINE floats fused(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
+#define fused_in_place fused
 INLINE ints broadcast(const void *from) { return (ints)_mm256_broadcast_ss(from); }
 
 INLINE ints load_quads(const uint8_t *const *rows, int64_t at) {

@@ -4,6 +4,13 @@
 
 INLINE floats maximum(floats a, floats b) { return _mm512_max_ps(a, b); }
 INLINE floats fused(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+// Left to itself, gcc writes a tile's sums to other registers and copies them back.
+INLINE floats fused_in_place(floats a, floats b, floats sum) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
 INLINE ints broadcast(const void *from) { return (ints){0} + *(const word *)from; }
 
 INLINE ints load_quads(const uint8_t *const *rows, int64_t at) {

@@ -11,6 +11,7 @@ INLINE floats fused(floats a, floats b, floats c) {
 #endif
 }
 
+#define fused_in_place fused
 INLINE ints broadcast(const void *from) { return (ints){0} + *(const word *)from; }
 INLINE ints load_quads(const uint8_t *const *rows, int64_t at) { return *(const ints *)(rows[0] + at); }
 
