@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
@@ -96,16 +97,20 @@ def line_of(fleet, trace_id):
 
 def test_a_route_moves_from_100_0_to_0_100_under_load_with_no_failure_or_restart(fleet):
     pids = {name: fleet.pids(name) for name in ("old", "new", "ingress")}
-    answers, numbers, is_done = [], count(), threading.Event()
+    answers, numbers, is_done = {}, count(), threading.Event()
 
     def keep_asking():
         while not is_done.wait(0.05) and (number := next(numbers)) < 20_000:
-            answers.append(chat(fleet, "prod", f"Question {number}"))
+            answers[number] = chat(fleet, "prod", f"Question {number}")
 
     def wait_for_answers_from(*models):
-        start = len(answers) + 3  # those in flight
-        wait_for(lambda: len(answers) > start + 20 and set(answers[start:]) >= set(models), 200)
-        assert set(answers[start:]) == set(models)
+        start = next(numbers)  # earlier questions may still be in flight
+
+        def later():
+            return [model for number, model in answers.copy().items() if number > start]
+
+        wait_for(lambda: len(later()) > 20 and set(later()) >= set(models), 200)
+        assert set(later()) == set(models)
 
     with ThreadPoolExecutor(3) as threads:
         asking = [threads.submit(keep_asking) for _ in range(3)]
@@ -124,9 +129,9 @@ def test_a_route_moves_from_100_0_to_0_100_under_load_with_no_failure_or_restart
     assert {name: fleet.pids(name) for name in pids} == pids
     assert fleet.http.get("/plan").json()["routes"]["prod"]["models"] == {"old": 0, "new": 100}
     metrics = fleet.http.get("/metrics", headers={"Accept": "text/plain"}).text
-    for model in ("old", "new"):
+    for model, answered in Counter(answers.values()).items():
         labels = f'{{client="",model="{model}",route="prod"}}'
-        assert f"fleetserve_route_requests_total{labels} {answers.count(model)}.0" in metrics
+        assert f"fleetserve_route_requests_total{labels} {answered}.0" in metrics
 
 
 def test_the_whole_trace_of_a_request_that_fell_back_and_its_log_line(fleet):
