@@ -9,12 +9,12 @@ processes, Ray's among them. A PostgreSQL server's own is not counted.
 import argparse
 import statistics
 import tempfile
-import time
 from collections import defaultdict
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import psutil
 
+from benchmarks.cpu_time import cpu_s
 from tests.support.fleet import Launched, document_for
 
 NO_STORE = "/dev/null/store"  # a folder that cannot be made
@@ -35,15 +35,6 @@ WORKLOADS = {
     ),
     "response, 1 token": ("/v1/responses", {"max_output_tokens": 1}, 8),
 }
-
-
-def cpu_s(pids: list[int]) -> float:
-    """In nanoseconds, from the scheduler: psutil's times count in hundredths of a second."""
-    total_s = 0.0
-    for pid in pids:
-        with suppress(OSError):
-            total_s += time.clock_gettime((~pid << 3) | 2)  # Linux's clock of a process's CPU time
-    return total_s
 
 
 class Side:

@@ -14,6 +14,7 @@ from contextlib import ExitStack
 
 import psutil
 
+from benchmarks.cpu_time import cpu_s
 from tests.support.fleet import Launched, running_fleet
 from tests.support.models import SMOL
 from tests.support.otlp import Receiver, http_receiver
@@ -47,24 +48,19 @@ WORKLOADS = {
 }
 
 
-def cpu_s(fleet: Launched, model: str) -> Callable[[], tuple[float, float]]:
+def cpu_clock(fleet: Launched, model: str) -> Callable[[], tuple[float, float]]:
     """Reads the CPU time of the ingress, and that of the request's whole path."""
     everyone = psutil.Process(fleet.process.pid).children(recursive=True)
-    proxies = [p for p in everyone if "haproxy" in p.name() or "ProxyActor" in p.name()]
-    ingress, replica = (psutil.Process(fleet.pids(name)[0]) for name in ("ingress", model))
-
-    def read() -> tuple[float, float]:
-        times = [sum(each.cpu_times()[:2]) for each in (ingress, replica, *proxies)]
-        return times[0], sum(times)
-
-    return read
+    proxies = [p.pid for p in everyone if "haproxy" in p.name() or "ProxyActor" in p.name()]
+    ingress, replica = fleet.pids("ingress"), fleet.pids(model)
+    return lambda: (cpu_s(ingress), cpu_s(ingress + replica + proxies))
 
 
 def measure(fleets: list[Launched], receiver: Receiver, name: str, rounds: int) -> str:
     model, send, per_turn = WORKLOADS[name]
     for fleet in fleets:
         send(fleet, -1)
-    clocks = [cpu_s(fleet, model) for fleet in fleets]
+    clocks = [cpu_clock(fleet, model) for fleet in fleets]
     time.sleep(EXPORT_PERIOD_S)
     receiver.exports.clear()
     before = [read() for read in clocks]

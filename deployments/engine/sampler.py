@@ -93,10 +93,6 @@ class Picks:
         return picks
 
 
-def sample(logits: Tensor, rows: Sequence[Row], search: NucleusSearch = find_nucleus) -> list[Pick]:
-    return Picks(logits, rows, search).read()
-
-
 def start_download(result: Tensor) -> Callable[[], Tensor]:
     """Queues its copy to the host. The function waits for that copy, and returns it."""
     if not result.is_cuda:

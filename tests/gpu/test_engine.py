@@ -13,7 +13,7 @@ from benchmarks.gpu import random_model
 from deployments.backends.loading import load_model
 from deployments.engine.interfaces import Job
 from deployments.engine.penalties import Penalties
-from deployments.engine.sampler import Row, draw, sample
+from deployments.engine.sampler import Picks, Row, draw
 from deployments.protocol.budgets import CUDA_CONTEXT_BYTES
 from deployments.protocol.messages import Sampling, merge
 from deployments.protocol.specs import ChatSpec, Share
@@ -39,7 +39,8 @@ def test_the_sampler_picks_what_it_picks_on_the_cpu():
         Row(3, penalised, adjustment=adjustment),
         Row(5, Sampling(), draw(0, 5), mask=bytes([0b1010] * 500)),
     ]
-    picks, expected = sample(logits.to(DEVICE, copy=True), rows), sample(logits, rows)
+    picks = Picks(logits.to(DEVICE, copy=True), rows).read()
+    expected = Picks(logits, rows).read()
     assert [pick.token for pick in picks] == [pick.token for pick in expected]
     assert picks[0].logprob == pytest.approx(expected[0].logprob, abs=1e-4)
     assert dict(picks[0].top) == pytest.approx(dict(expected[0].top), abs=1e-4)

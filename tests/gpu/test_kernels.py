@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from deployments.engine.interfaces import Chunk
-from deployments.engine.sampler import Row, draw, sample
+from deployments.engine.sampler import Picks, Row, draw
 from deployments.engine.sequence_input import Embedded, SequenceInput
 from deployments.executors.quantization import Int8Linear
 from deployments.executors.runner import PagedRunner
@@ -123,4 +123,5 @@ def test_the_sampler_draws_with_the_kernel_what_it_draws_on_the_cpu():
     logits[3, 7] = torch.nan
     settings = Sampling(top_p=0.9), Sampling(), Sampling(top_k=9, top_p=0.5), Sampling(2, top_p=0.3)
     rows = [Row(i, settings[i % 4], draw(0, i)) for i in range(12)]
-    assert sample(logits.to(DEVICE, copy=True), rows, search_nucleus) == sample(logits, rows)
+    picks = Picks(logits.to(DEVICE, copy=True), rows, search_nucleus).read()
+    assert picks == Picks(logits, rows).read()

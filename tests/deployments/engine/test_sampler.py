@@ -11,13 +11,13 @@ from transformers import generation
 from deployments.engine.distribution import select_nucleus, sort_nucleus
 from deployments.engine.interfaces import Job
 from deployments.engine.penalties import Penalties
-from deployments.engine.sampler import Picks, Row, draw, sample
+from deployments.engine.sampler import Picks, Row, draw
 from deployments.protocol.messages import Sampling
 
 
 def tokens_of(logits, settings, draws):
     rows = [Row(i, *each) for i, each in enumerate(zip(settings, draws, strict=True))]
-    return [pick.token for pick in sample(logits.clone(), rows)]
+    return [pick.token for pick in Picks(logits.clone(), rows).read()]
 
 
 def adjustment(settings, prompt, reply, draft=()):
@@ -78,7 +78,7 @@ def test_penalties_and_bias():
     settings = replace(settings, temperature=0)
     logits = torch.tensor([[4.0, -4.0, 4.0, 4.0]] * 3)
     written, drafted = adjustment(settings, [0, 1], [2, 2]), adjustment(settings, [0, 1], [2], [2])
-    sample(logits, [Row(0, settings, 0, written), Row(1), Row(2, settings, 0, drafted)])
+    Picks(logits, [Row(0, settings, 0, written), Row(1), Row(2, settings, 0, drafted)])
     penalised = [2, -8, 2 - 0.5 - 0.5 + 1, 11]
     assert logits.tolist() == [penalised, [4, -4, 4, 4], penalised]
 
@@ -106,8 +106,8 @@ def mixed_rows(vocab):
 def test_a_row_gets_in_a_batch_what_it_gets_alone_and_logprobs_are_the_models_own(vocab):
     logits = 3 * torch.randn(7, vocab, generator=torch.Generator().manual_seed(0))
     rows = mixed_rows(vocab)
-    picks = sample(logits.clone(), rows)
-    assert picks == [sample(logits.clone(), [row])[0] for row in rows]
+    picks = Picks(logits.clone(), rows).read()
+    assert picks == [Picks(logits.clone(), [row]).read()[0] for row in rows]
     assert (picks[0].token, picks[1].token % 2, picks[4].token) == (logits[0].argmax(), 1, 7)
     for row, pick in zip(rows, picks, strict=True):
         if row.top is not None:
