@@ -11,7 +11,7 @@ import pkgutil
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import version
 
@@ -19,13 +19,14 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
-from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
+from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 
 from serve_app.telemetry.timeline import CallRecord
 
 logger = logging.getLogger("ray.serve")
 
 MOST_CALLS = 32  # of one request, that get spans: a long recording makes hundreds
+_MOST_OPEN = 32  # requests whose spans are made together, while the SDK is in the CPU's caches
 _FLUSH_TIMEOUT_S = 3
 _EXPORTERS = {
     "http/protobuf": "opentelemetry.exporter.otlp.proto.http.trace_exporter:OTLPSpanExporter",
@@ -52,6 +53,7 @@ class Tracing:
     def __init__(self) -> None:
         self.problem: str | None = None  # why it is off, although it was asked for
         self._provider: TracerProvider | None = None
+        self._open: list[tuple[Span, TracedRequest, list[CallRecord], _Clock]] = []
         try:
             if provider := _provider_from_environment():
                 # Its import reads OTEL_PROPAGATORS, and raises for one that is not installed.
@@ -67,26 +69,39 @@ class Tracing:
         return self._provider is not None
 
     def record(self, request: TracedRequest) -> str | None:
-        """Queue the spans of a request that has just ended. Gives its trace's id, if sampled."""
+        """Open the trace of a request that has just ended. Gives its id, if sampled."""
         clock = _Clock(time.time_ns(), time.monotonic())
         span = self._tracer.start_span(
             request.name,
             self._extract(request.headers, Context()),
             SpanKind.SERVER,
-            _given({**request.attributes, "error.type": request.error}),
             start_time=clock.ns(request.started_s),
         )
         if not span.is_recording():
             return None
-        for call in request.calls[:MOST_CALLS]:
-            self._record_call(call, request.route, set_span_in_context(span, Context()), clock)
-        if request.error:
-            span.set_status(StatusCode.ERROR)
-        span.end()
+        calls = [
+            call if call.ended_s else replace(call, ended_s=clock.monotonic_s)
+            for call in request.calls[:MOST_CALLS]
+        ]
+        self._open.append((span, request, calls, clock))
+        if len(self._open) >= _MOST_OPEN:
+            self.end_traces()
         return f"{span.get_span_context().trace_id:032x}"
+
+    def end_traces(self) -> None:
+        """Queue the spans of those that are open. Call it soon after `record`."""
+        ending, self._open = self._open, []
+        for span, request, calls, clock in ending:
+            span.set_attributes(_given({**request.attributes, "error.type": request.error}))
+            for call in calls:
+                self._record_call(call, request.route, set_span_in_context(span, Context()), clock)
+            if request.error:
+                span.set_status(StatusCode.ERROR)
+            span.end(clock.epoch_ns)
 
     async def flush(self) -> None:
         """Send the queued spans. The SDK would wait for a silent collector, whatever it is told."""
+        self.end_traces()
         if self._provider:
             sending = threading.Thread(target=self._provider.force_flush, daemon=True)
             sending.start()
@@ -119,7 +134,7 @@ class Tracing:
             child.end(clock.ns(end_s))
         if call.error:
             span.set_status(StatusCode.ERROR)  # with no message, which might quote the request
-        span.end(clock.ns(call.ended_s or time.monotonic()))
+        span.end(clock.ns(call.ended_s or clock.monotonic_s))
 
 
 @dataclass(frozen=True)
@@ -131,6 +146,12 @@ class _Clock:
 
     def ns(self, monotonic_s: float) -> int:
         return self.epoch_ns + round(1e9 * (monotonic_s - self.monotonic_s))
+
+
+class _OnlyResource(Resource):
+    """The exporter hashes each span's resource, for which the SDK would write it as JSON."""
+
+    __hash__ = object.__hash__
 
 
 @cache
@@ -158,6 +179,7 @@ def _provider_from_environment() -> TracerProvider | None:
         logging.getLogger(name).setLevel(logging.ERROR)
     defaults = {"service.name": "fleetserve", "service.version": version("fleetserve")}
     resource = Resource.create(defaults).merge(OTELResourceDetector().detect())
+    resource = _OnlyResource(resource.attributes, resource.schema_url)
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     provider.add_span_processor(BatchSpanProcessor(pkgutil.resolve_name(_EXPORTERS[protocol])()))
     return provider
