@@ -16,7 +16,7 @@ import pytest
 
 from serve_app.config import POLICY, with_defaults
 from serve_app.local.local_ray import LocalRay, free_port
-from tests.support.fleet import document_for, wait_for
+from tests.support.fleet import document_for, serving_pids, wait_for
 from tests.support.models import save_tiny_chat_model
 
 pytestmark = pytest.mark.slow
@@ -44,17 +44,13 @@ class Fleet:
         with suppress(httpx.HTTPError):
             return self.http.get("/health").is_success
 
-    def replicas(self, state=None):
+    def replicas(self, of=lambda deployment: deployment["replicas"]):
         time.sleep(0.5)  # every poll costs the controller some of the two cores
         deployments = self.ray.applications()["fleet"]["deployments"]
-        return {
-            name: sum(state in (None, replica["state"]) for replica in deployment["replicas"])
-            for name, deployment in deployments.items()
-            if name != "ingress"
-        }
+        return {name: len(of(each)) for name, each in deployments.items() if name != "ingress"}
 
     def wait_for_running(self, **counts):
-        wait_for(lambda: self.replicas("RUNNING").items() >= counts.items(), PATIENCE_S)
+        wait_for(lambda: self.replicas(serving_pids).items() >= counts.items(), PATIENCE_S)
 
     def allocations(self):
         """The deployment, node and resources of each live replica, as Ray's core has them."""
@@ -152,7 +148,7 @@ def test_each_turn_of_a_conversation_finds_the_replica_that_cached_it(cluster):
         body = {"model": "b", "messages": messages, "max_tokens": 1}
         return cluster.http.post("/v1/chat/completions", json=body).json()["usage"]
 
-    assert cluster.replicas("RUNNING")["b"] == 3
+    assert cluster.replicas(serving_pids)["b"] == 3
     for topic in range(12):
         first = [{"role": "user", "content": f"{topic}. Tell me about the sea. " * 8}]
         length = usage(first)["prompt_tokens"]
@@ -164,7 +160,7 @@ def test_a_model_wakes_even_on_a_full_cluster_and_returns_to_zero(cluster):
     with cluster.under_load("b", clients=4):
         cluster.wait_for_running(b=3)
         assert cluster.complete("sleeper")["choices"][0]["text"]
-        assert cluster.replicas("RUNNING") == {"a": 1, "b": 2, "sleeper": 1}
+        assert cluster.replicas(serving_pids) == {"a": 1, "b": 2, "sleeper": 1}
     wait_for(lambda: cluster.replicas()["sleeper"] == 0, PATIENCE_S)
 
 

@@ -430,7 +430,7 @@ def test_a_real_prometheus_scrapes_the_fleet_with_an_api_key(fleet, tmp_path):
 def test_a_frozen_replicas_stream_moves_and_the_replica_is_replaced(fleet):
     (pid,) = fleet.pids("chat")
     resumes = fleet.load("chat")["resumes"]
-    body = ENDLESS | {"model": "chat", "max_tokens": 400, "temperature": 0}
+    body = ENDLESS | {"model": "chat", "max_tokens": 2000, "temperature": 0}
     undisturbed = fleet.http.post(TEXT, json=body | {"stream": False}).json()["choices"][0]["text"]
     with fleet.http.stream("POST", TEXT, json=body) as response:
         os.kill(pid, signal.SIGSTOP)
