@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from serve_app.autoscaling.demand import Timing
 from serve_app.config import json_schema
 
 Node = dict[str, Any]
@@ -36,6 +37,9 @@ class Reference:
         for row, owners in kinds_by_row.items():
             heading = f"Kind {_either(owners)}" if len(owners) < len(specs) else "Every model"
             tables[heading] += row
+        tables["The autoscaling policy: `policy_kwargs`"] = "".join(
+            self._rows(Timing.model_json_schema())
+        )
         return "".join(f"\n## {heading}\n\n{_HEAD}{rows}" for heading, rows in tables.items())
 
     def _rows(self, block: Node, prefix: str = "") -> Iterator[str]:
