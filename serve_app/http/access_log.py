@@ -79,7 +79,6 @@ class AccessLog:
     def _flush(self) -> None:
         self._flush_is_due = False
         _flush_log()
-        tracing().end_traces()
 
 
 async def flush_records() -> None:

@@ -26,7 +26,9 @@ from serve_app.telemetry.timeline import CallRecord
 logger = logging.getLogger("ray.serve")
 
 MOST_CALLS = 32  # of one request, that get spans: a long recording makes hundreds
-_MOST_OPEN = 32  # requests whose spans are made together, while the SDK is in the CPU's caches
+# Spans are made together, while the SDK is in the CPU's caches, but too few to flood its queue.
+_MOST_OPEN_CALLS = 32
+_OPEN_FOR_S = 1.0
 _FLUSH_TIMEOUT_S = 3
 _EXPORTERS = {
     "http/protobuf": "opentelemetry.exporter.otlp.proto.http.trace_exporter:OTLPSpanExporter",
@@ -54,6 +56,7 @@ class Tracing:
         self.problem: str | None = None  # why it is off, although it was asked for
         self._provider: TracerProvider | None = None
         self._open: list[tuple[Span, TracedRequest, list[CallRecord], _Clock]] = []
+        self._open_calls = 0
         try:
             if provider := _provider_from_environment():
                 # Its import reads OTEL_PROPAGATORS, and raises for one that is not installed.
@@ -83,14 +86,16 @@ class Tracing:
             call if call.ended_s else replace(call, ended_s=clock.monotonic_s)
             for call in request.calls[:MOST_CALLS]
         ]
+        if not self._open:
+            asyncio.get_running_loop().call_later(_OPEN_FOR_S, self._end_traces)
         self._open.append((span, request, calls, clock))
-        if len(self._open) >= _MOST_OPEN:
-            self.end_traces()
+        self._open_calls += len(calls) or 1
+        if self._open_calls >= _MOST_OPEN_CALLS:
+            self._end_traces()
         return f"{span.get_span_context().trace_id:032x}"
 
-    def end_traces(self) -> None:
-        """Queue the spans of those that are open. Call it soon after `record`."""
-        ending, self._open = self._open, []
+    def _end_traces(self) -> None:
+        ending, self._open, self._open_calls = self._open, [], 0
         for span, request, calls, clock in ending:
             span.set_attributes(_given({**request.attributes, "error.type": request.error}))
             for call in calls:
@@ -101,7 +106,7 @@ class Tracing:
 
     async def flush(self) -> None:
         """Send the queued spans. The SDK would wait for a silent collector, whatever it is told."""
-        self.end_traces()
+        self._end_traces()
         if self._provider:
             sending = threading.Thread(target=self._provider.force_flush, daemon=True)
             sending.start()
