@@ -20,7 +20,8 @@ REFERENCE = (ROOT / "docs/configuration.md").read_text()
 
 
 def test_the_reference_and_the_schema_are_current():
-    for path, text in runpy.run_path(ROOT / "docs/make_reference.py")["current_files"]().items():
+    script = runpy.run_path(str(ROOT / "docs/make_reference.py"))  # `inspect` reads its __file__
+    for path, text in script["current_files"]().items():
         assert path.read_text() == text, "run python docs/make_reference.py"
 
 
