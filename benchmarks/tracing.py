@@ -19,7 +19,7 @@ from tests.support.fleet import Launched, running_fleet
 from tests.support.models import SMOL
 from tests.support.otlp import Receiver, http_receiver
 
-EXPORT_PERIOD_S = 5  # the SDK's default
+EXPORTED_AFTER_S = 7  # a trace stays open for one, and the SDK exports every five
 MODELS = {
     "chat": {"kind": "chat", "source": SMOL, "max_context": 512, "speculation": False},
     "embedder": {"kind": "embedding", "source": "sentence-transformers/all-MiniLM-L6-v2"},
@@ -61,14 +61,14 @@ def measure(fleets: list[Launched], receiver: Receiver, name: str, rounds: int) 
     for fleet in fleets:
         send(fleet, -1)
     clocks = [cpu_clock(fleet, model) for fleet in fleets]
-    time.sleep(EXPORT_PERIOD_S)
+    time.sleep(EXPORTED_AFTER_S)
     receiver.exports.clear()
     before = [read() for read in clocks]
     for turn in range(rounds):
         for fleet in reversed(fleets) if turn % 2 else fleets:
             for number in range(turn * per_turn, (turn + 1) * per_turn):
                 send(fleet, number)
-    time.sleep(EXPORT_PERIOD_S + 1)  # so that the last export counts
+    time.sleep(EXPORTED_AFTER_S)  # so that the last export counts
     after, requests = [read() for read in clocks], rounds * per_turn
     (ingress_off, all_off), (ingress_on, all_on) = (
         [1000 * (end - start) / requests for start, end in zip(*pair, strict=True)]
@@ -85,7 +85,7 @@ def measure(fleets: list[Launched], receiver: Receiver, name: str, rounds: int) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=8, help="turns of each fleet")
+    parser.add_argument("--rounds", type=int, default=12, help="turns of each fleet")
     rounds = parser.parse_args().rounds
     with ExitStack() as stack:
         receiver = stack.enter_context(http_receiver())
