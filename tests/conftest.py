@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 import tempfile
 
@@ -14,6 +15,11 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="fleetserve-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ[variable] = folder.name
+
+
+def pytest_sessionstart():
+    """A shell's background job ignores Ctrl-C, and so would each command that a test starts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)
