@@ -19,7 +19,7 @@ from tests.support.fleet import Launched, running_fleet
 from tests.support.models import SMOL
 from tests.support.otlp import Receiver, http_receiver
 
-EXPORTED_AFTER_S = 7  # a trace stays open for one, and the SDK exports every five
+EXPORTED_AFTER_S = 7  # a trace is queued for one, and the SDK exports every five
 MODELS = {
     "chat": {"kind": "chat", "source": SMOL, "max_context": 512, "speculation": False},
     "embedder": {"kind": "embedding", "source": "sentence-transformers/all-MiniLM-L6-v2"},

@@ -19,7 +19,8 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
-from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
+from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from opentelemetry.trace import SpanKind, StatusCode, get_current_span, set_span_in_context
 
 from serve_app.telemetry.timeline import CallRecord
 
@@ -27,8 +28,8 @@ logger = logging.getLogger("ray.serve")
 
 MOST_CALLS = 32  # of one request, that get spans: a long recording makes hundreds
 # Spans are made together, while the SDK is in the CPU's caches, but too few to flood its queue.
-_MOST_OPEN_CALLS = 32
-_OPEN_FOR_S = 1.0
+_MOST_QUEUED_CALLS = 32
+_QUEUED_FOR_S = 1.0
 _FLUSH_TIMEOUT_S = 3
 _EXPORTERS = {
     "http/protobuf": "opentelemetry.exporter.otlp.proto.http.trace_exporter:OTLPSpanExporter",
@@ -55,14 +56,15 @@ class Tracing:
     def __init__(self) -> None:
         self.problem: str | None = None  # why it is off, although it was asked for
         self._provider: TracerProvider | None = None
-        self._open: list[tuple[Span, TracedRequest, list[CallRecord], _Clock]] = []
-        self._open_calls = 0
+        self._queued: list[tuple[TracedRequest, list[CallRecord], Context, int, _Clock]] = []
+        self._queued_calls = 0
+        self._ids = _EarlyIds()
         try:
-            if provider := _provider_from_environment():
+            if provider := _provider_from_environment(self._ids):
                 # Its import reads OTEL_PROPAGATORS, and raises for one that is not installed.
                 self._extract = pkgutil.resolve_name("opentelemetry.propagate:extract")
                 self._tracer = provider.get_tracer("fleetserve", version("fleetserve"))
-                self._provider = provider
+                self._sampler, self._provider = provider.sampler, provider
         except Exception as error:  # the SDK has many for a bad setting; the fleet serves on
             self.problem = f"tracing is off: {error}"
             logger.error("%s", self.problem)
@@ -72,41 +74,44 @@ class Tracing:
         return self._provider is not None
 
     def record(self, request: TracedRequest) -> str | None:
-        """Open the trace of a request that has just ended. Gives its id, if sampled."""
+        """Queue the trace of a request that has just ended. Gives its id, if sampled."""
         clock = _Clock(time.time_ns(), time.monotonic())
-        span = self._tracer.start_span(
-            request.name,
-            self._extract(request.headers, Context()),
-            SpanKind.SERVER,
-            start_time=clock.ns(request.started_s),
-        )
-        if not span.is_recording():
+        parent = self._extract(request.headers, Context())
+        trace_id = get_current_span(parent).get_span_context().trace_id or self._ids.draw()
+        if not self._sampler.should_sample(parent, trace_id, request.name).decision.is_sampled():
             return None
         calls = [
             call if call.ended_s else replace(call, ended_s=clock.monotonic_s)
             for call in request.calls[:MOST_CALLS]
         ]
-        if not self._open:
-            asyncio.get_running_loop().call_later(_OPEN_FOR_S, self._end_traces)
-        self._open.append((span, request, calls, clock))
-        self._open_calls += len(calls) or 1
-        if self._open_calls >= _MOST_OPEN_CALLS:
-            self._end_traces()
-        return f"{span.get_span_context().trace_id:032x}"
+        if not self._queued:
+            asyncio.get_running_loop().call_later(_QUEUED_FOR_S, self._make_spans)
+        self._queued.append((request, calls, parent, trace_id, clock))
+        self._queued_calls += len(calls) or 1
+        if self._queued_calls >= _MOST_QUEUED_CALLS:
+            self._make_spans()
+        return f"{trace_id:032x}"
 
-    def _end_traces(self) -> None:
-        ending, self._open, self._open_calls = self._open, [], 0
-        for span, request, calls, clock in ending:
-            span.set_attributes(_given({**request.attributes, "error.type": request.error}))
+    def _make_spans(self) -> None:
+        queued, self._queued, self._queued_calls = self._queued, [], 0
+        for request, calls, parent, trace_id, clock in queued:
+            self._ids.next_trace_id = trace_id
+            span = self._tracer.start_span(
+                request.name,
+                parent,
+                SpanKind.SERVER,
+                _given({**request.attributes, "error.type": request.error}),
+                start_time=clock.ns(request.started_s),
+            )
             for call in calls:
-                self._record_call(call, request.route, set_span_in_context(span, Context()), clock)
+                self._record_call(call, request.route, set_span_in_context(span, parent), clock)
             if request.error:
                 span.set_status(StatusCode.ERROR)
             span.end(clock.epoch_ns)
 
     async def flush(self) -> None:
         """Send the queued spans. The SDK would wait for a silent collector, whatever it is told."""
-        self._end_traces()
+        self._make_spans()
         if self._provider:
             sending = threading.Thread(target=self._provider.force_flush, daemon=True)
             sending.start()
@@ -153,6 +158,16 @@ class _Clock:
         return self.epoch_ns + round(1e9 * (monotonic_s - self.monotonic_s))
 
 
+class _EarlyIds(RandomIdGenerator):
+    """A trace's id is drawn for the request's log line, before the SDK asks for it."""
+
+    next_trace_id = 0
+    draw = RandomIdGenerator.generate_trace_id
+
+    def generate_trace_id(self) -> int:
+        return self.next_trace_id
+
+
 class _OnlyResource(Resource):
     """The exporter hashes each span's resource, for which the SDK would write it as JSON."""
 
@@ -165,7 +180,7 @@ def tracing() -> Tracing:
     return Tracing()
 
 
-def _provider_from_environment() -> TracerProvider | None:
+def _provider_from_environment(ids: RandomIdGenerator) -> TracerProvider | None:
     exporters = os.environ.get("OTEL_TRACES_EXPORTER") or "otlp"
     is_disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
     endpoint = _otlp_setting("ENDPOINT")
@@ -185,7 +200,7 @@ def _provider_from_environment() -> TracerProvider | None:
     defaults = {"service.name": "fleetserve", "service.version": version("fleetserve")}
     resource = Resource.create(defaults).merge(OTELResourceDetector().detect())
     resource = _OnlyResource(resource.attributes, resource.schema_url)
-    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    provider = TracerProvider(resource=resource, id_generator=ids, shutdown_on_exit=False)
     provider.add_span_processor(BatchSpanProcessor(pkgutil.resolve_name(_EXPORTERS[protocol])()))
     return provider
 

@@ -99,6 +99,19 @@ async def test_a_failure_is_traced_by_its_type_and_never_its_message(trace_to, l
     assert not re.search("private|sk-1", str([receiver.exports, lines()]))
 
 
+async def test_the_ids_in_the_log_are_those_of_the_traces_that_were_sampled(trace_to, lines):
+    receiver = trace_to(TRACES_SAMPLER="traceidratio", TRACES_SAMPLER_ARG="0.5")
+    async with serving(model_on(CountingReplica("a"))) as http:
+        for _ in range(40):
+            (await http.post("/v1/completions", json=BODY)).raise_for_status()
+        await until(lambda: len(lines()) == 40)
+        await flush_records()
+    logged = re.findall(r"trace_id=(\w+)", str(lines()))
+    roots = [span for span in receiver.spans() if not span.parent]
+    assert 0 < len(logged) == len(roots) < 40
+    assert all(len(receiver.spans(trace_id)) > 1 for trace_id in logged)
+
+
 async def test_a_hanging_collector_holds_up_neither_requests_nor_a_stop(trace_to, monkeypatch):
     sizes = {"BSP_MAX_QUEUE_SIZE": "4", "BSP_MAX_EXPORT_BATCH_SIZE": "2"}
     receiver = trace_to(EXPORTER_OTLP_TIMEOUT="100", **sizes)
